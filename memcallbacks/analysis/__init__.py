@@ -1,0 +1,1 @@
+"""Pure functions from stored tables to answers."""

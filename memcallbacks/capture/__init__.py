@@ -1,0 +1,1 @@
+"""Everything that reads the live process. Private torch calls stay in here."""

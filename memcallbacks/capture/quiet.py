@@ -1,0 +1,56 @@
+"""Keeps the profiler's C++ log lines off stderr.
+
+Both switches are integers that torch's libraries export. Where one is missing, it costs a line of noise.
+"""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+
+_KINETO_SILENT = 6
+_KINETO_DEFAULT = 4  # what Kineto's first use turns an untouched level of 0 into
+_C10_ERRORS_ONLY = 2
+
+
+@cache
+def _exported_int(library: str, symbol: str) -> ctypes.c_int:
+    for path in (Path(torch.__file__).parent / "lib").glob(f"{library}.*"):
+        with suppress(OSError, ValueError):
+            return ctypes.c_int.in_dll(ctypes.CDLL(str(path)), symbol)
+    return ctypes.c_int()
+
+
+@contextmanager
+def quiet_kineto() -> Iterator[None]:
+    """Silence Kineto's start and stop lines, unless the user chose a level."""
+    if "KINETO_LOG_LEVEL" in os.environ:
+        yield
+        return
+    level = _exported_int("libtorch_cpu", "_ZN9libkineto6Logger14severityLevel_E")
+    before, level.value = level.value, _KINETO_SILENT
+    try:
+        yield
+    finally:
+        level.value = before or _KINETO_DEFAULT
+
+
+class UnknownFreeMute:
+    """Silences the CPU allocator's complaint when it frees a block that is older than the recording."""
+
+    def __init__(self) -> None:
+        self._level = _exported_int("libc10", "FLAGS_caffe2_log_level")
+        self._before: int | None = None
+
+    def on(self) -> None:
+        if self._before is None:
+            self._before = self._level.value
+            self._level.value = max(self._before, _C10_ERRORS_ONLY)
+
+    def off(self) -> None:
+        if self._before is not None:
+            self._level.value, self._before = self._before, None

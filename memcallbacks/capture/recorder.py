@@ -1,0 +1,115 @@
+"""Owns the process's one profiler slot, and gives it up whenever the user's own profiler wants it."""
+
+import atexit
+import gc
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any, ClassVar
+
+import torch.autograd.profiler as kineto
+import torch.autograd.profiler_legacy as legacy
+
+from memcallbacks.capture.recordings import DetailedRecording, LightRecording, in_backward, profiler_is_on
+from memcallbacks.errors import UsageError
+
+Recording = LightRecording | DetailedRecording
+
+# Asking first is not enough: a profiler in warm-up cannot be seen, and one that starts inside ours raises.
+_THEIR_CALLS = [
+    (kineto, "_prepare_profiler", True),
+    (kineto, "_enable_profiler", True),
+    (kineto, "_disable_profiler", False),
+    (legacy, "_enable_profiler_legacy", True),
+    (legacy, "_disable_profiler_legacy", False),
+]
+
+
+class Recorder:
+    """Holds at most one open recording. At most one recorder is installed in a process."""
+
+    installed: ClassVar["Recorder | None"] = None
+
+    def __init__(self, on_step_aside: Callable[[], None]) -> None:
+        self._on_step_aside = on_step_aside
+        self._recording: Recording | None = None
+        self._thread = threading.get_ident()
+        self._theirs_is_on = _profiler_in_warm_up()
+        self._originals = [(module, name, getattr(module, name)) for module, name, _ in _THEIR_CALLS]
+        for module, name, starts in _THEIR_CALLS:
+            setattr(module, name, self._yielding(getattr(module, name), starts))
+        Recorder.installed = self
+
+    def uninstall(self) -> None:
+        try:
+            self.close()
+        finally:
+            for module, name, original in self._originals:
+                setattr(module, name, original)
+            self._originals = []
+            if Recorder.installed is self:
+                Recorder.installed = None
+
+    @property
+    def can_close(self) -> bool:
+        return self._recording is None or (threading.get_ident() == self._thread and not in_backward())
+
+    def open(self, kind: type[Recording]) -> bool:
+        """Start a recording, if the slot is free. Returns whether it did."""
+        if self._recording or in_backward():
+            return False
+        if self._theirs_is_on or profiler_is_on():
+            self._on_step_aside()
+            return False
+        self._recording, self._thread = kind(), threading.get_ident()
+        return True
+
+    def close(self) -> Recording | None:
+        """The recording that was open all the time since `open`, if any."""
+        if self._recording is None or not self.can_close:
+            return None
+        recording, self._recording = self._recording, None
+        recording.close()
+        return recording
+
+    def _yielding(self, their_call: Callable[..., Any], starts: bool) -> Callable[..., Any]:
+        @wraps(their_call)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._theirs_is_on = starts
+            if starts and self.close():
+                self._on_step_aside()
+            return their_call(*args, **kwargs)
+
+        return call
+
+    @classmethod
+    @contextmanager
+    def paused(cls) -> Iterator[None]:
+        """Free the slot for a recording of our own that belongs to no tracker."""
+        recorder = cls.installed
+        if recorder:
+            recorder.close()
+        if profiler_is_on() or (recorder._theirs_is_on if recorder else _profiler_in_warm_up()):
+            raise UsageError("A torch profiler is running, and only one can. Call this outside its block.")
+        yield
+
+
+def _profiler_in_warm_up() -> bool:
+    return any(
+        getattr(profile, "entered", False) and getattr(profile, "kineto_results", None) is None
+        for profile in gc.get_referrers(kineto.profile)
+        if type(profile) is kineto.profile
+    )
+
+
+def _uninstall() -> None:
+    if Recorder.installed:
+        Recorder.installed.uninstall()
+
+
+# A forked loader worker would record without bound, and a tracer left on at exit crashes the interpreter.
+atexit.register(_uninstall)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_uninstall)

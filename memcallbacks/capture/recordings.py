@@ -1,0 +1,151 @@
+"""The two kinds of recording, each opened and closed through torch's private profiler calls.
+
+Close a recording on the thread that opened it, and never during backward: either can crash the process.
+"""
+
+import cProfile
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import torch
+
+from memcallbacks.capture.quiet import UnknownFreeMute, quiet_kineto
+from memcallbacks.capture.tree import Names, read_tree
+from memcallbacks.events.model import Trace
+
+_profiler: Any = torch._C._profiler
+_autograd: Any = torch._C._autograd
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def profiler_is_on() -> bool:
+    return bool(_autograd._profiler_enabled())
+
+
+@cache
+def _config(state: str, *, shapes: bool = False, stacks: bool = False) -> Any:
+    return _profiler.ProfilerConfig(
+        getattr(_profiler.ProfilerState, state),
+        shapes,
+        True,  # profile_memory
+        stacks,
+        False,  # with_flops
+        False,  # with_modules
+        _profiler._ExperimentalConfig(),
+    )
+
+
+class LightRecording:
+    """The sizes of CPU allocations and nothing else: the legacy profiler with record functions off."""
+
+    def __init__(self) -> None:
+        _autograd._enable_profiler_legacy(_config("CPU"))
+        _autograd._enable_record_function(False)
+        self._events: list[Any] = []
+
+    def close(self) -> None:
+        _autograd._enable_record_function(True)
+        threads = _autograd._disable_profiler_legacy()
+        self._events = [event for thread in threads for event in thread]
+        if len(threads) > 1:
+            self._events.sort(key=lambda event: event.start_us())
+
+    def sizes(self) -> list[int]:
+        """Signed sizes in order, with a 0 for each event that is no CPU allocation."""
+        return [event.cpu_memory_usage() for event in self._events]
+
+    def times(self, opened_at: int) -> list[int]:
+        """Unix nanoseconds of the same events. Reading them doubles the cost, so ask only when needed."""
+        times = [int(event.start_us() * 1000) for event in self._events]
+        # Outside Linux the legacy profiler's clock has an origin of its own.
+        offset = opened_at - times[0] if abs(opened_at - times[0]) > 60 * 10**9 else 0
+        return [time + offset for time in times]
+
+
+class DetailedRecording:
+    """Allocations with addresses, operators with their inputs, and Python calls: Kineto."""
+
+    def __init__(self, *, shapes: bool = True, stacks: bool = True) -> None:
+        # The Python tracer would evict a profile function that is already there, such as cProfile.
+        self.has_stacks = stacks and sys.getprofile() is None
+        self.compiled_meanwhile = False
+        self._result: Any = None
+        self._tracer_evicted = False
+        config = _config("KINETO", shapes=shapes, stacks=self.has_stacks)
+        activities = {_profiler.ProfilerActivity.CPU}
+        # Without user scopes, no `record_function` range can outlive the recording and crash a later one.
+        scopes = {_profiler.RecordScope.FUNCTION, _profiler.RecordScope.BACKWARD_FUNCTION}
+        with quiet_kineto():
+            _prepare(config, activities)
+            _autograd._enable_profiler(config, activities, scopes)
+        self._tracer = sys.getprofile()
+        self._compiler = getattr(sys.modules.get("torch._dynamo"), "callback_handler", None)
+        if self._compiler:
+            self._compiler.register_start_callback(self._compile_began)
+            self._compiler.register_end_callback(self._compile_ended)
+
+    def _compile_began(self, *_: object) -> None:
+        """Recording the compiler's own work would cost ten times the time and hundreds of megabytes."""
+        self.compiled_meanwhile = True
+        if self.has_stacks and sys.getprofile() is self._tracer:
+            sys.setprofile(None)
+        _autograd._enable_record_function(False)
+
+    def _compile_ended(self, *_: object) -> None:
+        _autograd._enable_record_function(True)
+
+    def close(self) -> None:
+        if self._compiler:
+            with suppress(ValueError):  # torch._dynamo.reset() clears the callbacks
+                self._compiler.remove_start_callback(self._compile_began)
+                self._compiler.remove_end_callback(self._compile_ended)
+        successor = sys.getprofile()
+        self._tracer_evicted = self.has_stacks and successor is not self._tracer
+        self._tracer = None
+        with quiet_kineto():
+            self._result = _autograd._disable_profiler()
+        # Closing also removes a profile function that was installed after ours.
+        if self._tracer_evicted and isinstance(successor, cProfile.Profile):
+            successor.enable()
+        elif self._tracer_evicted and callable(successor):
+            sys.setprofile(successor)
+
+    def read(self, names: Names | None = None) -> Trace:
+        """The recorded events. The start levels are for the caller to fill in."""
+        roots, self._result = self._result.experimental_event_tree(), None
+        return read_tree(roots, names or Names(), tracer_evicted=self._tracer_evicted)
+
+
+def _prepare(config: Any, activities: set[Any]) -> None:
+    try:
+        # Naming the activities leaves out the tracing of CUDA runtime calls, which the CPU set includes.
+        wanted = {activity: {"CPU_OP", "CPU_INSTANT_EVENT", "PYTHON_FUNCTION"} for activity in activities}
+        _autograd._prepare_profiler(config, activities, wanted)
+    except TypeError:  # older torch has no filter
+        _autograd._prepare_profiler(config, activities)
+
+
+@contextmanager
+def standalone_recording(*, shapes: bool = False, stacks: bool = False) -> Iterator[Trace]:
+    """Record a block apart from any tracker, which steps aside. The trace is filled in when the block ends.
+
+    On the CPU, its levels count only the blocks that were born under some recording: sum the sizes instead.
+    """
+    from memcallbacks.capture.recorder import Recorder  # it builds on this module
+
+    with Recorder.paused():
+        trace, mute = Trace(), UnknownFreeMute()
+        recording = DetailedRecording(shapes=shapes, stacks=stacks)
+        mute.on()
+        try:
+            yield trace
+        finally:
+            mute.off()
+            recording.close()
+    vars(trace).update(vars(recording.read()))

@@ -1,0 +1,219 @@
+"""Turns the event tree of a detailed recording into plain events."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+
+from memcallbacks.capture.sources import operator_line, user_path
+from memcallbacks.events.model import Allocation, Kind, Levels, Sighting, Span, Trace, classify
+
+# Far above real models: a step of a 100-layer transformer makes about 300,000 events.
+MAX_EVENTS = 2_000_000
+
+# Library functions whose calls say what is going on: (part of the file's path, function) -> span.
+_MARKED_FUNCTIONS = {
+    ("torch/autograd/__init__.py", "backward"): (Kind.PHASE, "backward"),
+    ("torch/autograd/__init__.py", "grad"): (Kind.PHASE, "backward"),
+    ("torch/optim/optimizer.py", "wrapper"): (Kind.PHASE, "optimizer"),
+    ("fastai/optimizer.py", "step"): (Kind.PHASE, "optimizer"),
+    ("fastai/callback.py", "step"): (Kind.PHASE, "optimizer"),
+    ("", "zero_grad"): (Kind.PHASE, "other"),
+    ("", "closure"): (Kind.PHASE, ""),
+    ("torch/utils/checkpoint.py", "backward"): (Kind.PHASE, "recompute"),
+    ("torch/utils/checkpoint.py", "recompute_fn"): (Kind.PHASE, "recompute"),
+    ("memcallbacks/recompute/", "replay"): (Kind.PHASE, "recompute"),
+}
+_MARKED_NAMES = {function for _, function in _MARKED_FUNCTIONS}
+
+_classify = cache(classify)
+
+
+class TooManyEvents(Exception):
+    """A recording is past `MAX_EVENTS`."""
+
+
+@dataclass
+class Names:
+    """What the reader should call the modules that it meets, and what it met without a name. Keys are ids."""
+
+    modules: dict[int, str] = field(default_factory=dict)
+    strangers: set[int] = field(default_factory=set)
+
+
+def read_tree(roots: list[Any], names: Names, *, tracer_evicted: bool = False) -> Trace:
+    reader = _Reader(names)
+    reader.walk(roots)
+    trace = reader.trace
+    if tracer_evicted:
+        # The calls that were open at that moment never returned, so they would claim all that follows.
+        cut = reader.last_call
+        trace.spans = [
+            span._replace(end=min(span.end, cut)) if span.kind in _FROM_CALLS else span for span in trace.spans
+        ]
+    return trace
+
+
+_FROM_CALLS = (Kind.MODULE, Kind.SOURCE, Kind.PHASE, Kind.CATEGORY)
+
+
+@dataclass(slots=True)
+class _UserFrame:
+    """A running function of the user's, and the last position in it that is known."""
+
+    path: str
+    first_line: int
+    position: tuple[int, int]
+
+
+class _Reader:
+    def __init__(self, names: Names) -> None:
+        self.trace = Trace()
+        self.last_call = 0
+        self._names = names
+        self._events = 0
+        types = torch._C._profiler
+        self._allocation, self._op = types._ExtraFields_Allocation, types._ExtraFields_TorchOp
+        self._call, self._c_call = types._ExtraFields_PyCall, types._ExtraFields_PyCCall
+        self._tensor = types._TensorMetadata
+
+    def walk(self, roots: list[Any]) -> None:
+        """Depth first with a stack of its own, since the tree is as deep as the user's call stack."""
+        stack: list[tuple[Iterator[Any], _UserFrame | None]] = [(iter(roots), None)]
+        while stack:
+            siblings, frame = stack[-1]
+            for event in siblings:
+                fields = event.extra_fields
+                kind = type(fields)
+                if kind is self._allocation:
+                    self._add_allocation(event, fields)
+                    continue
+                children, inner = event.children, None
+                if kind is self._op:
+                    if self._add_torch_event(event, fields, frame):
+                        self._add_inside_op(children)
+                        continue
+                elif kind is self._call or kind is self._c_call:
+                    if frame:
+                        self._add_call_site(event, fields.caller.line_number, frame)
+                    if children and kind is self._call:
+                        inner = self._add_call(event, fields)
+                if children:
+                    self._count(len(children))
+                    stack.append((iter(children), inner))
+                    break
+            else:
+                stack.pop()
+
+    def _count(self, events: int) -> None:
+        self._events += events
+        if self._events > MAX_EVENTS:
+            raise TooManyEvents
+
+    def _add_span(self, event: Any, kind: Kind, name: str, sequence: int = -1) -> None:
+        span = Span(event.start_time_ns, event.end_time_ns, event.start_tid, kind, name, sequence)
+        self.trace.spans.append(span)
+
+    def _add_allocation(self, event: Any, fields: Any) -> None:
+        levels = Levels(fields.total_allocated, None, fields.total_reserved)
+        device = device_name(fields.device)
+        self.trace.allocations.append(
+            Allocation(event.start_time_ns, event.start_tid, device, fields.ptr, fields.alloc_size, levels)
+        )
+
+    def _add_inside_op(self, events: list[Any]) -> None:
+        for event in events:  # the list grows as we go
+            if children := event.children:
+                events += children
+            elif type(fields := event.extra_fields) is self._allocation:
+                self._add_allocation(event, fields)
+        self._count(len(events))
+
+    def _add_torch_event(self, event: Any, fields: Any, frame: _UserFrame | None) -> bool:
+        """Returns whether it is an op, and so owns all that happens inside it."""
+        name = fields.name
+        if name == "torch::autograd::AccumulateGrad":
+            self._add_inputs(event, fields.inputs)
+        kind, name = _classify(name) or (Kind.FUNCTION, name)
+        sequence = fields.sequence_number
+        if kind is not Kind.FUNCTION or sequence >= 0:
+            self._add_span(event, kind, name, sequence)
+        if kind is not Kind.OP:
+            return False
+        self._add_inputs(event, fields.inputs)
+        if frame:
+            frame.position = operator_line(frame.path, frame.first_line, name, frame.position)
+            self._add_span(event, Kind.SOURCE, f"{frame.path}:{frame.position[0]}")
+        return True
+
+    def _add_inputs(self, event: Any, inputs: list[Any]) -> None:
+        time = event.start_time_ns
+        for value in inputs:
+            for tensor in value if type(value) is list else (value,):
+                if type(tensor) is self._tensor:
+                    self._add_sighting(time, tensor)
+
+    def _add_sighting(self, time: int, tensor: Any, *identity: Any) -> None:
+        if tensor is not None and (address := tensor.storage_data_ptr):
+            shape, (dtype, item_size) = tuple(tensor.sizes), dtype_facts(tensor.dtype)
+            size, device = math.prod(shape) * item_size, device_name(tensor.device)
+            self.trace.sightings.append(Sighting(time, device, address, size, shape, dtype, *identity))
+
+    def _add_call_site(self, event: Any, line: int, frame: _UserFrame) -> None:
+        if line != frame.position[0]:
+            frame.position = (line, 0)
+        if event.children:
+            self._add_span(event, Kind.SOURCE, f"{frame.path}:{line}")
+
+    def _add_call(self, event: Any, fields: Any) -> _UserFrame | None:
+        self.last_call = max(self.last_call, event.start_time_ns)
+        site = fields.callsite
+        if site.function_name == "_wrapped_call_impl" and (module := fields.module):
+            self._add_module(event, module.self_ptr)
+        elif site.function_name in _MARKED_NAMES:
+            path = site.file_name.replace("\\", "/")
+            for (part, function), (kind, name) in _MARKED_FUNCTIONS.items():
+                if function == site.function_name and part in path:
+                    self._add_span(event, kind, name)
+                    if name == "optimizer":
+                        self._add_optimizer(event)
+        if path := user_path(site.file_name):
+            self._add_span(event, Kind.SOURCE, f"{path}:{site.line_number}")
+            return _UserFrame(path, site.line_number, (site.line_number, 0))
+        return None
+
+    def _add_module(self, event: Any, module_id: int) -> None:
+        name = self._names.modules.get(module_id)
+        if name is None:
+            self._names.strangers.add(module_id)
+            name = f"{STRANGER}{module_id}"
+        self._add_span(event, Kind.MODULE, name)
+
+    def _add_optimizer(self, step: Any) -> None:
+        """Torch notes each parameter's gradient as an optimizer's step ends; by ours it may be gone."""
+        for event in step.children:
+            fields = event.extra_fields
+            if type(fields) is self._call and (optimizer := fields.optimizer):
+                self._names.strangers.add(optimizer.self_ptr)
+                for parameter, gradient, _ in optimizer.parameters:
+                    owner = f"{STRANGER}{parameter.storage_data_ptr}"
+                    self._add_sighting(event.start_time_ns, gradient, "gradient", owner)
+
+
+# Marks a name that is only an id or an address so far; `Subjects.resolve` replaces it.
+STRANGER = "\0"
+
+
+@cache
+def device_name(device: torch.device) -> str:
+    """ROCm's allocator calls its devices `hip`, although its tensors say `cuda`."""
+    kind = "cuda" if device.type == "hip" else device.type
+    return "cpu" if kind == "cpu" else f"{kind}:{max(device.index or 0, 0)}"
+
+
+@cache
+def dtype_facts(dtype: torch.dtype) -> tuple[str, int]:
+    return str(dtype).removeprefix("torch."), dtype.itemsize

@@ -1,0 +1,1 @@
+"""Plain events, and the one decoder that turns them into operator rows and storage lifetimes."""

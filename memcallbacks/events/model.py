@@ -1,0 +1,103 @@
+"""What a live recording and an imported file both become. Times are nanoseconds on one clock."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+PHASES = ("forward", "backward", "recompute", "optimizer", "other")
+CATEGORIES = (
+    "parameter",
+    "buffer",
+    "gradient",
+    "optimizer",
+    "activation",
+    "input",
+    "temporary",
+    "workspace",
+    "communication",
+    "other",
+)
+
+
+class Levels(NamedTuple):
+    """A device's absolute levels in bytes; None where they are unknown."""
+
+    allocated: int | None = None
+    active: int | None = None
+    reserved: int | None = None
+
+
+class Allocation(NamedTuple):
+    """One block handed out (`size` > 0) or released (`size` < 0), and the device's levels after it."""
+
+    time: int
+    thread: int
+    device: str
+    address: int
+    size: int
+    levels: Levels
+    stream: int | None = None
+
+
+class Kind(Enum):
+    """What a span stands for, and so what its name means."""
+
+    OP = auto()  # an operator call; the decoder keeps the outermost
+    NODE = auto()  # an autograd node at work
+    FUNCTION = auto()  # the forward of a custom autograd function: it makes a node, but is no op
+    COMPILED = auto()  # a compiled region
+    MODULE = auto()  # a module call
+    SOURCE = auto()  # a call made by the user's own code, named `path:line`
+    PHASE = auto()  # a stretch known to be in that phase; "" undoes an outer one, for a closure
+    CATEGORY = auto()  # what is born in here and stays unnamed has that category
+
+
+class Span(NamedTuple):
+    """A stretch of one thread's time. `sequence` is autograd's number, which ties a node to its op."""
+
+    start: int
+    end: int
+    thread: int
+    kind: Kind
+    name: str
+    sequence: int = -1
+
+
+class Sighting(NamedTuple):
+    """A tensor seen at a storage address. It describes the block that is alive there at that time.
+
+    An op's input has no category, and its `size` is the tensor's own bytes, as its storage's are unknown.
+    """
+
+    time: int
+    device: str
+    address: int
+    size: int
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    category: str | None = None
+    name: str | None = None
+    module: str | None = None
+    stream: int | None = None
+
+
+@dataclass
+class Trace:
+    """All that was recorded of one step, in any order. Only the devices in `start` are decoded."""
+
+    start: dict[str, Levels] = field(default_factory=dict)
+    allocations: list[Allocation] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    sightings: list[Sighting] = field(default_factory=list)
+
+
+def classify(name: str) -> tuple[Kind, str] | None:
+    """The kind and name of the span that a profiler event stands for, or None if it is of no use."""
+    if name.startswith("autograd::engine::evaluate_function: "):
+        return Kind.NODE, name.partition(": ")[2]
+    if name.startswith(("Torch-Compiled Region", "CompiledFunction")):
+        return Kind.COMPILED, name
+    namespace, colons, _ = name.partition("::")
+    if colons and namespace.isidentifier() and namespace not in ("torch", "autograd", "profiler"):
+        return Kind.OP, name
+    return None

@@ -1,0 +1,1 @@
+"""Reports only format what the analyses found."""
