@@ -1,0 +1,215 @@
+"""From a live model to a plan: profile, search, choose."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import nn
+
+from memcallbacks.capture.census import tensors_in
+from memcallbacks.errors import UsageError
+from memcallbacks.planner.plan import Plan, class_name, parameter_digest
+from memcallbacks.planner.probe import ZERO_GRAD, Probe
+from memcallbacks.recompute.patching import check_unplanned
+from memcallbacks.recompute.safety import bare_model
+from memcallbacks.solvers.errors import BudgetError, PlanError
+from memcallbacks.solvers.extrapolation import extrapolate
+from memcallbacks.solvers.module_spans import module_problem
+from memcallbacks.solvers.op_spans import op_problem
+from memcallbacks.solvers.pieces import ModuleSpan, Piece
+from memcallbacks.solvers.search import Frontier
+from memcallbacks.solvers.step import ModuleCall, Step
+from memcallbacks.units import format_bytes, parse_size
+
+_LEVELS = {"module": module_problem, "op": op_problem}
+_SCALARS_BYTES = 512  # room for what a loop keeps besides, such as the last step's loss
+
+
+def plan_checkpoints(
+    model: nn.Module,
+    loss: Callable[[Any], torch.Tensor],
+    batch: Any,
+    *,
+    budget: int | str | None = None,
+    optimizer: Any = None,
+    level: str = "module",
+    probe_batches: Sequence[Any] | None = None,
+    zero_grad: str | None = None,
+    verbose: bool = True,
+) -> Plan:
+    """Find the cheapest recomputation that keeps a training step within a budget.
+
+    It runs a few real steps, and then puts weights, gradients, buffers, optimizer state and random state back.
+
+    Args:
+        model: The model, on its device and in training mode.
+        loss: Takes a batch, runs one forward pass and returns the loss. Put any autocast inside it.
+        batch: The largest batch that training will see.
+        budget: The whole step's peak, weights and optimizer state included: bytes, or text such as "6GiB".
+            None asks for the lowest peak.
+        optimizer: One or a list. Without it, its state and its step are not counted.
+        level: "module" reruns spans of module calls. "op" reruns single operators, which is finer, but
+            needs the same operators in every step.
+        probe_batches: Two smaller batches of different sizes to run in place of `batch`, for a step that
+            does not fit yet. The plan is then `estimated`.
+        zero_grad: When the loop frees the last step's gradients: "before_forward", "before_backward", or
+            "never" if it accumulates them. The default is "before_backward" for a LightningModule, as that is
+            what Lightning does, and otherwise "before_forward".
+        verbose: Show a progress bar on a terminal.
+
+    Raises:
+        BudgetError: If no plan meets the budget. It gives the lowest peak that can be met.
+        PlanError: If the model cannot be recomputed safely.
+
+    Example:
+        plan = plan_checkpoints(model, lambda x: model(x).mean(), batch, budget="6GiB", optimizer=optimizer)
+        with plan.apply(model):
+            train()
+    """
+    budget_bytes = None if budget is None else parse_size(budget)
+    probe = make_probe(model, loss, optimizer, level, zero_grad)
+    return Search(profile(probe, batch, probe_batches), verbose=verbose).plan(budget_bytes)
+
+
+def make_probe(model: nn.Module, loss: Any, optimizer: Any, level: str, zero_grad: str | None) -> Probe:
+    model = bare_model(model)
+    check_unplanned(model)
+    if zero_grad is None:
+        is_lightning = any(kind.__name__ == "LightningModule" for kind in type(model).__mro__)
+        zero_grad = "before_backward" if is_lightning else "before_forward"
+    for option, value, choices in (("level", level, tuple(_LEVELS)), ("zero_grad", zero_grad, ZERO_GRAD)):
+        if value not in choices:
+            raise UsageError(f"{option}={value!r} is not one of {', '.join(map(repr, choices))}.")
+    if not callable(loss):
+        raise UsageError(f"`loss` must be a function from a batch to the loss, not {type(loss).__name__}.")
+    tensors = [*model.parameters(), *model.buffers()]
+    if any(map(nn.parameter.is_lazy, tensors)):
+        raise PlanError("The model has lazy modules that are not set up yet. Run one forward pass first.")
+    devices = {tensor.device for tensor in tensors if tensor.device.type != "cpu"} or {torch.device("cpu")}
+    if len(devices) > 1 or next(iter(devices)).type not in ("cpu", "cuda"):
+        names = ", ".join(sorted(map(str, devices)))
+        raise PlanError(
+            f"A plan is for a model on the CPU or on one CUDA device, and this one is on {names}."
+        )
+    return Probe(model, loss, _optimizers(optimizer), devices.pop(), level, zero_grad)
+
+
+def _optimizers(given: Any) -> list[Any]:
+    listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
+    # The wrappers of Lightning and Accelerate step only within their own loops.
+    optimizers = [getattr(optimizer, "optimizer", optimizer) for optimizer in listed]
+    for optimizer in optimizers:
+        if not all(hasattr(optimizer, name) for name in ("step", "state", "param_groups")):
+            raise UsageError(
+                f"`optimizer` must be an optimizer or a list of them, not {type(optimizer).__name__}."
+            )
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise PlanError(
+                "LBFGS runs many passes in a step. Plan without it, and leave room for its history."
+            )
+    return list(dict.fromkeys(optimizers))
+
+
+@dataclass
+class Profile:
+    probe: Probe
+    step: Step
+    calls: dict[str, int]
+    estimated: bool
+
+
+def profile(probe: Probe, batch: Any, probe_batches: Sequence[Any] | None = None) -> Profile:
+    if probe_batches is None:
+        try:
+            return Profile(probe, *probe.profile(batch), estimated=False)
+        except torch.OutOfMemoryError as error:
+            raise PlanError(
+                "The plain step does not fit. Give two smaller batches as probe_batches=."
+            ) from error
+    if not isinstance(probe_batches, list | tuple) or len(probe_batches) != 2:
+        raise UsageError("probe_batches must be a list of two batches, each smaller than `batch`.")
+    small, large = sorted(probe_batches, key=_size_of)
+    sizes = _size_of(small), _size_of(large), _size_of(batch)
+    if not 0 < sizes[0] < sizes[1] <= sizes[2]:
+        raise UsageError(
+            f"probe_batches must differ in size and be no larger than `batch`, but their tensors have {sizes[0]} "
+            f"and {sizes[1]} elements, and those of `batch` {sizes[2]}."
+        )
+    (small_step, _), (large_step, calls) = probe.profile(small), probe.profile(large)
+    return Profile(probe, extrapolate(small_step, large_step, sizes), calls, estimated=True)
+
+
+def _size_of(batch: Any) -> int:
+    return sum(tensor.numel() for _, tensor in tensors_in(batch, ""))
+
+
+class Search:
+    """All the best plans for a profile, from which one is chosen for a budget."""
+
+    def __init__(self, profile: Profile, *, verbose: bool = False) -> None:
+        self.profile = profile
+        self.problem = _LEVELS[profile.probe.level](profile.step)
+        console = Console(stderr=True)
+        shown = verbose and (console.is_terminal or console.is_jupyter)
+        bar = partial(track, description="Searching for a plan", console=console, transient=True)
+        self.frontier = Frontier(self.problem, bar if shown else iter)
+
+    def plan(self, budget_bytes: int | None) -> Plan:
+        problem, frontier = self.problem, self.frontier
+        baseline = problem.peak(problem.plain())
+        lowest = min(self._peak(frontier.plan(0)), baseline)
+        wanted = lowest if budget_bytes is None else budget_bytes
+        if wanted < lowest:
+            finer = ' level="op" may go lower.' if self.profile.probe.level == "module" else ""
+            raise BudgetError(
+                f"No plan meets the budget of {format_bytes(wanted)}. The lowest peak that can be met is "
+                f"{format_bytes(lowest)} ({lowest} bytes), and without a plan it is {format_bytes(baseline)}.{finer}",
+                lowest,
+            )
+        if wanted >= baseline:
+            return self.describe(problem.plain(), budget_bytes)
+        return self.describe(frontier.cheapest(wanted - _SCALARS_BYTES) or frontier.plan(0), budget_bytes)
+
+    def _peak(self, pieces: list[Piece]) -> int:
+        return self.problem.peak(pieces) + _SCALARS_BYTES * any(piece.span for piece in pieces)
+
+    def describe(self, pieces: list[Piece], budget_bytes: int | None = None) -> Plan:
+        profile, model = self.profile, self.profile.probe.model
+        spans = [piece.span for piece in pieces if piece.span]
+        names = {name for s in spans for name, _ in (s.calls if isinstance(s, ModuleSpan) else [s.scope])}
+        if spans:
+            names.add(next(iter(profile.calls)))  # the first module to be called shows where a step begins
+        peak, seconds = self._peak(pieces), sum(piece.seconds for piece in pieces)
+        points = zip(
+            (self.frontier.peaks + _SCALARS_BYTES).tolist(), self.frontier.seconds.tolist(), strict=True
+        )
+        baseline = self.problem.peak(self.problem.plain())
+        frontier = {p: s for p, s in points if s and p < baseline} | {baseline: 0.0, peak: seconds}
+        return Plan(
+            level=profile.probe.level,
+            budget_bytes=budget_bytes,
+            baseline_peak_bytes=baseline,
+            predicted_peak_bytes=peak,
+            predicted_extra_time_s=seconds,
+            step_time_s=float(profile.step.seconds[-1]),
+            estimated=profile.estimated,
+            approximate=self.frontier.approximate,
+            _spans=tuple(spans),
+            _modules={
+                n: (class_name(model.get_submodule(n)), c) for n, c in profile.calls.items() if n in names
+            },
+            _parameters=parameter_digest(model),
+            _frontier=tuple(sorted(frontier.items())),
+            _refusals=dict(_refusals(profile.step.calls)),
+        )
+
+
+def _refusals(calls: list[ModuleCall]) -> Iterator[tuple[str, str]]:
+    """The innermost calls that were ruled out, with the reasons."""
+    for call in calls:
+        inner = list(_refusals(call.children))
+        yield from inner or ([(call.name, call.refusal)] if call.name and call.refusal else [])

@@ -1,0 +1,182 @@
+"""Recomputes spans of module calls by calling the modules again."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils.weak import WeakIdKeyDictionary
+
+from memcallbacks.recompute.patching import Call, Forward, Interceptor
+from memcallbacks.recompute.safety import Contents, refusal_of, unit_of
+from memcallbacks.recompute.slots import Recording, Slot
+from memcallbacks.recompute.state import AutocastState, ModuleState, RandomState, generators_for
+from memcallbacks.recompute.tensors import Watch, is_plain, version_of
+from memcallbacks.solvers.errors import PlanError
+from memcallbacks.solvers.pieces import ModuleSpan
+
+
+class ModuleRecomputer(Interceptor):
+    def __init__(self, model: nn.Module, spans: Sequence[ModuleSpan], calls_per_step: dict[str, int]) -> None:
+        super().__init__(calls_per_step)
+        self.model = model
+        self.places = {call: (span, index) for span in spans for index, call in enumerate(span.calls)}
+        self.proven: set[ModuleSpan] = set()  # those whose replay has given the same values once
+        for span in spans:
+            self.check(span)
+
+    def check(self, span: ModuleSpan) -> None:
+        names = [name for name, _ in span.calls]
+        reasons = [refusal_of(self.model.get_submodule(name)) for name in names]
+        if len({unit_of(self.model, name) for name in names}) > 1:
+            reasons.append("it reaches across FSDP units, whose parameters are not there at the same time")
+        if reason := next(filter(None, reasons), None):
+            raise PlanError(
+                f"Cannot recompute {span}: {reason}. Make the plan on the model as it is trained."
+            )
+
+    def intercept(self, call: Call, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
+        progress = self.progress
+        if progress.busy or call not in self.places:
+            return forward.__wrapped__(*args, **kwargs)
+        span, index = self.places[call]
+        recording = progress.recording and progress.recording()
+        # Any grouping of calls gives the right gradients, so a pass that strays from the plan is no error.
+        if not recording or recording.replayed or recording.next_place != (span, index):
+            self.check(span)  # the model may have been sharded since
+            recording = _ModuleRecording(span, self.proven)
+        progress.busy, progress.recording = True, None
+        try:
+            result = recording.record(forward, args, kwargs)
+        finally:
+            progress.busy = False
+        recording.next_place = (span, index + 1)
+        if index + 1 < len(span.calls):
+            # Until a tensor is saved, no slot keeps the recording alive.
+            progress.recording = weakref.ref(recording) if recording.slots else lambda: recording
+        return result
+
+
+class _Result(NamedTuple):
+    """Stands for a tensor that an earlier call of the span returned."""
+
+    call: int
+    leaf: int
+
+
+class _Done(Exception):
+    """Ends a replay at the last tensor that is needed."""
+
+
+class _RecordedCall:
+    def __init__(
+        self, forward: Forward, leaves: list[Any], structure: Any, devices: set[torch.device]
+    ) -> None:
+        self.forward, self.leaves, self.structure = forward.__wrapped__, leaves, structure
+        self.module = ModuleState(forward.module)
+        devices = devices | self.module.devices
+        self.random = RandomState(generators_for(devices, (*leaves, *self.module.generators)))
+        self.autocast = AutocastState(devices)
+        self.watches = [Watch(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        self.objects = [
+            Contents(leaf) for leaf in leaves if type(leaf) is not _Result and Contents.apply_to(leaf)
+        ]
+
+    def refusal(self) -> str | None:
+        if any(watch.changed() for watch in self.watches):
+            return "one of its inputs has been modified by an inplace operation. Plan again for this model"
+        if any(watch.changed() for watch in self.module.watches):
+            return "one of its parameters or tensors has been modified by an inplace operation"
+        return next((contents.refusal() for contents in self.objects if contents.changed()), None)
+
+    def run(self, results: dict[_Result, torch.Tensor]) -> Any:
+        leaves = [results[leaf] if type(leaf) is _Result else leaf for leaf in self.leaves]
+        args, kwargs = tree_unflatten(leaves, self.structure)
+        with self.random.revisited(), self.autocast.revisited(), self.module.revisited():
+            return self.forward(*args, **kwargs)
+
+
+class _ModuleRecording(Recording):
+    def __init__(self, span: ModuleSpan, proven: set[ModuleSpan]) -> None:
+        super().__init__(str(span), checked=span not in proven)
+        self.span, self.proven = span, proven
+        self.next_place: tuple[ModuleSpan, int] | None = None
+        self.slots: list[weakref.ref[Slot]] = []
+        self._calls: list[_RecordedCall] = []
+        self._stand_ins = WeakIdKeyDictionary()  # tensor: its version, and what a replay gets in its place
+
+    def record(self, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
+        # Flattening also copies the containers, which the caller may go on to change.
+        leaves, structure = tree_flatten((args, kwargs))
+        devices = {leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)}
+        call = _RecordedCall(forward, [self._stand_in(leaf) for leaf in leaves], structure, devices)
+        self._calls.append(call)
+        with saved_tensors_hooks(self._pack, Slot.unpack):
+            result = forward.__wrapped__(*args, **kwargs)
+        if reason := call.refusal():
+            raise self.refusal(reason)
+        for index, leaf in enumerate(tree_leaves(result)):
+            if isinstance(leaf, torch.Tensor):
+                self._stand_ins[leaf] = version_of(leaf), _Result(len(self._calls) - 1, index)
+        return result
+
+    def _pack(self, tensor: torch.Tensor) -> Slot:
+        slot = Slot(tensor, self if is_plain(tensor) else None)
+        self.slots.append(weakref.ref(slot))
+        return slot
+
+    def _stand_in(self, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        version, stand_in = self._stand_ins.get(leaf, (None, None))
+        # One stand-in for each tensor: attention layers look at whether `query is key`.
+        if version != version_of(leaf):
+            stand_in = leaf.detach().requires_grad_(leaf.requires_grad)
+            self._stand_ins[leaf] = version_of(leaf), stand_in
+        return stand_in
+
+    def replay(self) -> None:
+        calls, self._calls, self._stand_ins = self._calls, [], WeakIdKeyDictionary()
+        if self.next_place is None:
+            raise self.refusal("it takes a gradient within its own forward pass. Plan again for this model")
+        if reason := next(filter(None, (call.refusal() for call in calls)), None):
+            raise self.refusal(reason)
+        slots = [slot if slot and slot.recording else None for slot in (ref() for ref in self.slots)]
+        while slots and not slots[-1]:
+            slots.pop()
+        waiting = slots[::-1]
+
+        def fill(tensor: torch.Tensor) -> None:
+            slot = waiting.pop() if waiting else None
+            if slot and not slot.fill(tensor):
+                raise self.mismatch()
+            if not waiting:
+                raise _Done
+
+        with suppress(_Done), torch.enable_grad(), saved_tensors_hooks(fill, _never_unpacked):
+            _run(calls)
+        if waiting:
+            raise self.mismatch()
+        self.proven.add(self.span)
+
+
+def _never_unpacked(_: None) -> torch.Tensor:
+    raise PlanError("A module takes a gradient within its own forward pass. Plan again for this model.")
+
+
+def _run(calls: list[_RecordedCall]) -> None:
+    last_use = {
+        leaf: index for index, call in enumerate(calls) for leaf in call.leaves if type(leaf) is _Result
+    }
+    results: dict[_Result, torch.Tensor] = {}
+    for index, call in enumerate(calls):
+        results.update(_results(index, call.run(results)))
+        results = {key: tensor for key, tensor in results.items() if last_use.get(key, 0) > index}
+
+
+def _results(call: int, result: Any) -> Iterator[tuple[_Result, torch.Tensor]]:
+    return ((_Result(call, index), leaf) for index, leaf in enumerate(tree_leaves(result)))

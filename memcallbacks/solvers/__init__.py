@@ -1,0 +1,1 @@
+"""The memory model of a training step, and the searches over it. Pure: nothing here touches torch."""

@@ -1,0 +1,116 @@
+"""A profiled training step, as plain data.
+
+Time is counted in *ticks*: one for each allocation, and one for each moment that the probe marked.
+A level only rises at an allocation, so the highest level at any tick is the true peak.
+A *block* is an allocation, and is named by its tick.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+NO_BLOCK = -1  # stands for memory whose life no plan can change: weights, inputs, other devices
+
+
+class Save(NamedTuple):
+    """A tensor that autograd saved: when it was packed, first needed (if ever) and let go."""
+
+    block: int
+    packed: int
+    unpacked: int | None
+    released: int
+
+
+class Value(NamedTuple):
+    """A tensor passed between modules. Equal tokens mean the same tensor with the same contents."""
+
+    token: int | None
+    block: int
+    overwritten: bool = False  # changed in place between this moment and the end of the forward pass
+
+
+@dataclass
+class ModuleCall:
+    """One call of a module's `forward`, over the ticks `start` to `end`."""
+
+    name: str
+    occurrence: int  # how many calls of this module came before it in the step
+    start: int
+    end: int
+    nodes: tuple[int, int]  # autograd's node count at both ends
+    inputs: list[Value]
+    outputs: list[Value]
+    copied_bytes: int = 0  # the buffers that a replay needs copies of
+    unit: str | None = None  # its FSDP unit
+    refusal: str | None = None  # why it cannot be run twice
+    children: list["ModuleCall"] = field(default_factory=list)
+
+
+@dataclass
+class OpCall:
+    """One operator call that is not a view."""
+
+    name: str
+    start: int
+    end: int
+    reads: list[int]  # storage numbers, as are the next two
+    writes: list[int]
+    creates: list[int]
+    written_bytes: int = 0
+    replayable: bool = True
+
+
+@dataclass
+class Node:
+    """The operators and saves from the making of one autograd node to the making of the next."""
+
+    start: int
+    module: str  # the innermost one
+    ops: list[OpCall] = field(default_factory=list)
+
+
+@dataclass
+class Scope:
+    """An outermost module call, whose nodes op-level plans count from its start."""
+
+    name: str
+    occurrence: int
+    nodes: list[Node]
+    end: int
+
+
+@dataclass
+class Step:
+    """The arrays have one entry per tick."""
+
+    base_bytes: int  # alive throughout
+    size: np.ndarray  # 0 at a mark
+    death: np.ndarray  # the first tick at which the block would be gone if autograd saved nothing
+    seconds: np.ndarray  # the time spent so far
+    marks: np.ndarray  # the ticks that are marks
+    forward_end: int
+    saves: list[Save]  # in order; only those that the backward pass lets go
+    early_saves: list[int] = field(default_factory=list)  # when those were packed that forward itself unpacks
+    calls: list[ModuleCall] = field(default_factory=list)  # the outermost ones
+    scopes: list[Scope] = field(default_factory=list)
+    storage_blocks: list[int] = field(default_factory=list)  # by storage number
+
+    def __post_init__(self) -> None:
+        self.packed = np.array([save.packed for save in self.saves], dtype=np.int64)
+
+    def saves_in(self, start: int, end: int) -> list[Save]:
+        first, last = np.searchsorted(self.packed, (start, end))
+        return self.saves[first:last]
+
+    def can_hold(self, block: int) -> bool:
+        """Whether keeping this block costs anything: not if Python keeps it through the backward pass."""
+        return block != NO_BLOCK and self.death[block] <= self.forward_end
+
+    def levels(self, start: int, end: int, death: np.ndarray | None = None) -> np.ndarray:
+        """The bytes alive at each of these ticks, of the blocks that are born in them."""
+        size = self.size[start:end]
+        death = self.death[start:end] if death is None else death
+        change = np.append(size, 0)
+        np.subtract.at(change, np.minimum(death, end) - start, size)
+        return np.cumsum(change[:-1])
