@@ -1,4 +1,4 @@
-"""Sizes as people read and type them."""
+"""Sizes and source lines as people read and type them."""
 
 import numbers
 import re
@@ -35,3 +35,8 @@ def parse_size(size: int | float | str) -> int:
     base = 1000 if (suffix or "").lower() == "b" else 1024
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return int(Fraction(number) * base**power)
+
+
+def short_source(source: str) -> str:
+    """`train.py:41` from a full `path:line`."""
+    return re.split(r"[/\\]", source)[-1]

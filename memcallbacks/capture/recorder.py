@@ -56,15 +56,17 @@ class Recorder:
     def can_close(self) -> bool:
         return self._recording is None or (threading.get_ident() == self._thread and not in_backward())
 
-    def open(self, kind: type[Recording]) -> bool:
-        """Start a recording, if the slot is free. Returns whether it did."""
+    def is_free(self) -> bool:
         if self._recording or in_backward():
             return False
         if self._theirs_is_on or profiler_is_on():
             self._on_step_aside()
             return False
-        self._recording, self._thread = kind(), threading.get_ident()
         return True
+
+    def open(self, kind: type[Recording]) -> None:
+        """Start a recording. Ask `is_free` first."""
+        self._recording, self._thread = kind(), threading.get_ident()
 
     def close(self) -> Recording | None:
         """The recording that was open all the time since `open`, if any."""

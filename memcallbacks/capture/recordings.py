@@ -18,6 +18,16 @@ from memcallbacks.events.model import Trace
 
 _profiler: Any = torch._C._profiler
 _autograd: Any = torch._C._autograd
+_NEEDED = (
+    "_prepare_profiler",
+    "_enable_profiler",
+    "_disable_profiler",
+    "_enable_profiler_legacy",
+    "_disable_profiler_legacy",
+    "_enable_record_function",
+    "_profiler_enabled",
+    "_ExtraFields_Allocation",
+)
 
 
 def in_backward() -> bool:
@@ -26,6 +36,26 @@ def in_backward() -> bool:
 
 def profiler_is_on() -> bool:
     return bool(_autograd._profiler_enabled())
+
+
+def check_private_calls() -> str | None:
+    """What this torch lacks of the private calls that recordings need, if anything."""
+    missing = [name for name in _NEEDED if not hasattr(_autograd, name) and not hasattr(_profiler, name)]
+    try:
+        _config("CPU")
+    except (AttributeError, TypeError):
+        missing.append("the expected ProfilerConfig")
+    return ", ".join(missing) or None
+
+
+def absorb_first_complaint() -> None:
+    """The CPU allocator complains of the first free that it cannot match, and then of every thousandth."""
+    mute, older = UnknownFreeMute(), torch.UntypedStorage(1, device="cpu")
+    recording = LightRecording()
+    mute.on()
+    del older
+    mute.off()
+    recording.close()
 
 
 @cache
@@ -83,6 +113,7 @@ class DetailedRecording:
         scopes = {_profiler.RecordScope.FUNCTION, _profiler.RecordScope.BACKWARD_FUNCTION}
         with quiet_kineto():
             _prepare(config, activities)
+        with quiet_kineto():  # the first prepare sets the log level anew
             _autograd._enable_profiler(config, activities, scopes)
         self._tracer = sys.getprofile()
         self._compiler = getattr(sys.modules.get("torch._dynamo"), "callback_handler", None)

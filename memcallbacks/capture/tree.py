@@ -38,10 +38,11 @@ class TooManyEvents(Exception):
 
 @dataclass
 class Names:
-    """What the reader should call the modules that it meets, and what it met without a name. Keys are ids."""
+    """By id: what the reader should call modules; and the other modules and the optimizers that it met."""
 
     modules: dict[int, str] = field(default_factory=dict)
     strangers: set[int] = field(default_factory=set)
+    optimizers: set[int] = field(default_factory=set)
 
 
 def read_tree(roots: list[Any], names: Names, *, tracer_evicted: bool = False) -> Trace:
@@ -52,7 +53,8 @@ def read_tree(roots: list[Any], names: Names, *, tracer_evicted: bool = False) -
         # The calls that were open at that moment never returned, so they would claim all that follows.
         cut = reader.last_call
         trace.spans = [
-            span._replace(end=min(span.end, cut)) if span.kind in _FROM_CALLS else span for span in trace.spans
+            span._replace(end=min(span.end, cut)) if span.kind in _FROM_CALLS else span
+            for span in trace.spans
         ]
     return trace
 
@@ -79,6 +81,7 @@ class _Reader:
         self._allocation, self._op = types._ExtraFields_Allocation, types._ExtraFields_TorchOp
         self._call, self._c_call = types._ExtraFields_PyCall, types._ExtraFields_PyCCall
         self._tensor = types._TensorMetadata
+        self._inner_node = types.RecordScope.BACKWARD_FUNCTION  # repeats the engine's event around it
 
     def walk(self, roots: list[Any]) -> None:
         """Depth first with a stack of its own, since the tree is as deep as the user's call stack."""
@@ -134,10 +137,9 @@ class _Reader:
 
     def _add_torch_event(self, event: Any, fields: Any, frame: _UserFrame | None) -> bool:
         """Returns whether it is an op, and so owns all that happens inside it."""
-        name = fields.name
-        if name == "torch::autograd::AccumulateGrad":
-            self._add_inputs(event, fields.inputs)
-        kind, name = _classify(name) or (Kind.FUNCTION, name)
+        if fields.scope == self._inner_node:
+            return False
+        kind, name = _classify(fields.name) or (Kind.FUNCTION, fields.name)
         sequence = fields.sequence_number
         if kind is not Kind.FUNCTION or sequence >= 0:
             self._add_span(event, kind, name, sequence)
@@ -197,7 +199,7 @@ class _Reader:
         for event in step.children:
             fields = event.extra_fields
             if type(fields) is self._call and (optimizer := fields.optimizer):
-                self._names.strangers.add(optimizer.self_ptr)
+                self._names.optimizers.add(optimizer.self_ptr)
                 for parameter, gradient, _ in optimizer.parameters:
                     owner = f"{STRANGER}{parameter.storage_data_ptr}"
                     self._add_sighting(event.start_time_ns, gradient, "gradient", owner)

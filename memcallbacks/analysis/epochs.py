@@ -1,0 +1,75 @@
+"""The table of epochs: those that were stored, and those that only their steps tell of so far."""
+
+import pandas as pd
+
+from memcallbacks.store.records import Records, Where, empty, to_frame
+
+_KEYS = ["fit", "epoch", "stage", "global_rank", "device"]
+_FROM_STEPS = [
+    *_KEYS,
+    *("step", "duration_s", "start_bytes", "allocated_bytes", "active_bytes", "reserved_bytes", "peak_bytes"),
+    *(
+        "gap_peak_bytes",
+        "peak_exact",
+        "rss_bytes",
+        "rss_peak_bytes",
+        "peak_active_bytes",
+        "peak_reserved_bytes",
+    ),
+]
+
+
+def epochs(records: Records, where: Where) -> pd.DataFrame:
+    blank = to_frame(empty("epochs"))
+    parts = records.frame("epochs", where)
+    unfinished = [
+        _unfinished(records, Where(rank, where.device), parts) for rank in _open_ranks(records, where)
+    ]
+    if unfinished := [steps for steps in unfinished if len(steps)]:
+        steps = pd.concat(unfinished).reindex(columns=blank.columns).astype(blank.dtypes)
+        parts = pd.concat([parts, steps], ignore_index=True) if len(parts) else steps.reset_index(drop=True)
+    return _merged(parts).astype(blank.dtypes) if len(parts) else blank
+
+
+def _open_ranks(records: Records, where: Where) -> list[int]:
+    """The ranks that have more steps than their stored epochs account for."""
+    return [
+        rank
+        for rank in records.ranks_in(where)
+        if len(records.log("steps", rank, ["step"]))
+        > sum(filter(None, records.log("epochs", rank, ["step_count"])["step_count"].to_pylist()))
+    ]
+
+
+def _unfinished(records: Records, where: Where, stored: pd.DataFrame) -> pd.DataFrame:
+    """Each step that no stored epoch covers, as an epoch of one step."""
+    steps = records.frame("steps", Where(where.global_rank), _FROM_STEPS)
+    covered = stored.groupby(_KEYS, dropna=False)["step_count"].sum().rename("covered").reset_index()
+    steps = steps.merge(covered, on=_KEYS, how="left")
+    steps = steps[steps.groupby(_KEYS, dropna=False).cumcount() >= steps["covered"].fillna(0)]
+    if where.device is not None:
+        steps = steps[steps["device"] == where.device_name]
+    gap_is_higher = (steps["gap_peak_bytes"] > steps["peak_bytes"]).fillna(False)
+    peak = steps["peak_bytes"].mask(gap_is_higher, steps["gap_peak_bytes"])
+    return steps.assign(step_count=1, peak_bytes=peak, peak_step=steps["step"].where(peak.notna()))
+
+
+def _merged(parts: pd.DataFrame) -> pd.DataFrame:
+    """One row from the parts of an epoch: validation may run several times in it."""
+    groups = parts.groupby(_KEYS, sort=False, dropna=False)
+    group = groups.ngroup()
+    merged = parts.set_index(group)[~group.duplicated(keep="last").to_numpy()].sort_index()
+    first = parts.set_index(group)[~group.duplicated().to_numpy()]
+    by_group = parts.groupby(group)
+    for column in parts.columns:
+        if column.startswith("start_"):
+            merged[column] = first[column]
+        elif "peak" in column and column.endswith("_bytes"):
+            merged[column] = by_group[column].max()
+    for column in ("step_count", "duration_s", "heap_used_bytes"):
+        merged[column] = by_group[column].sum(min_count=1)
+    merged["peak_exact"] = by_group["peak_exact"].all()
+    highest = parts.assign(group=group).sort_values("peak_bytes", ascending=False, kind="stable")
+    merged["peak_step"] = highest.drop_duplicates("group").set_index("group")["peak_step"]
+    merged["delta_bytes"] = merged["allocated_bytes"] - merged["start_bytes"]
+    return merged.sort_values(["fit", "epoch"], kind="stable").reset_index(drop=True)

@@ -1,0 +1,77 @@
+"""A traced step's memory by module."""
+
+import pandas as pd
+
+from memcallbacks.analysis.ops import category_levels
+from memcallbacks.analysis.selection import select, table_of, traced
+from memcallbacks.analysis.tensors import alive_at
+from memcallbacks.errors import UsageError
+from memcallbacks.events.model import CATEGORIES
+from memcallbacks.options import is_index
+from memcallbacks.store.records import Records, Where
+
+_SUMS = ("parameter", "buffer", "gradient", "optimizer", "activation")
+_PEAKS = {
+    "peak_bytes": None,
+    "forward_peak_bytes": ("forward",),
+    "backward_peak_bytes": ("backward", "recompute"),
+}
+
+
+def modules(
+    records: Records, where: Where, step: int | None = None, depth: int | None = None
+) -> pd.DataFrame:
+    if depth is not None and not is_index(depth):
+        raise UsageError(
+            f"depth={depth!r} is not valid. Pass 0 for the root alone, 1 for its children, and so on."
+        )
+    highest = select(records, where, step)
+    tables = []
+    for device in traced(records, Where(highest.global_rank, where.device), highest.step)["device"]:
+        selected = highest._replace(device=device)
+        table = _of_device(table_of(records, "ops", selected), table_of(records, "storages", selected))
+        tables.append(table.assign(step=selected.step, global_rank=selected.global_rank, device=device))
+    table = pd.concat(tables).astype({"step": "Int64", "global_rank": "Int64"})
+    return (table if depth is None else table[table["depth"] <= depth]).reset_index(drop=True)
+
+
+def _of_device(ops: pd.DataFrame, storages: pd.DataFrame) -> pd.DataFrame:
+    # What belongs to no module, such as the loss and the optimizer's step, is the root's own.
+    ops, storages = (table.assign(module=table["module"].fillna("")) for table in (ops, storages))
+    columns = {f"{name}_bytes": _held(storages, name).groupby("module")["size_bytes"].sum() for name in _SUMS}
+    for name, phases in _PEAKS.items():
+        columns[name] = (
+            (ops[ops["phase"].isin(phases)] if phases else ops).groupby("module")["peak_bytes"].max()
+        )
+
+    names = _in_tree_order([*ops["module"].unique(), *storages["module"].unique()])
+    own = pd.DataFrame({name: column.reindex(names).astype("Int64") for name, column in columns.items()})
+    own = own.fillna({f"{name}_bytes": 0 for name in _SUMS})
+    family = pd.DataFrame([(name, a) for name in names for a in _lineage(name)], columns=["own", "module"])
+    total = (
+        family.join(own, on="own").groupby("module").agg({c: "max" if c in _PEAKS else "sum" for c in own})
+    )
+    table = total.reindex(names).join(own.add_prefix("self_")).rename_axis("module").reset_index()
+    table.insert(1, "depth", pd.array([len(_lineage(name)) - 1 for name in names], dtype="Int64"))
+    return table
+
+
+def _held(storages: pd.DataFrame, category: str) -> pd.DataFrame:
+    """A category's storages when it is at its largest, so that old and new gradients do not add up."""
+    of_kind = storages[(storages["category"] == category) & (storages["phase"] != "recompute")]
+    if of_kind.empty:
+        return of_kind
+    levels = category_levels(of_kind, int(of_kind["born_moment"].max()) + 1)[:, CATEGORIES.index(category)]
+    return alive_at(of_kind, int(levels.argmax()))
+
+
+def _lineage(name: str) -> list[str]:
+    parts = name.split(".") if name else []
+    return [".".join(parts[:length]) for length in range(len(parts) + 1)]
+
+
+def _in_tree_order(names: list[str]) -> list[str]:
+    """All modules and their ancestors: parents before children, and siblings as they first ran."""
+    seen = dict.fromkeys(ancestor for name in ["", *names] for ancestor in _lineage(name))
+    position = {name: index for index, name in enumerate(seen)}
+    return sorted(position, key=lambda name: [position[ancestor] for ancestor in _lineage(name)])

@@ -1,0 +1,84 @@
+"""Readings of memory, and how they add up over a stretch of time."""
+
+import time
+from typing import NamedTuple, Protocol
+
+PROCESS = "process"
+
+Key = tuple[str, str]  # a device or PROCESS, and a quantity such as "allocated" or "rss"
+
+
+class Gauge(NamedTuple):
+    """A level now, and its peak since the last reading. A peak that is not `exact` is a lower bound."""
+
+    level: int | None
+    peak: int | None = None
+    exact: bool = True
+
+
+UNKNOWN = Gauge(None, None, False)
+
+Sample = dict[Key, Gauge]
+
+
+class Meter(Protocol):
+    def read(self) -> Sample:
+        """Read every gauge, and begin its next interval."""
+
+    def close(self) -> None: ...
+
+
+class HighWater:
+    """Turns a counter that only remembers its highest value into the peak of each interval."""
+
+    def __init__(self) -> None:
+        self._level = self._mark = 0
+
+    def gauge(self, level: int, mark: int, *, was_reset: bool) -> Gauge:
+        """`was_reset` says that we reset the counter at the last reading."""
+        if was_reset or mark > self._mark:
+            gauge = Gauge(level, max(mark, level))
+        elif mark < self._mark:  # someone else reset it, at a moment that we do not know
+            gauge = Gauge(level, max(mark, self._level), False)
+        else:
+            peak = max(level, self._level)
+            gauge = Gauge(level, peak, peak >= mark)
+        self._level, self._mark = level, mark
+        return gauge
+
+
+class Stretch:
+    """A step, an epoch, a region or a gap between steps: the samples at its ends, and the peaks between."""
+
+    def __init__(self, start: Sample) -> None:
+        self.first = self.last = start
+        self.peaks: dict[Key, int] = {}
+        self.peak_steps: dict[Key, int] = {}
+        self.inexact: set[Key] = set()
+        self.time_s = time.time()
+        self.duration_s: float | None = None
+
+    def absorb(self, sample: Sample, step: int) -> None:
+        self.last = sample
+        peaks = self.peaks
+        for key, (_, peak, exact) in sample.items():
+            if peak is not None and peak > peaks.get(key, -1):
+                peaks[key], self.peak_steps[key] = peak, step
+            if not exact:
+                self.inexact.add(key)
+
+    def start(self, key: Key) -> int | None:
+        return self.first.get(key, UNKNOWN).level
+
+    def end(self, key: Key) -> int | None:
+        return self.last.get(key, UNKNOWN).level
+
+    def delta(self, key: Key) -> int | None:
+        return difference(self.end(key), self.start(key))
+
+    def is_exact(self, key: Key) -> bool:
+        return key in self.peaks and key not in self.inexact
+
+
+def difference(later: int | None, earlier: int | None) -> int | None:
+    return None if later is None or earlier is None else later - earlier

@@ -1,0 +1,190 @@
+"""The absolute level of the CPU, whose allocator keeps no count.
+
+It starts from a census of live storages and follows back-to-back recordings. The allocator reports no free for a
+block that is older than the recordings, so each census block carries a weak reference that notes when it dies.
+"""
+
+import time
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+from memcallbacks.capture.census import all_tensors, storages_of
+from memcallbacks.capture.gauges import Gauge
+from memcallbacks.capture.quiet import UnknownFreeMute
+from memcallbacks.capture.recordings import LightRecording, absorb_first_complaint
+from memcallbacks.events.model import Allocation, Levels, Trace
+
+_SAME_FREE_NS = 1_000_000  # the allocator's report of a census block's free follows its death at once
+_SHARED_HEADER = 64  # bytes before the data of some kinds of shared memory
+
+
+class _Event(NamedTuple):
+    time: int
+    size: int
+    address: int | None = None
+    thread: int = 0
+
+
+class _Counted(weakref.ref):  # type: ignore[type-arg]
+    """A storage that is in the level without an allocation event. A `twin` may have had one as well."""
+
+    __slots__ = ("address", "size", "twin")
+    address: int
+    size: int
+    twin: bool
+
+
+class CpuLedger:
+    def __init__(self) -> None:
+        self.level = 0
+        self._counted: dict[int, _Counted] = {}
+        self._deaths: deque[tuple[int, _Counted]] = deque()
+        self._recorded: dict[int, int] = defaultdict(int)  # live blocks that recordings saw born, by size
+        self._mute = UnknownFreeMute()
+        self._exact = True
+
+    def close(self) -> None:
+        self._counted.clear()
+        self._deaths.clear()
+        self._mute.off()
+
+    def recount(self, known: Iterable[torch.Tensor]) -> None:
+        """Start afresh, after a time that no recording covered. No profiler may be running."""
+        absorb_first_complaint()
+        self.close()
+        self._recorded.clear()
+        self.level = 0
+        self.adopt(all_tensors())
+        self.adopt(known)
+
+    def adopt(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Count storages that no recording saw born: NumPy's memory, or a batch that another thread made."""
+        for tensor in tensors:
+            for _, storage in storages_of(tensor):
+                if storage.device.type != "cpu" or storage.data_ptr() in self._counted:
+                    continue
+                size, shared = storage.nbytes(), storage.is_shared()
+                twin = bool(
+                    self._recorded.get(size) or (shared and self._recorded.get(size + _SHARED_HEADER))
+                )
+                if not (twin and (shared or storage.resizable())):
+                    counted = _Counted(storage, self._died)
+                    counted.address, counted.size, counted.twin = storage.data_ptr(), size, twin
+                    self._counted[counted.address] = counted
+                    self.level += size
+
+    def drop_resized(self) -> None:
+        """A storage that is resized in place, as FSDP's are, lets go of its block and lives on."""
+        for counted in list(self._counted.values()):
+            if (storage := counted()) is not None and storage.data_ptr() != counted.address:
+                self.level -= self._counted.pop(counted.address).size
+
+    def _died(self, counted: _Counted) -> None:
+        if self._counted.get(counted.address) is counted:
+            self._deaths.append((time.time_ns(), self._counted.pop(counted.address)))
+            self._mute.on()
+
+    def follow_light(self, recording: LightRecording, opened_at: int, cuts: list[int]) -> list[Gauge]:
+        """One gauge for each piece of the recording: those that end at `cuts`, and the rest."""
+        sizes = recording.sizes()
+        if cuts or self._deaths:
+            events = [
+                _Event(*pair) for pair in zip(recording.times(opened_at), sizes, strict=True) if pair[1]
+            ]
+            return self._gauges(self._with_deaths(events), cuts)
+        # The same as above, for the plain step that most are.
+        level = peak = self.level
+        recorded, exact = self._recorded, True
+        for size in sizes:
+            if size > 0:
+                recorded[size] += 1
+                level += size
+                if level > peak:
+                    peak = level
+            elif recorded.get(-size):
+                recorded[-size] -= 1
+                level += size
+            elif size:
+                exact = False
+        self.level = level
+        self._tidy()
+        return [Gauge(level, peak, exact)]
+
+    def follow_trace(self, trace: Trace, cuts: list[int]) -> list[Gauge]:
+        """The same for a detailed recording, whose CPU events get their absolute levels."""
+        reported = sorted(
+            (event for event in trace.allocations if event.device == "cpu"), key=lambda e: e.time
+        )
+        events = self._with_deaths([_Event(e.time, e.size, e.address, e.thread) for e in reported])
+        trace.allocations = [event for event in trace.allocations if event.device != "cpu"]
+        level, main_thread = self.level, trace.spans[0].thread if trace.spans else 0
+        trace.start["cpu"] = Levels(level, level, level)
+        for moment, size, address, thread in events:
+            level += size
+            levels = Levels(level, level, level)
+            trace.allocations.append(
+                Allocation(moment, thread or main_thread, "cpu", address or 0, size, levels)
+            )
+        return self._gauges(events, cuts)
+
+    def _with_deaths(self, reported: list[_Event]) -> list[_Event]:
+        """The events that truly change the level: with the census's deaths, and without frees it has no part in."""
+        events: list[_Event] = []
+        deaths, recorded = self._deaths, self._recorded
+
+        def die() -> tuple[int, _Counted]:
+            moment, counted = death = deaths.popleft()
+            events.append(_Event(moment, -counted.size, counted.address))
+            return death
+
+        for event in reported:
+            death = None
+            while deaths and deaths[0][0] <= event.time:
+                death = die()
+            if event.size > 0:
+                recorded[event.size] += 1
+            elif death and _is_free_of(event, *death):
+                continue
+            elif recorded.get(-event.size):
+                recorded[-event.size] -= 1
+            else:  # a block from before the census: if that missed it, the level was too low until now
+                self._exact &= death is not None
+                continue
+            events.append(event)
+        while deaths:
+            die()
+        return events
+
+    def _gauges(self, events: list[_Event], cuts: list[int]) -> list[Gauge]:
+        gauges: list[Gauge] = []
+        peak = self.level
+        for event in [*events, _Event(2**63, 0)]:
+            while len(gauges) < len(cuts) and cuts[len(gauges)] < event.time:
+                gauges.append(Gauge(self.level, peak, self._exact))
+                peak = self.level
+            self.level += event.size
+            peak = max(peak, self.level)
+        gauges.append(Gauge(self.level, peak, self._exact))
+        self._tidy()
+        return gauges
+
+    def _tidy(self) -> None:
+        self._exact = True
+        self._mute.off()
+        if len(self._recorded) > 10_000:  # varying shapes would make it grow for ever
+            self._recorded = defaultdict(
+                int, {size: count for size, count in self._recorded.items() if count}
+            )
+
+
+def _is_free_of(event: _Event, died_at: int, counted: _Counted) -> bool:
+    """A census block that was born under an earlier recording also reports its free: it must count once."""
+    if counted.twin:
+        return False
+    if event.address is not None:
+        return event.address == counted.address
+    return event.size == -counted.size and event.time - died_at < _SAME_FREE_NS

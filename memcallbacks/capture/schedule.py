@@ -1,0 +1,47 @@
+"""Which steps get an operator trace."""
+
+from collections.abc import Collection
+
+# A traced step costs 1.3 to 10 plain ones, so about one step in a hundred may be traced.
+_FREE_TRACES, _STEPS_PER_TRACE = 24, 200
+_FIRST_TRAINING_STEPS = 3
+_PAIRS_AT, _THEN_EVERY = (50, 250, 750), 2000  # two steps in a row show what one leaves to the next
+
+
+class Schedule:
+    """The base schedule depends on step numbers alone, so that all ranks pause together."""
+
+    def __init__(self, trace: str | Collection[int]) -> None:
+        self._trace = trace
+        self._training_steps = 0
+        self._epoch_traces = 0
+        self._requested = 0
+        self._granted = 0
+
+    def wants(self, step: int, stage: str, opens_epoch: bool) -> bool:
+        if not isinstance(self._trace, str):
+            return step in self._trace
+        if self._trace != "auto":
+            return self._trace == "all"
+        if stage == "train" and self._training_steps < _FIRST_TRAINING_STEPS:
+            return True
+        if opens_epoch and self._epoch_traces < _FREE_TRACES + step // _STEPS_PER_TRACE:
+            self._epoch_traces += 1
+            return True
+        pair = step - step % 2
+        return pair in _PAIRS_AT or (pair > 0 and pair % _THEN_EVERY == 0) or self._requested > 0
+
+    def step_done(self, stage: str) -> None:
+        self._training_steps += stage == "train"
+        self._requested = max(self._requested - 1, 0)
+
+    def request(self, count: int, step: int) -> bool:
+        """Ask for the next `count` steps to be traced, for cause. Returns whether the budget allows it."""
+        if self._trace != "auto" or self._granted + count > _FREE_TRACES // 2 + step // _STEPS_PER_TRACE:
+            return False
+        self._granted += count
+        self._requested = max(self._requested, count)
+        return True
+
+    def stop(self) -> None:
+        self._trace = "none"

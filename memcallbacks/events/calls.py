@@ -1,0 +1,154 @@
+"""Puts every op and allocation in its place: its phase, module and source line.
+
+Places come from time and thread, never from a tree, since on a GPU backward has a thread of its own.
+"""
+
+from bisect import bisect_right
+from collections import defaultdict
+from dataclasses import dataclass
+
+from memcallbacks.events.model import Allocation, Kind, Span
+
+ALLOC, FREE, COMPILED = "(alloc)", "(free)", "(compiled region)"
+
+
+@dataclass(slots=True, eq=False)
+class Place:
+    """What is known inside one span, from it and from those around it."""
+
+    end: float
+    phase: str = ""  # not decided yet
+    module: str | None = None
+    source: str | None = None
+    category: str | None = None
+    node: Span | None = None
+    compiled: bool = False
+    call: "Call | None" = None
+    differentiated: bool = False  # the node that it made has run
+
+    def inner(self, end: int) -> "Place":
+        return Place(end, self.phase, self.module, self.source, self.category, self.node, self.compiled)
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """An outermost op, or a run of allocations or of frees outside any op."""
+
+    index: int
+    op: str
+    start: int
+    end: int
+    place: Place
+    phase: str
+    records_graph: bool = False
+
+    @property
+    def is_op(self) -> bool:
+        return self.op not in (ALLOC, FREE)
+
+
+def place_calls(spans: list[Span], allocations: list[Allocation]) -> tuple[list[Call], list[Call]]:
+    """All calls in order, and the call that each allocation belongs to. Allocations must be in time order."""
+    sweep = _Sweep()
+    waiting = sorted(spans, key=lambda span: (span.start, -span.end, span.kind is Kind.OP))[::-1]
+    owners = []
+    for allocation in allocations:
+        while waiting and waiting[-1].start <= allocation.time:
+            sweep.enter(waiting.pop())
+        owners.append(sweep.owner(allocation))
+    while waiting:
+        sweep.enter(waiting.pop())
+    _decide_phases(sweep.calls)
+    return sweep.calls, owners
+
+
+class _Sweep:
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self._stacks: dict[int, list[Place]] = defaultdict(lambda: [Place(float("inf"))])
+        # Each thread numbers the nodes that it makes. The first thread to make one runs the forward pass.
+        self._makers: dict[int, tuple[list[int], list[Place]]] = {}
+        self._last_node: dict[int, Place] = {}
+
+    def _place_at(self, thread: int, time: int) -> Place:
+        stack = self._stacks[thread]
+        while stack[-1].end < time:
+            stack.pop()
+        return stack[-1]
+
+    def enter(self, span: Span) -> None:
+        outer = self._place_at(span.thread, span.start + 1)
+        if outer.call:
+            return
+        place, kind = outer.inner(span.end), span.kind
+        if kind is Kind.OP:
+            place.call = self._add_call(span.name, span.start, span.end, place, span.sequence >= 0)
+        elif kind is Kind.SOURCE:
+            place.source = span.name
+        elif kind is Kind.NODE:
+            self._enter_node(span, place)
+        elif kind is Kind.MODULE:
+            place.module = span.name
+            place.phase = "recompute" if outer.node else "forward"
+        elif kind is Kind.PHASE:
+            place.phase = span.name
+        elif kind is Kind.CATEGORY:
+            place.category = span.name
+        elif kind is Kind.COMPILED:
+            place.compiled = True
+        if span.sequence >= 0 and kind is not Kind.NODE:
+            numbers, places = self._makers.setdefault(span.thread, ([], []))
+            if not numbers or span.sequence >= numbers[-1]:
+                numbers.append(span.sequence)
+                places.append(place)
+        self._stacks[span.thread].append(place)
+
+    def _enter_node(self, span: Span, place: Place) -> None:
+        # A gradient is accumulated right after the node that made it, and has no number of its own.
+        maker = self._maker(span, place) if span.sequence >= 0 else self._last_node.get(span.thread)
+        if maker:
+            maker.differentiated = True
+            place.module, place.source = maker.module, maker.source or place.source
+        place.phase, place.node = "backward", span
+        place.compiled = span.name.startswith("CompiledFunction")
+        self._last_node[span.thread] = place
+
+    def _maker(self, node: Span, place: Place) -> Place | None:
+        """Ops carry the number that the next node will get, so the last one not above it made the node."""
+        thread = node.thread if place.node else next(iter(self._makers), node.thread)
+        numbers, places = self._makers.get(thread, ([], []))
+        position = bisect_right(numbers, node.sequence)
+        return places[position - 1] if position else None
+
+    def owner(self, allocation: Allocation) -> Call:
+        place = self._place_at(allocation.thread, allocation.time)
+        if place.call:
+            return place.call
+        op = FREE if allocation.size < 0 else COMPILED if place.compiled else ALLOC
+        last = self.calls[-1] if self.calls else None
+        if last and last.place is place and last.op == op:
+            last.end = allocation.time
+            return last
+        return self._add_call(op, allocation.time, allocation.time, place)
+
+    def _add_call(self, op: str, start: int, end: int, place: Place, records_graph: bool = False) -> Call:
+        call = Call(len(self.calls), op, start, end, place, place.phase, records_graph)
+        self.calls.append(call)
+        return call
+
+
+def _decide_phases(calls: list[Call]) -> None:
+    """Forward lasts from its first sign until backward, so that it includes a loss outside any module."""
+    last_decided = "other"
+    since: list[Call] = []
+    for call in calls:
+        if not call.phase and (call.place.differentiated or call.place.compiled):
+            call.phase = "forward"
+        if not call.phase:
+            call.phase = "forward" if last_decided == "forward" else "other"
+            since.append(call)
+        elif call.phase != "other":
+            if call.phase == last_decided == "backward" and not any(gap.is_op for gap in since):
+                for gap in since:  # frees between two nodes
+                    gap.phase = "backward"
+            last_decided, since = call.phase, []

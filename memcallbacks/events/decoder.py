@@ -1,0 +1,210 @@
+"""From one step's plain events to its op rows and storage lifetimes."""
+
+from collections import Counter, defaultdict
+from operator import attrgetter
+from typing import NamedTuple
+
+from memcallbacks.events.blocks import Block, follow_blocks
+from memcallbacks.events.calls import Call, place_calls
+from memcallbacks.events.model import Allocation, Levels, Sighting, Trace
+
+
+class OpRow(NamedTuple):
+    """A moment counts the device's events in the step, and so places a storage's life among the ops."""
+
+    device: str
+    op_index: int
+    phase: str
+    module: str | None
+    op: str
+    label: str
+    source: str | None
+    alloc_bytes: int
+    freed_bytes: int
+    delta_bytes: int
+    workspace_bytes: int
+    peak_bytes: int
+    allocated_bytes: int
+    active_bytes: int | None
+    reserved_bytes: int | None
+    start_s: float
+    duration_s: float
+    compiled: bool
+    moment: int
+    peak_moment: int
+
+
+class StorageRow(NamedTuple):
+    device: str
+    size_bytes: int
+    category: str
+    tensor: str | None
+    tensor_shape: tuple[int, ...] | None
+    dtype: str | None
+    module: str | None
+    phase: str | None
+    op: str | None
+    source: str | None
+    stream: int | None
+    born_op: int | None
+    freed_op: int | None
+    born_moment: int
+    freed_moment: int | None
+
+
+class Extent(NamedTuple):
+    """One device's levels over a step."""
+
+    start: Levels
+    end: Levels
+    peak: Levels
+
+
+class Decoded(NamedTuple):
+    ops: list[OpRow]
+    storages: list[StorageRow]
+    extents: dict[str, Extent]
+
+
+def decode(trace: Trace) -> Decoded:
+    """Decode the devices in `trace.start`. A start level that is unknown is taken from the first event."""
+    by_time = attrgetter("time")  # the sort is stable, which keeps events that tie in their true order
+    allocations = sorted((event for event in trace.allocations if event.device in trace.start), key=by_time)
+    sightings = sorted((seen for seen in trace.sightings if seen.device in trace.start), key=by_time)
+    calls, owners = place_calls(trace.spans, allocations)
+    labels = _labels(calls)
+    devices_of = _devices_of(calls, allocations, owners, sightings, list(trace.start))
+
+    decoded = Decoded([], [], {})
+    for device, start in trace.start.items():
+        events = [pair for pair in zip(allocations, owners, strict=True) if pair[0].device == device]
+        if start.allocated is None and events:
+            start = start._replace(allocated=(events[0][0].levels.allocated or 0) - events[0][0].size)
+        if start.allocated is None:
+            continue
+        seen = [sighting for sighting in sightings if sighting.device == device]
+        blocks = follow_blocks(events, seen, calls, start.allocated)
+        levels = [start, *(event.levels for event, _ in events)]
+        own_calls = [call for call in calls if device in devices_of[call]]
+        decoded.ops.extend(_op_rows(device, own_calls, labels, events, blocks, levels, calls))
+        decoded.storages.extend(_storage_row(device, block) for block in blocks)
+        decoded.extents[device] = Extent(start, levels[-1], Levels(*map(_highest, zip(*levels, strict=True))))
+    decoded.ops.sort(key=attrgetter("op_index"))
+    return decoded
+
+
+def _highest(values: tuple[int | None, ...]) -> int | None:
+    return max((value for value in values if value is not None), default=None)
+
+
+def _labels(calls: list[Call]) -> list[str]:
+    """`layer1.0.conv1.forward.conv2d_1`: the same call has the same label in every step."""
+    counts: Counter[str] = Counter()
+    labels = []
+    for call in calls:
+        name = call.op.rpartition("::")[2].strip("()").replace(" ", "_")
+        stem = f"{call.place.module}.{call.phase}.{name}" if call.place.module else f"{call.phase}.{name}"
+        counts[stem] += 1
+        labels.append(f"{stem}_{counts[stem]}")
+    return labels
+
+
+def _devices_of(
+    calls: list[Call],
+    allocations: list[Allocation],
+    owners: list[Call],
+    seen: list[Sighting],
+    devices: list[str],
+) -> dict[Call, set[str]]:
+    """A call has a row for each device that it allocates on; else for its input's, or the last call's."""
+    devices_of: dict[Call, set[str]] = defaultdict(set)
+    for allocation, call in zip(allocations, owners, strict=True):
+        devices_of[call].add(allocation.device)
+    read_at = {sighting.time: sighting.device for sighting in seen}
+    last = set(devices[:1])
+    for call in calls:
+        if call not in devices_of:
+            devices_of[call] = {read_at[call.start]} if call.start in read_at else last
+        last = devices_of[call]
+    return devices_of
+
+
+def _op_rows(
+    device: str,
+    calls: list[Call],
+    labels: list[str],
+    events: list[tuple[Allocation, Call]],
+    blocks: list[Block],
+    levels: list[Levels],
+    all_calls: list[Call],
+) -> list[OpRow]:
+    passing = {moment for block in blocks if block.is_workspace for moment in (block.born, block.freed)}
+    moments_of: dict[Call, list[int]] = defaultdict(list)
+    for moment, (_, call) in enumerate(events, 1):
+        moments_of[call].append(moment)
+    allocated = [level.allocated or 0 for level in levels]
+
+    rows, now = [], 0
+    for call in calls:
+        alloc = freed = held = workspace = 0
+        peak_moment = before = now
+        for moment in moments_of.get(call, ()):
+            size = events[moment - 1][0].size
+            if moment in passing:
+                held += size
+                workspace = max(workspace, held)
+            elif size > 0:
+                alloc += size
+            else:
+                freed -= size
+            now = max(now, moment)
+        if now > before:
+            peak_moment = max(range(before, now + 1), key=allocated.__getitem__)
+        place = call.place
+        rows.append(
+            OpRow(
+                device,
+                call.index,
+                call.phase,
+                place.module,
+                call.op,
+                labels[call.index],
+                place.source,
+                alloc,
+                freed,
+                alloc - freed,
+                workspace,
+                allocated[peak_moment],
+                allocated[now],
+                levels[now].active,
+                levels[now].reserved,
+                (call.start - all_calls[0].start) / 1e9,
+                (call.end - call.start) / 1e9,
+                place.compiled,
+                now,
+                peak_moment,
+            )
+        )
+    return rows
+
+
+def _storage_row(device: str, block: Block) -> StorageRow:
+    maker, identity, likeness = block.maker, block.identity, block.likeness()
+    module = maker.place.module if maker else None
+    return StorageRow(
+        device,
+        block.size,
+        block.category,
+        identity.name if identity else None,
+        likeness.shape if likeness else None,
+        likeness.dtype if likeness else None,
+        identity.module if identity and identity.module is not None else module,
+        maker.phase if maker else None,
+        maker.op if maker else None,
+        maker.place.source if maker else None,
+        block.stream,
+        maker.index if maker else None,
+        block.freer.index if block.freer else None,
+        block.born,
+        block.freed,
+    )

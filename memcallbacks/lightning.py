@@ -1,0 +1,237 @@
+"""The callback for `lightning.pytorch` and `pytorch_lightning`."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from memcallbacks.errors import UsageError
+from memcallbacks.options import Options
+from memcallbacks.reports.metrics import Metrics, Unlogged, epoch_metrics, step_metrics
+from memcallbacks.run import Run
+from memcallbacks.tracker import Tracker
+
+_WRONG_FRAMEWORK = (
+    "This MemoryTrackerCallback is for Lightning, and takes only keyword arguments. For fastai, use "
+    "`from memcallbacks.fastai import MemoryTrackerCallback`."
+)
+
+
+def _installed_bases() -> tuple[type, ...]:
+    """Each package's Trainer and CLI accept only subclasses of its own Callback."""
+    bases = []
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        with suppress(ImportError):
+            bases.append(import_module(package).Callback)
+    if not bases:
+        raise ImportError(
+            "memcallbacks.MemoryTrackerCallback needs Lightning: `pip install lightning`. For fastai import it "
+            "from memcallbacks.fastai, and for a loop of your own use memcallbacks.MemoryTracker."
+        )
+    return tuple(dict.fromkeys(bases))
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+else:
+    Callback = type("Callback", _installed_bases(), {"__module__": __name__})
+    LightningModule = Trainer = Any
+
+
+class MemoryTrackerCallback(Callback):
+    """Tracks memory through `fit`, `validate`, `test` and `predict`.
+
+    >>> memory = MemoryTrackerCallback()
+    >>> Trainer(callbacks=[memory]).fit(model)
+    >>> memory.results.top_ops()
+
+    Every logger gets `memory/<stage>/peak_mib`, `allocated_mib`, `reserved_mib` and `rss_mib` per step, and
+    `epoch_peak_mib` and `epoch_delta_mib` per epoch. `EarlyStopping` and `ModelCheckpoint` can monitor them.
+
+    Args:
+        trace: The steps that get an operator trace: "auto", "all", "none", or step numbers.
+        dirpath: The run's folder; by default `memory/` in the TensorBoard or CSV logger's folder, else
+            `memory_logs/version_N` in `default_root_dir`.
+        devices: The devices to watch; by default those in use. `[]` keeps only the process's figures.
+        reset_peaks: Reset the peak counters at each boundary, which makes every peak exact.
+        python_heap: Add tracemalloc's figures to each epoch.
+        driver_peak: Sample the GPU driver's figure for this process, and keep its peak per epoch.
+        nvtx: Mark steps, phases and regions for Nsight Systems.
+        verbose: Print the summary at the end, on rank 0.
+    """
+
+    def __init__(
+        self,
+        *misplaced: Any,
+        trace: str | Sequence[int] = "auto",
+        dirpath: str | os.PathLike | None = None,
+        devices: Sequence[str] | None = None,
+        reset_peaks: bool = True,
+        python_heap: bool = False,
+        driver_peak: bool = False,
+        nvtx: bool = False,
+        verbose: bool = True,
+    ) -> None:
+        if misplaced:
+            raise UsageError(_WRONG_FRAMEWORK)
+        options = Options(
+            trace=trace,
+            dirpath=dirpath,
+            devices=devices,
+            reset_peaks=reset_peaks,
+            python_heap=python_heap,
+            driver_peak=driver_peak,
+            nvtx=nvtx,
+            verbose=verbose,
+        )
+        self._tracker = Tracker(options)
+        self._unlogged = Unlogged()
+        self._log_dir: str | None = None
+        self._has_started = False
+
+    @property
+    def results(self) -> Run:
+        """The run so far."""
+        return self._tracker.results
+
+    def _refuse_fastai(self, *_: Any, **__: Any) -> None:
+        raise UsageError(_WRONG_FRAMEWORK)
+
+    # The first things that fastai 2 sets on a callback, and that fastai 1 calls.
+    learn = property(fset=_refuse_fastai)
+    on_train_begin = _refuse_fastai
+
+    @property
+    def state_key(self) -> str:
+        dirpath = self._tracker.options.dirpath
+        return self._generate_state_key(dirpath=dirpath) if dirpath else type(self).__qualname__
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._tracker.state()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._tracker.resume(state_dict)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """A fit that resumes into another `dirpath` has another state key, and still keeps its history."""
+        for key, state in checkpoint.get("callbacks", {}).items():
+            if str(key).startswith(type(self).__qualname__):
+                self._tracker.resume(state)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._has_started = False
+        with self._tracker.shielded():
+            # Only rank 0 knows the logger's version. This is our one collective, and Lightning's own way.
+            self._log_dir = trainer.strategy.broadcast(_log_dir(trainer) if trainer.is_global_zero else None)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._tracker.stop(summarize=True)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._tracker.stop(exception)
+
+    def _begin_epoch(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Not in `setup`: the Tuner calls that and hides its batches, and the model is not on its device yet.
+        if self._has_started:
+            self._tracker.watch([pl_module], trainer.optimizers)
+        else:
+            self._has_started, self._unlogged = True, Unlogged()
+            self._tracker.start(
+                [pl_module], trainer.optimizers, log_dir=self._log_dir, root_dir=trainer.default_root_dir
+            )
+        self._tracker.begin_epoch(trainer.current_epoch)
+
+    # A fit that resumes in the middle of an epoch has no `on_train_epoch_start` for it.
+    on_train_start = on_train_epoch_start = _begin_epoch
+    on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _begin_epoch
+
+    def _begin_step(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._tracker.begin_step(_stage(trainer), batch, batch_idx, trainer.global_step)
+
+    on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = (
+        _begin_step
+    )
+
+    def _end_step(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        rows = self._tracker.end_step()
+        if not rows or trainer.sanity_checking:
+            return
+        with self._tracker.shielded():
+            stage, metrics = _stage(trainer), step_metrics(rows)
+            _offer_to_monitors(trainer, metrics)
+            self._unlogged.add(stage, metrics)
+            if stage == "train" and _is_time_to_log(trainer):
+                _log(trainer, self._unlogged.take(stage), _logged_step(trainer))
+
+    on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_step
+
+    def _end_epoch(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        stage = _stage(trainer)
+        rows = self._tracker.end_epoch(stage)
+        if not rows or trainer.sanity_checking:
+            return
+        with self._tracker.shielded():
+            metrics = epoch_metrics(rows)
+            _offer_to_monitors(trainer, metrics)
+            if stage == "train":
+                _log(trainer, metrics, max(_logged_step(trainer) - 1, 0))
+            else:  # the x axis stands still during these stages, so all their steps make one point
+                _log(trainer, self._unlogged.take(stage) | metrics, _logged_step(trainer))
+
+    on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _end_epoch
+
+
+_STAGES = {"validate": "val", "sanity_check": "sanity", "test": "test", "predict": "predict"}
+
+
+def _stage(trainer: Trainer) -> str:
+    return _STAGES.get(getattr(trainer.state.stage, "value", ""), "train")
+
+
+def _log_dir(trainer: Trainer) -> str | None:
+    """Other loggers have no folder per run, and MLflow would take a folder of ours for an experiment."""
+    for logger in trainer.loggers:
+        if {"TensorBoardLogger", "CSVLogger"} & {base.__name__ for base in type(logger).__mro__}:
+            return logger.log_dir
+    return None
+
+
+def _log(trainer: Trainer, metrics: Metrics, step: int) -> None:
+    """`self.log` would round to float32, raise in predict, and add keys to what `validate()` returns."""
+    for logger in trainer.loggers if metrics else ():
+        logger.log_metrics({**metrics, "epoch": trainer.current_epoch}, step=step)
+
+
+# The rest reads private parts of the Trainer, each with a public fallback.
+
+
+def _offer_to_monitors(trainer: Trainer, metrics: Metrics) -> None:
+    # The public property would first compute the user's own metrics, with a collective if they are synced.
+    offered = getattr(getattr(trainer, "_logger_connector", None), "_callback_metrics", None)
+    offered = trainer.callback_metrics if offered is None else offered
+    for key, value in metrics.items():
+        offered[key] = torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
+
+
+def _logged_step(trainer: Trainer) -> int:
+    return getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)
+
+
+def _is_time_to_log(trainer: Trainer) -> bool:
+    try:
+        mid_window = trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate()
+        return trainer._logger_connector.should_update_logs and not mid_window
+    except AttributeError:
+        return trainer.log_every_n_steps > 0 and trainer.global_step % trainer.log_every_n_steps == 0

@@ -1,0 +1,216 @@
+"""The adapter for any training loop, and the functions that need no tracker at hand."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import TracebackType
+from typing import Any
+
+import pandas as pd
+import torch
+
+from memcallbacks.capture import live
+from memcallbacks.capture.subjects import Subjects
+from memcallbacks.errors import UsageError
+from memcallbacks.options import STAGES, Options, device_label, is_index
+from memcallbacks.run import Run
+from memcallbacks.tracker import Tracker
+
+Models = torch.nn.Module | Sequence[torch.nn.Module] | None
+
+
+class MemoryTracker:
+    """Tracks the memory of a training loop of your own.
+
+    >>> with MemoryTracker(model, optimizer) as tracker:
+    ...     for batch in loader:
+    ...         with tracker.step():
+    ...             ...
+    >>> tracker.results.top_ops()
+
+    A block with no `step()` in it counts as one step. Entering it again adds a fit to the same run.
+
+    Args:
+        model: A module or a list of them; it gives modules and tensors their names. Left out, the modules
+            that traced steps call are used.
+        optimizer: An optimizer or a list of them. Left out, those that step are used.
+        trace: The steps that get an operator trace: "auto", "all", "none", or step numbers.
+        dirpath: The run's folder; by default `memory_logs/version_N`. If another run is there, a numbered
+            sibling is used, and `results.path` tells which.
+        devices: The devices to watch; by default those in use. `[]` keeps only the process's figures.
+        reset_peaks: Reset the peak counters at each boundary, which makes every peak exact. False leaves
+            `torch.cuda.max_memory_allocated()` and `ru_maxrss` alone, and gives lower bounds.
+        python_heap: Add tracemalloc's figures to each epoch. This slows Python down.
+        driver_peak: Sample the GPU driver's figure for this process, and keep its peak per epoch.
+        nvtx: Mark steps, phases and regions for Nsight Systems.
+        verbose: Print the summary at the end, on rank 0.
+
+    Raises:
+        ValueError: If an argument is not valid. Nothing raises once training runs.
+    """
+
+    def __init__(
+        self,
+        model: Models = None,
+        optimizer: Any = None,
+        *,
+        trace: str | Sequence[int] = "auto",
+        dirpath: str | os.PathLike[str] | None = None,
+        devices: Sequence[str | torch.device] | None = None,
+        reset_peaks: bool = True,
+        python_heap: bool = False,
+        driver_peak: bool = False,
+        nvtx: bool = False,
+        verbose: bool = False,
+    ) -> None:
+        self._subjects = _subjects_of(model, optimizer)
+        self._tracker = Tracker(
+            Options(
+                trace=trace,
+                dirpath=dirpath,
+                devices=devices,
+                reset_peaks=reset_peaks,
+                python_heap=python_heap,
+                driver_peak=driver_peak,
+                nvtx=nvtx,
+                verbose=verbose,
+            )
+        )
+        self._is_entered = self._block_is_the_step = self._in_step = False
+        self._next_epoch = 0
+
+    @property
+    def results(self) -> Run:
+        """The run so far."""
+        return self._tracker.results
+
+    def __enter__(self) -> "MemoryTracker":
+        if self._is_entered:
+            raise UsageError(
+                "This MemoryTracker is running already. Leave its block before entering it again."
+            )
+        self._is_entered = self._block_is_the_step = True
+        self._next_epoch = 0
+        self._tracker.start(self._subjects.models, self._subjects.optimizers)
+        self._tracker.begin_step("train")
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._is_entered = False
+        self._tracker.stop(None if isinstance(error, GeneratorExit) else error, summarize=error is None)
+
+    def _require_block(self, method: str) -> None:
+        if not self._is_entered:
+            raise UsageError(f"{method}() needs a running tracker. Call it inside `with tracker:`.")
+
+    def _end_set_up(self, method: str) -> None:
+        self._require_block(method)
+        if self._in_step:
+            raise UsageError(f"{method}() cannot be inside a step. Use region() to mark a part of a step.")
+        if self._block_is_the_step:
+            self._block_is_the_step = False
+            self._tracker.discard_step()
+
+    def step(
+        self, stage: str = "train", *, batch: Any = None, global_step: int | None = None
+    ) -> AbstractContextManager[None]:
+        """Mark one batch of a stage: "train", "val", "test", "predict" or "sanity".
+
+        Pass `batch` to name its tensors, and to count them on the CPU if NumPy or another thread made them.
+        """
+        if not isinstance(stage, str) or stage not in STAGES:
+            shown = repr(stage) if isinstance(stage, str) else f"of type {type(stage).__name__}"
+            raise UsageError(
+                f"The stage {shown} is not one of {', '.join(STAGES)}. A batch goes in `batch=`."
+            )
+        if global_step is not None and not is_index(global_step):
+            raise UsageError(f"global_step={global_step!r} is not valid. Pass a whole number from 0.")
+        self._end_set_up("step")
+        return self._step(stage, [batch], None if global_step is None else int(global_step))
+
+    @contextmanager
+    def _step(self, stage: str, batch: list[Any], global_step: int | None) -> Iterator[None]:
+        self._tracker.begin_step(stage, batch.pop(), global_step=global_step)  # or we would keep it alive
+        self._in_step = True
+        try:
+            yield
+        except Exception as error:
+            self._tracker.fail(error)
+            raise
+        finally:
+            self._in_step = False
+            self._tracker.end_step()
+
+    @contextmanager
+    def epoch(self, number: int | None = None) -> Iterator[None]:
+        """Mark one epoch. Epochs count from 0, or on from the last `number` given."""
+        if number is not None and not is_index(number):
+            raise UsageError(f"The epoch {number!r} is not valid. Pass a whole number from 0.")
+        self._end_set_up("epoch")
+        number = self._next_epoch if number is None else int(number)
+        self._next_epoch = number + 1
+        self._tracker.end_epoch()
+        self._tracker.begin_epoch(number)
+        try:
+            yield
+        finally:
+            self._tracker.end_epoch()
+
+    def region(self, name: str) -> AbstractContextManager[None]:
+        """Mark a stretch of code, which gets its own row in `results.regions()`. Regions may nest."""
+        if torch.compiler.is_compiling():
+            return nullcontext()
+        self._require_block("region")
+        return self._tracker.region(_checked_name(name))
+
+
+def region(name: str) -> AbstractContextManager[None]:
+    """Mark a stretch of code for whichever tracker or callback is running.
+
+    With none running, or in compiled code, it does nothing.
+
+    >>> with memcallbacks.region("loss"):
+    ...     loss = criterion(output, target)
+    """
+    if torch.compiler.is_compiling():
+        return nullcontext()
+    name = _checked_name(name)
+    return Tracker.running[0].region(name) if Tracker.running else nullcontext()
+
+
+def live_tensors(model: Models = None, optimizer: Any = None, *, device: Any = None) -> pd.DataFrame:
+    """One row for each storage that Python can reach right now, largest first. It needs no tracker.
+
+    Tensors are named after `model` and `optimizer`, or after all that there are in the process. Those that only
+    autograd holds are missing here; a run's `tensors()` has them. It scans the heap, in tenths of a second.
+    """
+    subjects = live.everything() if model is None and optimizer is None else _subjects_of(model, optimizer)
+    return live.live_table(subjects, None if device is None else device_label(device))
+
+
+def _checked_name(name: Any) -> str:
+    if not isinstance(name, str):
+        raise UsageError(f"A region's name is a string, not {name!r}.")
+    return name.encode(errors="backslashreplace").decode()
+
+
+def _subjects_of(model: Any, optimizer: Any) -> Subjects:
+    models, optimizers = (
+        [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+        for given in (model, optimizer)
+    )
+    for each in models:
+        if not isinstance(each, torch.nn.Module):
+            raise UsageError(
+                f"`model` got a {type(each).__name__}. Pass a torch.nn.Module, or a list of them."
+            )
+    for each in optimizers:
+        if not hasattr(each, "param_groups"):
+            raise UsageError(
+                f"`optimizer` got a {type(each).__name__}. Pass an optimizer, or a list of them."
+            )
+    subjects = Subjects()
+    subjects.watch(models, optimizers)
+    return subjects

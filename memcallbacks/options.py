@@ -1,0 +1,71 @@
+"""The options that every adapter takes, checked once."""
+
+import numbers
+import os
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from memcallbacks.errors import UsageError
+
+STAGES = ("train", "val", "test", "predict", "sanity")
+
+
+@dataclass(kw_only=True)
+class Options:
+    """See `memcallbacks.MemoryTracker` for what each one means."""
+
+    trace: str | Collection[int] = "auto"
+    dirpath: str | os.PathLike[str] | None = None
+    devices: Collection[Any] | None = None
+    reset_peaks: bool = True
+    python_heap: bool = False
+    driver_peak: bool = False
+    nvtx: bool = False
+    verbose: bool = True
+
+    def __post_init__(self) -> None:
+        self.trace = _checked_trace(self.trace)
+        self.dirpath = None if self.dirpath is None else _checked_folder(self.dirpath)
+        if self.devices is not None:
+            several = isinstance(self.devices, Iterable) and not isinstance(self.devices, str)
+            self.devices = [device_label(device) for device in (self.devices if several else [self.devices])]
+        for name in ("reset_peaks", "python_heap", "driver_peak", "nvtx", "verbose"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise UsageError(f"{name}={value!r} is not valid. Pass True or False.")
+
+
+def device_label(device: Any) -> str:
+    """ "cpu" or "cuda:1", from a string or a `torch.device`."""
+    match = re.fullmatch(r"(cpu|cuda|xpu|mps)(?::(\d+))?", str(device))
+    if match is None:
+        raise UsageError(f"{device!r} is not a device. Name it as torch does, such as 'cpu' or 'cuda:1'.")
+    return "cpu" if match[1] == "cpu" else f"{match[1]}:{int(match[2] or 0)}"
+
+
+def is_index(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0
+
+
+def _checked_trace(trace: Any) -> str | Collection[int]:
+    if isinstance(trace, str):
+        if trace in ("auto", "all", "none"):
+            return trace
+    elif isinstance(trace, range):
+        if not trace or min(trace[0], trace[-1]) >= 0:
+            return trace
+    elif isinstance(trace, Collection) and all(map(is_index, trace)):
+        return frozenset(map(int, trace))
+    raise UsageError(
+        f"trace={trace!r} is not valid. Pass 'auto', 'all', 'none', or step numbers from 0 as a list or range."
+    )
+
+
+def _checked_folder(dirpath: Any) -> str:
+    if not isinstance(dirpath, str | os.PathLike) or not os.fspath(dirpath):
+        raise UsageError(f"dirpath={dirpath!r} is not a path. Pass the folder to store the run in, or None.")
+    path = os.path.expanduser(os.fspath(dirpath))
+    if os.path.isfile(path):
+        raise UsageError(f"dirpath={path!r} is a file. Pass a folder.")
+    return path

@@ -1,0 +1,166 @@
+"""What analyses read a run through, wherever it is kept."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from memcallbacks.errors import UsageError
+from memcallbacks.options import device_label, is_index
+from memcallbacks.store.folders import MANIFEST, rank_folder
+from memcallbacks.store.schema import LOGS, SCHEMAS, TRACES, Row, conform
+from memcallbacks.store.writer import NOTES, part_path, write_parquet
+
+_NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
+
+
+@dataclass(frozen=True)
+class Where:
+    """The two filters that every table takes."""
+
+    global_rank: int | None = None
+    device: Any = None
+
+    @property
+    def device_name(self) -> str:
+        return device_label(self.device)
+
+
+ANYWHERE = Where()
+
+
+class Records(ABC):
+    """A run's tables and notes, rank by rank."""
+
+    path: Path | None
+    manifest: dict[str, Any]
+
+    @abstractmethod
+    def ranks(self) -> list[int]: ...
+
+    @abstractmethod
+    def log(self, name: str, rank: int, columns: Sequence[str] | None = None) -> pa.Table:
+        """One of the tables in `LOGS`."""
+
+    @abstractmethod
+    def traced_steps(self, rank: int) -> list[int]: ...
+
+    @abstractmethod
+    def trace(self, name: str, rank: int, step: int) -> pa.Table:
+        """One of the tables in `TRACES`."""
+
+    @abstractmethod
+    def notes(self, rank: int) -> list[Row]: ...
+
+    def status(self, rank: int) -> str:
+        """ "finished", "failed", "interrupted", "running" or "killed"."""
+        return "finished"
+
+    def ranks_in(self, where: Where) -> list[int]:
+        ranks = self.ranks()
+        if where.global_rank is None:
+            return ranks
+        if not is_index(where.global_rank) or where.global_rank not in ranks:
+            raise UsageError(
+                f"global_rank={where.global_rank!r} is not in this run. It has {listing(ranks)}."
+            )
+        return [int(where.global_rank)]
+
+    def frame(self, name: str, where: Where = ANYWHERE, columns: Sequence[str] | None = None) -> pd.DataFrame:
+        """A table of `LOGS` over the wanted ranks. `columns` must include `device` to filter by it."""
+        tables = [self.log(name, rank, columns) for rank in self.ranks_in(where)]
+        return self.joined(tables or [empty(name, columns)], where)
+
+    def joined(self, tables: list[pa.Table], where: Where = ANYWHERE) -> pd.DataFrame:
+        table = pa.concat_tables(tables)
+        if where.device is not None:
+            table = table.filter(pc.field("device") == where.device_name)
+            if not len(table):
+                self._check_device(where)
+        return to_frame(table)
+
+    def _check_device(self, where: Where) -> None:
+        tables = (self.log("steps", rank, ["device"]) for rank in self.ranks_in(where))
+        devices = sorted({device for table in tables for device in table["device"].unique().to_pylist()})
+        if devices and where.device_name not in devices:
+            raise UsageError(f"device={where.device!r} is not in this run. It has {', '.join(devices)}.")
+
+    def save(self, folder: Path) -> None:
+        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+            raise UsageError(f"{folder} is not empty, and nothing is ever overwritten. Choose a new folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        for rank in self.ranks():
+            self.save_rank(rank, folder)
+        (folder / MANIFEST).write_text(json.dumps(self.manifest, indent=2) + "\n", encoding="utf-8")
+
+    def save_rank(self, rank: int, folder: Path) -> None:
+        target = rank_folder(folder, rank)
+        target.mkdir()
+        for name in LOGS:
+            write_parquet(self.log(name, rank), part_path(target, name, 0))
+        for step in self.traced_steps(rank):
+            for name in TRACES:
+                write_parquet(self.trace(name, rank, step), part_path(target, name, step))
+        notes = self.notes(rank)
+        if self.status(rank) == "running":  # or the copy would look killed once this process ends
+            notes = [*notes, {"kind": "closed", "status": "finished"}]
+        (target / NOTES).write_text("".join(json.dumps(note) + "\n" for note in notes), encoding="utf-8")
+
+
+@dataclass
+class MemoryRecords(Records):
+    """One rank's tables that are in no folder: an imported file, or a run that has not begun."""
+
+    manifest: dict[str, Any]
+    path: Path | None = None
+    rank: int = 0
+    logs: dict[str, pa.Table] = field(default_factory=dict)
+    traces: dict[int, dict[str, pa.Table]] = field(default_factory=dict)
+    facts: list[Row] = field(default_factory=list)
+
+    def ranks(self) -> list[int]:
+        return [self.rank]
+
+    def log(self, name: str, rank: int, columns: Sequence[str] | None = None) -> pa.Table:
+        blank = empty(name, columns)
+        return conform(self.logs[name], blank.schema) if name in self.logs else blank
+
+    def traced_steps(self, rank: int) -> list[int]:
+        return sorted(self.traces)
+
+    def trace(self, name: str, rank: int, step: int) -> pa.Table:
+        return self.traces[step][name]
+
+    def notes(self, rank: int) -> list[Row]:
+        return self.facts
+
+
+def empty(name: str, columns: Sequence[str] | None = None) -> pa.Table:
+    table = SCHEMAS[name].empty_table()
+    return table if columns is None else table.select(list(columns))
+
+
+def to_frame(table: pa.Table) -> pd.DataFrame:
+    frame = table.to_pandas(types_mapper=_NULLABLE.get, use_threads=False)  # a thread pool would outlive us
+    if "tensor_shape" in frame:
+        shapes = [None if shape is None else tuple(shape) for shape in table["tensor_shape"].to_pylist()]
+        frame["tensor_shape"] = pd.Series(shapes, dtype=object)
+    return frame
+
+
+def listing(numbers: Sequence[int], most: int = 12) -> str:
+    """Sorted numbers as "0-2, 5, 8-9"."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and number == runs[-1][1] + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    parts = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+    return ", ".join(parts if len(parts) <= most else [*parts[: most - 1], "...", parts[-1]]) or "none"

@@ -1,0 +1,156 @@
+"""Writes one rank's files as the run goes.
+
+A row reaches the operating system at once, as a line of JSON, so a killed process loses nothing. Every so often
+the lines are packed into a Parquet file of the same name, which is a tenth of the size.
+"""
+
+import json
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from memcallbacks.errors import warn
+from memcallbacks.events.decoder import Decoded
+from memcallbacks.store.folders import rank_folder
+from memcallbacks.store.schema import LOGS, Row, log_table, trace_tables
+
+NOTES = "notes.jsonl"
+ROWS_PER_PART = 1000
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def part_path(rank_path: Path, table: str, number: int) -> Path:
+    return rank_path / table / f"{number:09d}.parquet"
+
+
+def write_parquet(table: pa.Table, path: Path) -> None:
+    """The file appears whole or not at all."""
+    path.parent.mkdir(exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    # Checksums turn silent damage into an error that the reader can report.
+    pq.write_table(table, partial, compression="zstd", write_statistics=False, write_page_checksum=True)
+    os.replace(partial, path)
+
+
+def _write_line(file: FileIO, row: Row) -> None:
+    line = (_encode(row) + "\n").encode()
+    if file.write(line) != len(line):
+        raise OSError(f"a write to {file.name} was cut short")
+
+
+class _Log:
+    """One table that grows row by row."""
+
+    def __init__(self, rank_path: Path, name: str) -> None:
+        self._rank_path, self._name = rank_path, name
+        earlier = [int(path.stem) for path in (rank_path / name).glob("*.*") if path.stem.isdecimal()]
+        self._number = max(earlier, default=-1) + 1
+        self._rows: list[Row] = []
+        self._journal: FileIO | None = None
+
+    def append(self, row: Row) -> None:
+        if self._journal is None:
+            path = part_path(self._rank_path, self._name, self._number).with_suffix(".jsonl")
+            path.parent.mkdir(exist_ok=True)
+            self._journal = FileIO(path, "a")
+        _write_line(self._journal, row)
+        self._rows.append(row)
+        if len(self._rows) >= ROWS_PER_PART:
+            self.pack()
+
+    def pack(self) -> None:
+        if self._journal is None:
+            return
+        path, rows = part_path(self._rank_path, self._name, self._number), self._rows
+        self.close()
+        write_parquet(log_table(self._name, rows), path)
+        with suppress(PermissionError):  # on Windows, while a reader has it open; readers prefer the Parquet
+            path.with_suffix(".jsonl").unlink()
+
+    def close(self) -> None:
+        if self._journal:
+            self._journal.close()
+            self._journal, self._rows, self._number = None, [], self._number + 1
+
+
+class Writer:
+    """After the first failure of the disk it warns, and writes nothing more."""
+
+    def __init__(self, folder: Path, rank: int, **facts: Any) -> None:
+        self.path = rank_folder(folder, rank)
+        self._logs: dict[str, _Log] = {}
+        self._notes: FileIO | None = None
+        self._checked_at = time.monotonic()
+        log_table("steps", [{"step": 0}])  # Arrow's first use imports modules: not in the middle of training
+        with self._guarded():
+            self.path.mkdir(exist_ok=True)
+            self._logs = {name: _Log(self.path, name) for name in LOGS}
+            self._notes = FileIO(self.path / NOTES, "a")
+            if self._notes.tell():
+                self._notes.write(b"\n")  # a killed process may have left half a line
+        process = psutil.Process()
+        self.note(
+            "opened", host=socket.gethostname(), pid=process.pid, pid_since=process.create_time(), **facts
+        )
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._release()
+            warn(
+                f"cannot write to {self.path} ({error}). Training and metrics go on, but later steps are not "
+                "stored. Free some space or choose another `dirpath`."
+            )
+
+    def append(self, table: str, rows: list[Row]) -> None:
+        if not self._logs:
+            return
+        with self._guarded():
+            if (now := time.monotonic()) > self._checked_at + 1:
+                self._checked_at = now
+                self.path.stat()  # writing to an open file succeeds even after its folder was deleted
+            for row in rows:
+                self._logs[table].append(row)
+
+    def add_trace(self, decoded: Decoded, step: Row) -> None:
+        if not self._logs:
+            return
+        with self._guarded():
+            # The ops go last: their file is what marks a step as traced.
+            for name, table in reversed(trace_tables(decoded, step).items()):
+                write_parquet(table, part_path(self.path, name, step["step"]))
+
+    def note(self, kind: str, **facts: Any) -> None:
+        """Store a fact that fits no table. The facts must be plain JSON."""
+        if self._notes:
+            with self._guarded():
+                _write_line(self._notes, {"kind": kind, "time_s": time.time(), **facts})
+
+    def end_epoch(self) -> None:
+        """A moment at which the run so far should be safe wherever it is kept."""
+
+    def close(self, status: str) -> None:
+        with self._guarded():
+            for log in self._logs.values():
+                log.pack()
+        self.note("closed", status=status)
+        self._release()
+
+    def _release(self) -> None:
+        for log in self._logs.values():
+            log.close()
+        if self._notes:
+            self._notes.close()
+        self._logs, self._notes = {}, None
