@@ -19,6 +19,7 @@ class Saved:
     unpacked: Mark | None = None
     released: Mark | None = None  # only if that was during backward
     early: bool = False  # the forward pass itself unpacked it
+    rewritten: bool = False  # filled in after it was saved, as RReLU's noise is
 
 
 class Measured(NamedTuple):
@@ -30,6 +31,7 @@ class Measured(NamedTuple):
 class Passes(NamedTuple):
     inspector: Observer
     observer: Observer
+    first: Measured
     bare: Measured
     full: Measured
 
@@ -67,7 +69,11 @@ def assemble(model: nn.Module, passes: Passes, marker: Marker, trace: Trace, bas
         marks=np.array([reader.tick(mark) for mark in marks]),
         forward_end=reader.tick(full.marks[-1]),
         saves=[reader.save(saved, saved.released) for saved in full.saves if saved.released],
-        early_saves=[reader.tick(saved.packed) for saved in full.saves if saved.early],
+        fixed_saves=[
+            reader.tick(saved.packed)
+            for saved, twin in zip(full.saves, passes.first.saves, strict=True)
+            if saved.early or (twin.rewritten and saved.packed.blocks[0] >= start)
+        ],
     )
     observer = passes.observer
     if isinstance(observer, CallObserver) and isinstance(passes.inspector, Inspector):

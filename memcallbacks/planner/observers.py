@@ -88,6 +88,7 @@ class SeenCall:
     first_node: int
     inputs: list[int | None]
     copied_bytes: int
+    attributes: dict[Any, int]  # the bytes of each storage that an attribute held at the start
     end: Mark = field(init=False)  # with the blocks of the outputs
     last_node: int = 0
     outputs: list[int] = field(default_factory=list)
@@ -114,6 +115,9 @@ class CallObserver(Observer):
             self._siblings = siblings
             with self.marker.pause(outputs := tensors_in(result)) as seen.end:
                 seen.outputs = [self._token(tensor) for tensor in outputs]
+                # A replay starts from the attributes as they were, so it keeps those that the call replaced.
+                replaced = seen.attributes.keys() - self._tensor_attributes(forward.module).keys()
+                seen.copied_bytes += sum(seen.attributes[key] for key in replaced)
                 seen.last_node = torch._C._autograd._get_sequence_nr()
 
     def _begin(self, call: Call, module: nn.Module, leaves: list[Any]) -> SeenCall:
@@ -122,7 +126,15 @@ class CallObserver(Observer):
         with self.marker.pause([*inputs, *hidden]) as start:
             tokens = [*map(self._token, inputs), *(None for _ in hidden)]
             copied = sum(self._block_bytes(b) for b in module.buffers() if b.device == self.marker.device)
-            return SeenCall(call, start, torch._C._autograd._get_sequence_nr(), tokens, copied)
+            node = torch._C._autograd._get_sequence_nr()
+            return SeenCall(call, start, node, tokens, copied, self._tensor_attributes(module))
+
+    def _tensor_attributes(self, module: nn.Module) -> dict[Any, int]:
+        values = [value for inner in module.modules() for value in vars(inner).values()]
+        tensors = [value for value in values if issubclass(type(value), torch.Tensor) and is_plain(value)]
+        return {
+            storage_key(t): t.untyped_storage().nbytes() for t in tensors if t.device == self.marker.device
+        }
 
     def _block_bytes(self, tensor: torch.Tensor) -> int:
         grain = 512 if tensor.is_cuda else 1

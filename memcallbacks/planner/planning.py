@@ -1,6 +1,7 @@
 """From a live model to a plan: profile, search, choose."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -26,6 +27,9 @@ from memcallbacks.solvers.step import ModuleCall, Step
 from memcallbacks.units import format_bytes, parse_size
 
 _LEVELS = {"module": module_problem, "op": op_problem}
+_ESTIMATED_SHARE = (
+    0.97  # of the budget that an estimated plan aims for, so that a small error does not break it
+)
 _SCALARS_BYTES = 512  # room for what a loop keeps besides, such as the last step's loss
 
 
@@ -139,8 +143,28 @@ def profile(probe: Probe, batch: Any, probe_batches: Sequence[Any] | None = None
             f"probe_batches must differ in size and be no larger than `batch`, but their tensors have {sizes[0]} "
             f"and {sizes[1]} elements, and those of `batch` {sizes[2]}."
         )
-    (small_step, _), (large_step, calls) = probe.profile(small), probe.profile(large)
+    with _kernels_of(batch, probe):
+        (small_step, _), (large_step, calls) = probe.profile(small), probe.profile(large)
     return Profile(probe, extrapolate(small_step, large_step, sizes), calls, estimated=True)
+
+
+@contextmanager
+def _kernels_of(batch: Any, probe: Probe) -> Iterator[None]:
+    """Have small batches run the convolution kernels that this one will, as their workspace differs.
+
+    On one CPU thread, torch hands 1x1 convolutions to oneDNN only from 16 samples up; on more, always.
+    """
+    switches = (
+        probe.device.type == "cpu"
+        and torch.get_num_threads() == 1
+        and any(tensor.ndim and len(tensor) >= 16 for _, tensor in tensors_in(batch, ""))
+        and any(isinstance(module, nn.modules.conv._ConvNd) for module in probe.model.modules())
+    )
+    with ExitStack() as stack:
+        if switches:
+            stack.callback(torch.set_num_threads, 1)
+            torch.set_num_threads(2)
+        yield
 
 
 def _size_of(batch: Any) -> int:
@@ -170,6 +194,8 @@ class Search:
                 f"{format_bytes(lowest)} ({lowest} bytes), and without a plan it is {format_bytes(baseline)}.{finer}",
                 lowest,
             )
+        if self.profile.estimated:
+            wanted = max(lowest, int(wanted * _ESTIMATED_SHARE))
         if wanted >= baseline:
             return self.describe(problem.plain(), budget_bytes)
         return self.describe(frontier.cheapest(wanted - _SCALARS_BYTES) or frontier.plan(0), budget_bytes)

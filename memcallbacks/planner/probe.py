@@ -21,7 +21,8 @@ from memcallbacks.planner.marks import Marker
 from memcallbacks.planner.observers import CallObserver, Inspector, Observer, OpObserver
 from memcallbacks.planner.preserve import parameters_of, preserved, state_of, storages_by_address
 from memcallbacks.recompute.patching import Handle
-from memcallbacks.recompute.tensors import detached, is_plain
+from memcallbacks.recompute.state import RandomState
+from memcallbacks.recompute.tensors import Sample, detached, is_plain
 from memcallbacks.solvers.errors import PlanError
 from memcallbacks.solvers.step import Step
 
@@ -41,8 +42,6 @@ class Probe:
         """The step, and how often it calls each module, in the order of their first calls."""
         gc.collect()
         marker = Marker(self.device)
-        observe = CallObserver if self.level == "module" else OpObserver
-        inspector, observer = (Inspector if self.level == "module" else OpObserver)(marker), observe(marker)
         base_bytes = self._allocated_bytes()
         before = self._state_sizes()
 
@@ -50,23 +49,31 @@ class Probe:
             preserved(self.model, self.optimizers, batch, self.device) as random,
             standalone_recording() as trace,
         ):
-            first = self._run(batch, inspector)
-            random.restore()
-            # What backward does not release in the usual way is no plan's to drop.
-            odd = {index for index, saved in enumerate(first.saves) if saved.early or not saved.released}
-            bare = self._run(batch, observe(marker), keep=odd)
-            random.restore()
-            full = self._run(batch, observer)
+            passes = self._passes(batch, marker, random)
+            if len(passes.first.saves) != len(passes.full.saves):  # the model's very first step is special
+                passes = self._passes(batch, marker, random)
             # Old gradients and the like are only set aside here, where training would have freed them.
             base_bytes -= sum(before[address] for address in before.keys() - self._state_sizes().keys())
 
-        if len(bare.marks) != len(full.marks) or len(bare.saves) != len(full.saves):
+        first, bare, full = passes.first, passes.bare, passes.full
+        if len(bare.marks) != len(full.marks) or not len(first.saves) == len(bare.saves) == len(full.saves):
             raise PlanError(
                 "Two forward passes over the same batch, with the same random state, took different paths. "
                 "A plan needs a step that repeats: let `loss` use only the batch that it is given."
             )
-        step = assemble(self.model, Passes(inspector, observer, bare, full), marker, trace, base_bytes)
-        return step, dict(observer.progress.calls)
+        return assemble(self.model, passes, marker, trace, base_bytes), dict(passes.observer.progress.calls)
+
+    def _passes(self, batch: Any, marker: Marker, random: RandomState) -> Passes:
+        observe = CallObserver if self.level == "module" else OpObserver
+        inspector, observer = (Inspector if self.level == "module" else OpObserver)(marker), observe(marker)
+        random.restore()
+        first = self._run(batch, _Saver(inspector, sampled=True))
+        # What backward does not release in the usual way is no plan's to drop.
+        odd = {index for index, saved in enumerate(first.saves) if saved.early or not saved.released}
+        random.restore()
+        bare = self._run(batch, _Saver(observe(marker), keep=odd))
+        random.restore()
+        return Passes(inspector, observer, first, bare, self._run(batch, _Saver(observer)))
 
     def _allocated_bytes(self) -> int:
         if self.device.type != "cpu":
@@ -78,9 +85,8 @@ class Probe:
         storages = storages_by_address(state_of(self.model, self.optimizers))
         return {address: s.nbytes() for (device, address), s in storages.items() if device == self.device}
 
-    def _run(self, batch: Any, observer: Observer, keep: set[int] | None = None) -> Measured:
-        """One step or, given which saved tensors to keep, one forward pass that drops all the others."""
-        marker, saver = observer.marker, _Saver(observer, keep)
+    def _run(self, batch: Any, saver: "_Saver") -> Measured:
+        observer, marker = saver.observer, saver.observer.marker
         modules = {
             name: m for name, m in self.model.named_modules() if not isinstance(m, torch.jit.ScriptModule)
         }
@@ -90,7 +96,7 @@ class Probe:
             loss = _checked(self.loss(batch))
         forward_end = marker.mark()
         observer.after_forward()
-        if keep is None:
+        if saver.keep is None:
             self._zero_grad_at("before_backward")
             saver.phase = "backward"
             loss.backward()
@@ -120,10 +126,10 @@ def _checked(loss: Any) -> torch.Tensor:
 
 
 class _Saver:
-    """Marks when each saved tensor is packed, first unpacked and released."""
+    """Marks when each saved tensor is packed, first unpacked and released. Given `keep`, it drops all others."""
 
-    def __init__(self, observer: Observer, keep: set[int] | None) -> None:
-        self.observer, self.keep = observer, keep
+    def __init__(self, observer: Observer, *, keep: set[int] | None = None, sampled: bool = False) -> None:
+        self.observer, self.keep, self.sampled = observer, keep, sampled
         self.phase = "forward"
         self.saves: list[Saved] = []
 
@@ -132,7 +138,8 @@ class _Saver:
         with self.observer.marker.pause([tensor]) as mark:
             kept = self.keep is None or len(self.saves) in self.keep or not is_plain(tensor)
             self.saves.append(saved := Saved(mark))
-            return _Holder(self, saved, detached(tensor) if kept else None)
+            sample = Sample(tensor) if self.sampled and is_plain(tensor) else None
+            return _Holder(self, saved, detached(tensor) if kept else None, sample)
 
     def unpack(self, holder: "_Holder") -> torch.Tensor:
         if holder.tensor is None:
@@ -143,6 +150,8 @@ class _Saver:
             holder.saved.early = True
         elif holder.saved.unpacked is None:
             holder.saved.unpacked = self.observer.marker.mark()
+        if holder.sample and not holder.sample.matches(Sample(holder.tensor)):
+            holder.saved.rewritten = True
         return holder.tensor
 
 
@@ -151,6 +160,7 @@ class _Holder:
     saver: _Saver
     saved: Saved
     tensor: torch.Tensor | None
+    sample: Sample | None
 
     def __del__(self) -> None:
         if self.saver.phase == "backward":

@@ -71,7 +71,7 @@ def _spans(step: Step, run: list[ModuleCall]) -> Iterator[Piece]:
             given = [value for value in call.inputs if value.token is None or value.token not in made]
             if any(value.overwritten for value in given):
                 break
-            if any(call.start <= tick < call.end for tick in step.early_saves):
+            if any(call.start <= tick < call.end for tick in step.fixed_saves):
                 break
             kept.update(value.block for value in given)
             made.update(value.token for value in call.outputs)

@@ -60,7 +60,7 @@ class _Builder:
                 node, end = scope.nodes[last], ticks[last + 1]
                 if not all(op.replayable for op in node.ops):
                     break
-                if any(node.start <= tick < end for tick in step.early_saves):
+                if any(node.start <= tick < end for tick in step.fixed_saves):
                     break
                 length += any(op.creates or op.writes for op in node.ops)
                 if length > _MAX_NODES:

@@ -91,7 +91,7 @@ class Step:
     marks: np.ndarray  # the ticks that are marks
     forward_end: int
     saves: list[Save]  # in order; only those that the backward pass lets go
-    early_saves: list[int] = field(default_factory=list)  # when those were packed that forward itself unpacks
+    fixed_saves: list[int] = field(default_factory=list)  # the ticks of those that no span may take in
     calls: list[ModuleCall] = field(default_factory=list)  # the outermost ones
     scopes: list[Scope] = field(default_factory=list)
     storage_blocks: list[int] = field(default_factory=list)  # by storage number
