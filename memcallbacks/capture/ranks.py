@@ -1,29 +1,32 @@
 """This process's place among the ranks, found without any collective."""
 
-import uuid
 from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch.distributed as dist
 
-_runs_begun: Counter[str] = Counter()
+_fits_begun: Counter[str] = Counter()
 
 
 class Membership(NamedTuple):
+    """`agree` takes this rank's proposal, and returns that of whichever rank came first. Nobody waits."""
+
     rank: int
     world_size: int
-    run_id: str
+    agree: Callable[[str], str]
 
 
 def join(purpose: str) -> Membership:
-    """The ranks' nth runs for one purpose get one id: whichever rank comes first sets it, and nobody waits."""
-    proposal = uuid.uuid4().hex
+    """The ranks' nth fits for one purpose belong together."""
     if not (dist.is_available() and dist.is_initialized()):
-        return Membership(0, 1, proposal)
-    _runs_begun[purpose] += 1
-    key = f"memcallbacks/{purpose}/{_runs_begun[purpose]}"
-    agreed = dist.distributed_c10d._get_default_store().compare_set(key, "", proposal)
-    return Membership(dist.get_rank(), dist.get_world_size(), agreed.decode())
+        return Membership(0, 1, lambda proposal: proposal)
+    _fits_begun[purpose] += 1
+    key = f"memcallbacks/{purpose}/{_fits_begun[purpose]}"
+    store = dist.distributed_c10d._get_default_store()
+    return Membership(
+        dist.get_rank(), dist.get_world_size(), lambda proposal: store.compare_set(key, "", proposal).decode()
+    )
 
 
 def current() -> int:

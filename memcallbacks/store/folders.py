@@ -1,31 +1,136 @@
-"""Finds a run its folder. The manifest says whose a folder is, so ranks and jobs need not talk to each other."""
+"""A folder on this machine or at any fsspec URL, and the manifest that makes it a run."""
 
-import itertools
 import json
 import os
-import time
+import re
 import uuid
-from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from memcallbacks.errors import FormatError
+import fsspec
+
+from memcallbacks.errors import FormatError, UsageError
 from memcallbacks.store.schema import FORMAT, VERSION
 
 MANIFEST = "manifest.json"
-DEFAULT_PARENT = "memory_logs"
+
+Address = Path | str  # a string is a URL
+
+_URL = re.compile(r"(\w+::)*[a-zA-Z][\w+.-]+://")
+
+
+def address_of(place: str | os.PathLike[str]) -> Address:
+    text = os.fspath(place).removeprefix("file://")
+    return text.rstrip("/") if _URL.match(text) else Path(text).expanduser().absolute()
+
+
+class Folder:
+    """Names inside it are relative, with `/` between their parts."""
+
+    def __init__(self, place: str | os.PathLike[str]) -> None:
+        self.address = address_of(place)
+        self.is_remote = isinstance(self.address, str)
+        if isinstance(self.address, Path):  # as a URL, a path that holds `::` would be taken apart
+            self._fs, self._root = fsspec.filesystem("file"), self.address.as_posix()
+            return
+        try:
+            self._fs, self._root = fsspec.core.url_to_fs(self.address)
+        except (ImportError, ValueError) as error:
+            raise UsageError(
+                f"{self.address} cannot be opened ({error}). Check the URL, and install the fsspec "
+                "package for its protocol."
+            ) from None
+
+    def __str__(self) -> str:
+        return str(self.address)
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(f"{self}/{name}")
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}" if name else str(self._root)
+
+    def exists(self, name: str = "") -> bool:
+        self._fs.invalidate_cache()  # other ranks write here too
+        return bool(self._fs.exists(self._path(name)))
+
+    def is_file(self) -> bool:
+        return bool(self._fs.isfile(self._root))
+
+    def names(self, inside: str = "") -> list[str]:
+        """What is directly in the folder, or in one of its own; nothing if that is not there."""
+        self._fs.invalidate_cache()
+        path = self._path(inside)
+        try:
+            found = self._fs.ls(path, detail=False) if self.is_remote else os.listdir(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return sorted(each.rstrip("/").rpartition("/")[2] for each in found if each.rstrip("/") != path)
+
+    def folders(self) -> list["Folder"]:
+        found: list[str] = next(self._fs.walk(self._root, maxdepth=1), ("", [], []))[1]
+        return [self / name for name in sorted(found)]
+
+    def files(self, inside: str) -> list[str]:
+        """The files at any depth in one of its folders."""
+        self._fs.invalidate_cache()
+        path = self._path(inside)
+        return [each[len(path) + 1 :] for each in self._fs.find(path)]
+
+    def read(self, name: str) -> bytes:
+        return bytes(self._fs.cat_file(self._path(name)))
+
+    def write(self, name: str, data: bytes, mode: str = "wb") -> None:
+        path = self._path(name)
+        if not self._fs.isdir(parent := path.rpartition("/")[0]):
+            with suppress(FileExistsError):
+                self._fs.makedirs(parent, exist_ok=True)
+        with self._fs.open(path, mode) as file:
+            file.write(data)
+
+    def create(self, name: str, data: bytes) -> bool:
+        """Write a file unless it is there already. Of several processes that try at once, one succeeds."""
+        if self.exists(name):
+            return False
+        try:
+            self.write(name, data, "xb")
+        except FileExistsError:
+            return False
+        except (NotImplementedError, ValueError):  # this file system cannot do it in one step
+            self.write(name, data)
+        return True
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._fs.rm_file(self._path(name))
+
+    def ranks(self) -> list[int]:
+        names = (re.fullmatch(r"rank(0|[1-9][0-9]*)", name) for name in self.names())
+        return sorted(int(name[1]) for name in names if name)
+
+
+def rank_name(rank: int) -> str:
+    return f"rank{rank}"
 
 
 def new_manifest(run_id: str | None = None, **facts: Any) -> dict[str, Any]:
     return {"format": FORMAT, "version": VERSION, "run_id": run_id or uuid.uuid4().hex, **facts}
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    path = folder / MANIFEST
+def encode_manifest(manifest: dict[str, Any]) -> bytes:
+    return (json.dumps(manifest, indent=2) + "\n").encode()
+
+
+def read_manifest(folder: Folder) -> dict[str, Any]:
+    path = f"{folder}/{MANIFEST}"
     try:
-        manifest = json.loads(path.read_bytes())
+        manifest = json.loads(folder.read(MANIFEST))
     except (OSError, ValueError, RecursionError) as error:
-        raise FormatError(f"{path} cannot be read ({error}). Restore it from a copy of the run.") from None
+        raise FormatError(
+            f"{path} cannot be read ({error}). Restore it from a copy of the run, or put "
+            f"{json.dumps({'format': FORMAT, 'version': VERSION})} in it."
+        ) from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise FormatError(f"{path} is not the manifest of a memcallbacks run. Pass the run's own folder.")
     if manifest.get("version") != VERSION:
@@ -36,53 +141,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def rank_folder(folder: Path, rank: int) -> Path:
-    return folder / f"rank{rank}"
-
-
-def candidates(wanted: str | None, root: str = ".") -> Iterator[Path]:
-    """The wanted folder and then its numbered siblings; without one, `memory_logs/version_N` under `root`."""
-    if wanted is None:
-        return (Path(root, DEFAULT_PARENT, f"version_{n}").absolute() for n in itertools.count())
-    first = Path(wanted).resolve()
-    return itertools.chain([first], (first.with_name(f"{first.name}_{n}") for n in itertools.count(1)))
-
-
-def claim(folders: Iterator[Path], manifest: dict[str, Any]) -> Path:
-    """The first folder that is free or already holds this run."""
-    return next(folder for folder in folders if _take(folder, manifest))
-
-
-def _take(folder: Path, manifest: dict[str, Any]) -> bool:
-    if folder.is_file():
-        return False
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with open(folder / MANIFEST, "x", encoding="utf-8") as file:
-            file.write(json.dumps(manifest, indent=2) + "\n")
-        return True
-    except FileExistsError:
-        pass
-    for _ in range(100):  # another rank may have made it an instant ago, and not written it yet
-        if os.path.getsize(folder / MANIFEST):
-            break
-        time.sleep(0.01)
-    try:
-        return bool(read_manifest(folder).get("run_id") == manifest["run_id"])
-    except FormatError:
-        return False
-
-
 def find_run(path: Path) -> Path:
-    """The run at `path`, or the one that a log folder holds."""
-    for depth in range(4):
-        found = sorted(file.parent for file in path.glob("*/" * depth + MANIFEST))
-        found = [folder for folder in found if depth == 0 or any(folder.glob("rank*"))]
-        if len(found) == 1:
-            return found[0]
-        if found:
-            shown = ", ".join(map(str, found[:5])) + (", ..." if len(found) > 5 else "")
-            raise FormatError(f"{path} holds {len(found)} runs. Pass one of them: {shown}")
-    raise FormatError(
-        f"{path} holds no run: there is no {MANIFEST} in it. Pass the folder that `results.path` names."
-    )
+    from memcallbacks.store.location import open_run
+
+    return Path(open_run(path).path or path)

@@ -1,91 +1,136 @@
 """Reads a run's folder, also while it is written. A damaged file costs only its own rows."""
 
 import json
+import os
 import re
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from memcallbacks.errors import warn
-from memcallbacks.store.folders import rank_folder, read_manifest
-from memcallbacks.store.records import Records, empty
-from memcallbacks.store.schema import Row, conform
-from memcallbacks.store.writer import NOTES, part_path
+from memcallbacks.store.folders import Address, Folder, rank_name, read_manifest
+from memcallbacks.store.records import Records, empty, listing
+from memcallbacks.store.schema import SCHEMAS, Row, conform
+from memcallbacks.store.writer import NOTES, part_name
 
-_SILENCE_OF_THE_DEAD_S = 600  # a process on another host that has written nothing for this long is gone
+_SILENCE_OF_THE_DEAD_S = 600  # a process on another host that has stored nothing for this long is gone
+_PART = re.compile(r"([0-9]{9,})\.(parquet|jsonl)")
+_UNREADABLE = (OSError, ValueError, TypeError, OverflowError, pa.ArrowException)
 
 
 class FolderRecords(Records):
-    path: Path
+    """`elsewhere` has the folders of the ranks that are not in this one."""
 
-    def __init__(self, folder: Path) -> None:
-        self.path = folder
-        self.manifest = read_manifest(folder)
-        self._damaged: set[Path] = set()
+    path: Address
+
+    def __init__(self, place: str | os.PathLike[str], elsewhere: Mapping[int, Folder] | None = None) -> None:
+        self._folder, self._elsewhere = Folder(place), elsewhere or {}
+        self.path = self._folder.address
+        self.manifest = read_manifest(self._folder)
+        self._damaged: set[str] = set()
+
+    def _home(self, rank: int) -> Folder:
+        home = self._elsewhere.get(rank)
+        return home if home and home.exists() else self._folder  # a staging folder goes once it is uploaded
+
+    def _read(self, rank: int, name: str) -> bytes:
+        return self._home(rank).read(f"{rank_name(rank)}/{name}")
 
     def ranks(self) -> list[int]:
-        names = (re.fullmatch(r"rank(0|[1-9]\d*)", path.name) for path in self.path.glob("rank*"))
-        return sorted(int(name[1]) for name in names if name)
+        return sorted({*self._folder.ranks(), *self._elsewhere})
 
     def _numbers(self, name: str, rank: int) -> list[int]:
-        files = (rank_folder(self.path, rank) / name).glob("*.*")
-        return sorted(
-            {int(file.stem) for file in files if re.fullmatch(r"\d{9,}\.(parquet|jsonl)", file.name)}
-        )
+        files = map(_PART.fullmatch, self._home(rank).names(f"{rank_name(rank)}/{name}"))
+        return sorted({int(file[1]) for file in files if file})
 
     def log(self, name: str, rank: int, columns: Sequence[str] | None = None) -> pa.Table:
-        blank, folder = empty(name, columns), rank_folder(self.path, rank)
-        parts = [self._part(part_path(folder, name, number), blank) for number in self._numbers(name, rank)]
-        return pa.concat_tables([blank, *parts])
+        blank, numbers = empty(name, columns), self._numbers(name, rank)
+        if lost := sorted(set(range(len(numbers))) - set(numbers)):
+            self._report(rank, name, f"its file number {listing(lost)} is missing")
+        return pa.concat_tables([blank, *(self._part(name, rank, number, blank) for number in numbers)])
 
     def traced_steps(self, rank: int) -> list[int]:
         return self._numbers("ops", rank)
 
     def trace(self, name: str, rank: int, step: int) -> pa.Table:
-        return self._part(part_path(rank_folder(self.path, rank), name, step), empty(name))
+        return self._part(name, rank, step, empty(name))
 
-    def _part(self, path: Path, blank: pa.Table) -> pa.Table:
+    def _part(self, name: str, rank: int, number: int, blank: pa.Table) -> pa.Table:
+        packed, journal = part_name(name, number), part_name(name, number, "jsonl")
         try:
-            if not path.exists():
-                path = path.with_suffix(".jsonl")
-                try:
-                    return pa.Table.from_pylist(self._lines(path), schema=blank.schema)
-                except FileNotFoundError:  # it was packed just now
-                    path = path.with_suffix(".parquet")
-            with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            try:
+                data = self._read(rank, packed)
+            except FileNotFoundError:
+                with suppress(FileNotFoundError):  # it was packed just now
+                    return self._journal(name, rank, journal).select(blank.column_names)
+                data = self._read(rank, packed)
+            with pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True) as file:
                 return conform(file.read(blank.column_names, use_threads=False), blank.schema)
-        except (OSError, ValueError, OverflowError, pa.ArrowException) as error:
-            self._report(path, str(error))
+        except _UNREADABLE as error:
+            self._report(rank, packed, str(error))
             return blank
 
-    def _lines(self, path: Path) -> list[Row]:
-        lines, rows = path.read_bytes().split(b"\n"), []
+    def _journal(self, name: str, rank: int, file: str) -> pa.Table:
+        schema = SCHEMAS[name]
+        types = {field.name: _JSON_TYPES[field.type] for field in schema}
+        rows = []
+        for number, row in self._lines(rank, file):
+            if "device" not in row or "global_rank" not in row:
+                self._report(rank, file, f"line {number} is not a row of {name}")
+            elif wrong := [
+                key for key, value in row.items() if key in types and type(value) not in types[key]
+            ]:
+                self._report(rank, file, f"line {number} has {row[wrong[0]]!r} for {wrong[0]}")
+            else:
+                rows.append(row)
+        return pa.Table.from_pylist(rows, schema=schema)
+
+    def _lines(self, rank: int, file: str) -> Iterator[tuple[int, Row]]:
+        data = self._read(rank, file)
+        lines = re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data), errors="replace"))
         for number, line in enumerate(lines, 1):
             row = None
             with suppress(ValueError, RecursionError):
                 row = json.loads(line)
             if isinstance(row, dict):
-                rows.append(row)
-            elif line.strip() and number < len(lines):  # the last line may be in the making
-                self._report(path, f"line {number} is not a JSON object")
-        return rows
+                yield number, row
+            # The last line may be in the making.
+            elif line.strip() and (number < len(lines) or not line.startswith("{")):
+                self._report(rank, file, f"line {number} is not a JSON object")
 
-    def _report(self, path: Path, reason: str) -> None:
+    def _report(self, rank: int, name: str, reason: str) -> None:
+        path = f"{self._home(rank)}/{rank_name(rank)}/{name}"
         if path not in self._damaged:
             self._damaged.add(path)
             warn(f"{path} is damaged ({reason.strip()}). What cannot be read of it is left out.")
 
     def notes(self, rank: int) -> list[Row]:
         try:
-            return [note for note in self._lines(rank_folder(self.path, rank) / NOTES) if "kind" in note]
+            return [note for _, note in self._lines(rank, NOTES) if "kind" in note]
         except OSError:
             return []
+
+    def _last(self, rank: int, column: str) -> float | None:
+        """The highest value of a column of `steps` that only grows."""
+        blank = empty("steps", [column])
+        parts = (self._part("steps", rank, number, blank) for number in self._numbers("steps", rank)[::-1])
+        return next((pc.max(part[column]).as_py() for part in parts if len(part)), None)
+
+    def next_numbers(self, ranks: Iterable[int]) -> tuple[int, int]:
+        """The fit and the step that follow all that these ranks have stored."""
+        fits, steps = [-1.0], [-1.0]
+        for rank in ranks:
+            fits += [fit for fit in [self._last(rank, "fit")] if fit is not None]
+            steps += [
+                step for step in (self._last(rank, "step"), *self.traced_steps(rank)) if step is not None
+            ]
+        return int(max(fits)) + 1, int(max(steps)) + 1
 
     def status(self, rank: int) -> str:
         marks = [note for note in self.notes(rank) if note["kind"] in ("opened", "closed")]
@@ -96,9 +141,27 @@ class FolderRecords(Records):
     def _is_alive(self, rank: int, opened: Row) -> bool:
         with suppress(psutil.Error, OSError, KeyError, TypeError, ValueError):
             if opened["host"] != socket.gethostname():
-                written = max(path.stat().st_mtime for path in rank_folder(self.path, rank).rglob("*.jsonl"))
-                return time.time() - written < _SILENCE_OF_THE_DEAD_S
+                heard = max(opened["time_s"], self._last(rank, "time_s") or 0)
+                return bool(time.time() - heard < _SILENCE_OF_THE_DEAD_S)
             process = psutil.Process(opened["pid"])
             same = abs(process.create_time() - opened["pid_since"]) < 2
             return bool(same and process.status() != psutil.STATUS_ZOMBIE)
         return False
+
+    def _files(self, rank: int) -> Iterator[tuple[str, bytes]]:
+        """As they are, so that a copy needs no memory for whole tables and keeps columns that we do not know."""
+        for name in self._home(rank).files(rank_name(rank)):
+            if name != NOTES and not name.endswith(".partial"):
+                try:
+                    yield name, self._read(rank, name)
+                except FileNotFoundError:  # it was packed just now
+                    packed = name.removesuffix(".jsonl") + ".parquet"
+                    yield packed, self._read(rank, packed)
+
+
+_JSON_TYPES = {
+    pa.int64(): (int, type(None)),
+    pa.float64(): (int, float, type(None)),
+    pa.bool_(): (bool, type(None)),
+    pa.string(): (str, type(None)),
+}

@@ -1,10 +1,10 @@
 """What analyses read a run through, wherever it is kept."""
 
 import json
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -13,10 +13,11 @@ import pyarrow.compute as pc
 
 from memcallbacks.errors import UsageError
 from memcallbacks.options import device_label, is_index
-from memcallbacks.store.folders import MANIFEST, rank_folder
+from memcallbacks.store.folders import MANIFEST, Address, Folder, encode_manifest, rank_name
 from memcallbacks.store.schema import LOGS, SCHEMAS, TRACES, Row, conform
-from memcallbacks.store.writer import NOTES, part_path, write_parquet
+from memcallbacks.store.writer import NOTES, encode_parquet, part_name
 
+_MOST_RANKS = 2**20  # a damaged manifest must not make us list billions
 _NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
 
 
@@ -38,7 +39,7 @@ ANYWHERE = Where()
 class Records(ABC):
     """A run's tables and notes, rank by rank."""
 
-    path: Path | None
+    path: Address | None
     manifest: dict[str, Any]
 
     @abstractmethod
@@ -61,6 +62,13 @@ class Records(ABC):
     def status(self, rank: int) -> str:
         """ "finished", "failed", "interrupted", "running" or "killed"."""
         return "finished"
+
+    def missing_ranks(self) -> list[int]:
+        """The ranks that the job had and of which nothing is here: on another node's disk, or dead early."""
+        ranks = self.ranks()
+        opened = [note for rank in ranks[:1] for note in self.notes(rank) if note["kind"] == "opened"]
+        sizes = [size for facts in (self.manifest, *opened) if is_index(size := facts.get("world_size"))]
+        return sorted(set(range(min(max(map(int, sizes), default=0), _MOST_RANKS))) - set(ranks))
 
     def ranks_in(self, where: Where) -> list[int]:
         ranks = self.ranks()
@@ -91,26 +99,36 @@ class Records(ABC):
         if devices and where.device_name not in devices:
             raise UsageError(f"device={where.device!r} is not in this run. It has {', '.join(devices)}.")
 
-    def save(self, folder: Path) -> None:
-        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+    def save(self, place: str | os.PathLike[str]) -> Address:
+        """Copy the run to a new or empty folder, local or at a URL."""
+        folder = Folder(place)
+        if folder.is_file() or folder.names():
             raise UsageError(f"{folder} is not empty, and nothing is ever overwritten. Choose a new folder.")
-        folder.mkdir(parents=True, exist_ok=True)
-        for rank in self.ranks():
-            self.save_rank(rank, folder)
-        (folder / MANIFEST).write_text(json.dumps(self.manifest, indent=2) + "\n", encoding="utf-8")
+        try:
+            for rank in self.ranks():
+                self.save_rank(rank, folder)
+            folder.write(MANIFEST, encode_manifest(self.manifest))  # last, so that half a copy does not open
+        except OSError as error:
+            raise UsageError(f"{folder} cannot be written ({error}). Choose another folder.") from error
+        return folder.address
 
-    def save_rank(self, rank: int, folder: Path) -> None:
-        target = rank_folder(folder, rank)
-        target.mkdir()
-        for name in LOGS:
-            write_parquet(self.log(name, rank), part_path(target, name, 0))
-        for step in self.traced_steps(rank):
-            for name in TRACES:
-                write_parquet(self.trace(name, rank, step), part_path(target, name, step))
+    def save_rank(self, rank: int, folder: Folder) -> None:
         notes = self.notes(rank)
         if self.status(rank) == "running":  # or the copy would look killed once this process ends
             notes = [*notes, {"kind": "closed", "status": "finished"}]
-        (target / NOTES).write_text("".join(json.dumps(note) + "\n" for note in notes), encoding="utf-8")
+        for name, data in self._files(rank):
+            folder.write(f"{rank_name(rank)}/{name}", data)
+        folder.write(
+            f"{rank_name(rank)}/{NOTES}", "".join(json.dumps(note) + "\n" for note in notes).encode()
+        )
+
+    def _files(self, rank: int) -> Iterator[tuple[str, bytes]]:
+        """The names and contents of a rank's files, but for its notes."""
+        for name in LOGS:
+            yield part_name(name, 0), encode_parquet(self.log(name, rank))
+        for step in self.traced_steps(rank):
+            for name in TRACES:
+                yield part_name(name, step), encode_parquet(self.trace(name, rank, step))
 
 
 @dataclass
@@ -118,7 +136,7 @@ class MemoryRecords(Records):
     """One rank's tables that are in no folder: an imported file, or a run that has not begun."""
 
     manifest: dict[str, Any]
-    path: Path | None = None
+    path: Address | None = None
     rank: int = 0
     logs: dict[str, pa.Table] = field(default_factory=dict)
     traces: dict[int, dict[str, pa.Table]] = field(default_factory=dict)

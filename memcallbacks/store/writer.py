@@ -8,7 +8,7 @@ import json
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 
 from memcallbacks.errors import warn
 from memcallbacks.events.decoder import Decoded
-from memcallbacks.store.folders import rank_folder
+from memcallbacks.store.folders import rank_name
 from memcallbacks.store.schema import LOGS, Row, log_table, trace_tables
 
 NOTES = "notes.jsonl"
@@ -29,17 +29,26 @@ ROWS_PER_PART = 1000
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def part_path(rank_path: Path, table: str, number: int) -> Path:
-    return rank_path / table / f"{number:09d}.parquet"
+def part_name(table: str, number: int, kind: str = "parquet") -> str:
+    return f"{table}/{number:09d}.{kind}"
 
 
-def write_parquet(table: pa.Table, path: Path) -> None:
+def encode_parquet(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    # Checksums turn silent damage into an error that the reader can report.
+    pq.write_table(table, sink, compression="zstd", write_statistics=False, write_page_checksum=True)
+    return bytes(sink.getvalue())
+
+
+def _write_parquet(table: pa.Table, path: Path) -> None:
     """The file appears whole or not at all."""
     path.parent.mkdir(exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
-    # Checksums turn silent damage into an error that the reader can report.
-    pq.write_table(table, partial, compression="zstd", write_statistics=False, write_page_checksum=True)
-    os.replace(partial, path)
+    try:
+        partial.write_bytes(encode_parquet(table))
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _write_line(file: FileIO, row: Row) -> None:
@@ -49,18 +58,18 @@ def _write_line(file: FileIO, row: Row) -> None:
 
 
 class _Log:
-    """One table that grows row by row."""
+    """One table that grows row by row. `rank_path` gives the rank's folder, and raises if that is gone."""
 
-    def __init__(self, rank_path: Path, name: str) -> None:
+    def __init__(self, rank_path: Callable[[], Path], name: str) -> None:
         self._rank_path, self._name = rank_path, name
-        earlier = [int(path.stem) for path in (rank_path / name).glob("*.*") if path.stem.isdecimal()]
+        earlier = [int(path.stem) for path in (rank_path() / name).glob("*.*") if path.stem.isdecimal()]
         self._number = max(earlier, default=-1) + 1
         self._rows: list[Row] = []
         self._journal: FileIO | None = None
 
     def append(self, row: Row) -> None:
         if self._journal is None:
-            path = part_path(self._rank_path, self._name, self._number).with_suffix(".jsonl")
+            path = self._rank_path() / part_name(self._name, self._number, "jsonl")
             path.parent.mkdir(exist_ok=True)
             self._journal = FileIO(path, "a")
         _write_line(self._journal, row)
@@ -71,48 +80,59 @@ class _Log:
     def pack(self) -> None:
         if self._journal is None:
             return
-        path, rows = part_path(self._rank_path, self._name, self._number), self._rows
+        path, rows = self._rank_path() / part_name(self._name, self._number), self._rows
         self.close()
-        write_parquet(log_table(self._name, rows), path)
+        _write_parquet(log_table(self._name, rows), path)
         with suppress(PermissionError):  # on Windows, while a reader has it open; readers prefer the Parquet
             path.with_suffix(".jsonl").unlink()
 
     def close(self) -> None:
-        if self._journal:
-            self._journal.close()
-            self._journal, self._rows, self._number = None, [], self._number + 1
+        journal, self._journal = self._journal, None
+        if journal:
+            self._rows, self._number = [], self._number + 1
+            journal.close()
 
 
 class Writer:
-    """After the first failure of the disk it warns, and writes nothing more."""
+    """After the first failure of the disk it warns, and stores no more rows."""
 
     def __init__(self, folder: Path, rank: int, **facts: Any) -> None:
-        self.path = rank_folder(folder, rank)
+        self.path = folder / rank_name(rank)
         self._logs: dict[str, _Log] = {}
         self._notes: FileIO | None = None
+        self._failure: str | None = None
         self._checked_at = time.monotonic()
         log_table("steps", [{"step": 0}])  # Arrow's first use imports modules: not in the middle of training
         with self._guarded():
             self.path.mkdir(exist_ok=True)
-            self._logs = {name: _Log(self.path, name) for name in LOGS}
             self._notes = FileIO(self.path / NOTES, "a")
             if self._notes.tell():
                 self._notes.write(b"\n")  # a killed process may have left half a line
+            self._logs = {name: _Log(self._own_path, name) for name in LOGS}
         process = psutil.Process()
         self.note(
             "opened", host=socket.gethostname(), pid=process.pid, pid_since=process.create_time(), **facts
         )
+
+    def _own_path(self) -> Path:
+        """Writing to an open file succeeds even after its folder was deleted, or made anew by another job."""
+        there = (self.path / NOTES).stat()
+        if not (self._notes and os.path.samestat(there, os.fstat(self._notes.fileno()))):
+            raise OSError("it was replaced")
+        return self.path
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            self._release()
-            warn(
-                f"cannot write to {self.path} ({error}). Training and metrics go on, but later steps are not "
-                "stored. Free some space or choose another `dirpath`."
-            )
+            self._close_logs()
+            if self._failure is None:
+                self._failure = (
+                    f"cannot write to {self.path} ({error}). Training and metrics go on, but later steps are "
+                    "not stored. Free some space or choose another `dirpath`."
+                )
+                warn(self._failure)
 
     def append(self, table: str, rows: list[Row]) -> None:
         if not self._logs:
@@ -120,7 +140,7 @@ class Writer:
         with self._guarded():
             if (now := time.monotonic()) > self._checked_at + 1:
                 self._checked_at = now
-                self.path.stat()  # writing to an open file succeeds even after its folder was deleted
+                self._own_path()
             for row in rows:
                 self._logs[table].append(row)
 
@@ -130,7 +150,7 @@ class Writer:
         with self._guarded():
             # The ops go last: their file is what marks a step as traced.
             for name, table in reversed(trace_tables(decoded, step).items()):
-                write_parquet(table, part_path(self.path, name, step["step"]))
+                _write_parquet(table, self._own_path() / part_name(name, step["step"]))
 
     def note(self, kind: str, **facts: Any) -> None:
         """Store a fact that fits no table. The facts must be plain JSON."""
@@ -145,12 +165,19 @@ class Writer:
         with self._guarded():
             for log in self._logs.values():
                 log.pack()
-        self.note("closed", status=status)
-        self._release()
+        self._close_logs()
+        with self._guarded():
+            if self._failure and self._notes:  # there may be room again
+                self._notes.write(b"\n")
+                self.note("message", topic="store", message=self._failure)
+            self.note("closed", status=status)
+        with self._guarded():
+            notes, self._notes = self._notes, None
+            if notes:
+                notes.close()
 
-    def _release(self) -> None:
-        for log in self._logs.values():
-            log.close()
-        if self._notes:
-            self._notes.close()
-        self._logs, self._notes = {}, None
+    def _close_logs(self) -> None:
+        logs, self._logs = self._logs, {}
+        for log in logs.values():
+            with suppress(OSError):
+                log.close()

@@ -1,0 +1,55 @@
+"""Lets a spawned or forked process tell its parent where it put the run: frameworks send no callback back."""
+
+import json
+import os
+import tempfile
+import uuid
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+
+class Handover:
+    """A private temporary file. It exists only once a child has written it, and goes when its creator does."""
+
+    def __init__(self) -> None:
+        self._creator = os.getpid()
+        self._path = Path(tempfile.gettempdir(), f"memcallbacks-{uuid.uuid4().hex}.json")
+        weakref.finalize(self, _remove, self._path, self._creator)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if _descends_from(state["_creator"]):
+            vars(self).update(state)
+        else:  # a copy in the same process, or one loaded from a file, has runs of its own
+            Handover.__init__(self)
+
+    def leave(self, message: dict[str, Any]) -> None:
+        if self._path.exists() or _descends_from(self._creator):
+            with suppress(OSError):
+                handle, partial = tempfile.mkstemp(dir=self._path.parent)
+                with os.fdopen(handle, "w", encoding="utf-8") as file:
+                    json.dump([os.getpid(), message], file)
+                os.replace(partial, self._path)
+
+    def collect(self) -> dict[str, Any] | None:
+        """The last message. A child hears only from earlier children, not from the ranks beside it."""
+        try:
+            sender, message = json.loads(self._path.read_bytes())
+        except (OSError, ValueError):
+            return None
+        return message if os.getpid() == self._creator or not psutil.pid_exists(sender) else None
+
+
+def _descends_from(pid: int) -> bool:
+    with suppress(psutil.Error):
+        return pid != os.getpid() and any(parent.pid == pid for parent in psutil.Process().parents())
+    return False
+
+
+def _remove(path: Path, creator: int) -> None:
+    if os.getpid() == creator:  # a forked child inherits this finalizer
+        with suppress(OSError):
+            path.unlink()

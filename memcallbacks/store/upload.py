@@ -1,0 +1,69 @@
+"""The writer for a remote run: object stores cannot append, so it writes locally and uploads what changed."""
+
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from memcallbacks.errors import warn
+from memcallbacks.store.folders import Folder
+from memcallbacks.store.schema import Row
+from memcallbacks.store.writer import Writer
+
+UPLOAD_EVERY_S = 300  # an epoch may take days
+
+
+class UploadingWriter(Writer):
+    """`staging` is a temporary folder, which a good last upload removes.
+
+    It holds what `remote` has of this rank; or more, if that `is_behind`.
+    """
+
+    def __init__(self, staging: Path, remote: Folder, rank: int, is_behind: bool, **facts: Any) -> None:
+        self._staging, self._remote = staging, remote
+        self._uploaded = dict.fromkeys(self._sizes(), -1) if is_behind else self._sizes()
+        self._has_failed = False
+        self._due_at = 0.0
+        super().__init__(staging, rank, **facts)
+        self._upload()  # from now on, other jobs see that this run is being written
+
+    def _sizes(self) -> dict[str, int]:
+        """Files only ever grow, so a size says whether one has changed."""
+        files = (path for path in self._staging.glob("rank*/**/[!.]*") if path.is_file())
+        return {path.relative_to(self._staging).as_posix(): path.stat().st_size for path in files}
+
+    def append(self, table: str, rows: list[Row]) -> None:
+        super().append(table, rows)
+        if time.monotonic() > self._due_at:
+            self._upload()
+
+    def end_epoch(self) -> None:
+        self._upload()
+
+    def close(self, status: str) -> None:
+        super().close(status)
+        if self._upload():
+            shutil.rmtree(self._staging, ignore_errors=True)
+
+    def _upload(self) -> bool:
+        self._due_at = time.monotonic() + UPLOAD_EVERY_S
+        try:
+            sizes = self._sizes()
+            # The notes go last: they say that the rank has finished.
+            for name in sorted(sizes, key=lambda name: (name.count("/") < 2, "/ops/" in name)):
+                if self._uploaded.get(name) != sizes[name]:
+                    self._remote.write(name, (self._staging / name).read_bytes())
+                    self._uploaded[name] = sizes[name]
+            for name in [name for name in self._uploaded if name.endswith(".jsonl") and name not in sizes]:
+                if name.removesuffix(".jsonl") + ".parquet" in sizes:
+                    self._remote.remove(name)
+                    del self._uploaded[name]
+        except Exception as error:  # each storage client has errors of its own
+            if not self._has_failed:
+                self._has_failed = True
+                warn(
+                    f"cannot upload to {self._remote} ({error!r}). Training goes on and each epoch tries again. "
+                    f"Until one succeeds, the run stays in {self._staging}."
+                )
+            return False
+        return True
