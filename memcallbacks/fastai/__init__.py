@@ -1,0 +1,20 @@
+"""Callbacks for whichever fastai is installed, 2 or 1. Importing them patches nothing."""
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+if find_spec("fastai") is None:
+    raise ImportError(
+        "memcallbacks.fastai needs fastai: `pip install fastai`. For Lightning use "
+        "memcallbacks.MemoryTrackerCallback, and for a loop of your own memcallbacks.MemoryTracker."
+    )
+
+if TYPE_CHECKING or find_spec("fastai.basic_train") is None:
+    from memcallbacks.fastai.v2 import MemoryTrackerCallback, PeakMemMetric, enable_callback_fns
+else:
+    from memcallbacks.fastai.v1 import MemoryTrackerCallback, PeakMemMetric, enable_callback_fns
+
+__all__ = ["MemoryTrackerCallback", "PeakMemMetric", "enable_callback_fns"]
+
+# Exported learners name these classes, and must outlive any move of the private modules.
+MemoryTrackerCallback.__module__ = PeakMemMetric.__module__ = __name__

@@ -1,0 +1,96 @@
+"""Our columns of fastai's epoch table. Its epoch is training and validation, which the tracker keeps apart."""
+
+import math
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from memcallbacks.options import Options
+from memcallbacks.store.schema import Row
+from memcallbacks.units import MIB
+
+Rise = tuple[int | None, int | None]  # bytes above the epoch's start: at its end, and at its highest
+
+
+class _Cell(float):
+    """fastai prints six decimals in ten characters, where a figure of 100 or more runs into the next."""
+
+    def __format__(self, spec: str) -> str:
+        if spec == ".6f":
+            spec = f".{min(max(8 - len(f'{self:.0f}'), 0), 6)}f"
+        return super().__format__(spec)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return float, (float(self),)  # the last row goes into an exported learner
+
+
+class Table:
+    def __init__(self, options: Options, model: torch.nn.Module) -> None:
+        # The headings are printed before the first step, so the model's place has to tell.
+        devices = options.devices if options.devices is not None else (p.device for p in model.parameters())
+        has_gpu = any(str(device) not in ("cpu", "meta") for device in devices)
+        self._kinds = ["cpu", *["gpu"] * has_gpu, *["heap"] * options.python_heap]
+        self.names = [f"{kind}_{what}_mib" for kind in self._kinds for what in ("used", "peaked")]
+        self.names.append("peak_mib")
+        self.clear()
+
+    def clear(self) -> None:
+        self._stages: list[list[Row]] = []
+        self._nested: list[Row] = []
+
+    def add(self, rows: list[Row], *, nested: bool = False) -> None:
+        """One stage's rows of `epochs()`. A `nested` one ran inside another, so only its peaks count."""
+        if nested:
+            self._nested += rows
+        elif rows:
+            self._stages.append(rows)
+
+    def values(self) -> list[float]:
+        """In the order of `names`. Unknown is NaN, which fastai's loggers and monitors all accept."""
+        rows = [row for stage in self._stages for row in stage]
+        gpus = [
+            _rise(
+                _on(device, rows), _on(device, self._nested), "start_bytes", "allocated_bytes", "peak_bytes"
+            )
+            for device in {row["device"] for row in rows} - {"cpu"}
+        ]
+        rises = {
+            "cpu": _rise(rows, self._nested, "start_rss_bytes", "rss_bytes", "rss_peak_bytes"),
+            "gpu": (_highest(used for used, _ in gpus), _highest(peaked for _, peaked in gpus)),
+            "heap": _heap_rise([stage[0] for stage in self._stages]),
+        }
+        sizes = [size for kind in self._kinds for size in rises[kind]]
+        sizes.append(_highest(row["peak_bytes"] for row in rows + self._nested))
+        return [math.nan if size is None else _Cell(size / MIB) for size in sizes]
+
+    def filled(self, row: Iterable[Any], headings: list[str]) -> list[Any]:
+        """`row` with our values under our headings. It comes short when validation was skipped."""
+        row, position = list(row), headings.index(self.names[0])
+        others_after = len([name for name in headings[position + len(self.names) :] if name != "time"])
+        padding = [math.nan] * (position - len(row))
+        return [*row[:position], *padding, *self.values(), *row[position : position + others_after]]
+
+
+def _on(device: str, rows: list[Row]) -> list[Row]:
+    return [row for row in rows if row["device"] == device]
+
+
+def _highest(sizes: Iterable[int | None]) -> int | None:
+    return max((size for size in sizes if size is not None), default=None)
+
+
+def _rise(rows: list[Row], nested: list[Row], start: str, end: str, peak: str) -> Rise:
+    if not rows or (first := rows[0][start]) is None:
+        return None, None
+    last, top = rows[-1][end], _highest(row[peak] for row in rows + nested)
+    return None if last is None else last - first, None if top is None else max(top - first, 0)
+
+
+def _heap_rise(stages: list[Row]) -> Rise:
+    """The heap's figures are stored relative to each stage's own start."""
+    used, peaks = ([row[column] for row in stages] for column in ("heap_used_bytes", "heap_peak_bytes"))
+    if not stages or None in used + peaks:
+        return None, None
+    return sum(used), max(start + peak for start, peak in zip(accumulate([0, *used]), peaks, strict=False))

@@ -1,0 +1,129 @@
+"""The callbacks for fastai 1."""
+
+import sys
+import weakref
+from functools import partialmethod
+from typing import Any
+
+from fastai.basic_train import LearnerCallback
+
+from memcallbacks.errors import UsageError
+from memcallbacks.fastai.base import NAME, BaseCallback, models_and_optimizers
+from memcallbacks.fastai.table import Table
+
+
+class MemoryTrackerCallback(BaseCallback, LearnerCallback):
+    __doc__ = BaseCallback.__doc__
+
+    _order = -20  # before the Recorder, which prints the table
+    _learn: "weakref.ref[Any] | None" = None
+    _table: Table | None = None  # only in a fit: `get_preds` and `validate` never say when they end
+    _stage: str | None = None
+    _has_started = False
+
+    def __getattr__(self, name: str) -> Any:
+        """fastai would ask the learner, which an instance made for `callback_fns=` does not have yet."""
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+    def _meet(self, learn: Any) -> None:
+        # fastai calls a class or a partial anew for every fit.
+        earlier = getattr(learn, NAME, None)
+        if isinstance(earlier, BaseCallback) and earlier._tracker.options == self._tracker.options:
+            self._tracker, self._exported = earlier._tracker, earlier._exported
+        self(learn)
+
+    def __call__(self, learn: Any) -> "MemoryTrackerCallback":
+        """Lets an instance stand in `callback_fns`."""
+        self._learn = weakref.ref(learn)
+        setattr(learn, NAME, self)
+        return self
+
+    def get_state(self, minimal: bool = True) -> dict[str, Any]:
+        """What `export` keeps of `learn.callbacks`. `load_learner` sets each key as an attribute."""
+        return {"_state": self.__getstate__()}
+
+    _state = property(fset=BaseCallback.__setstate__)
+
+    def on_train_begin(self, pbar: Any, **_: Any) -> None:
+        self._table = None
+        if pbar is None:  # `validate`
+            return
+        if self._learn is None:
+            name = type(self).__name__
+            raise UsageError(
+                f"{name} has no learner. Pass it in `callback_fns=`, or make it as {name}(learn)."
+            )
+        learn = self._learn()
+        with self._tracker.shielded():
+            self._recorder, self._handled_before = learn.recorder, id(sys.exc_info()[1])
+            table = Table(self._tracker.options, learn.model)
+            is_second = table.names[0] in vars(self._recorder).get("_added_met_names", ())
+            if not is_second and not _is_finding_lr(learn):
+                self._recorder.add_metric_names(list(table.names))
+                self._table = table
+                self(learn)
+
+    def on_epoch_begin(self, epoch: int, **_: Any) -> None:
+        if self._table is None:
+            return
+        # Not in `on_train_begin`: if another callback fails there, no `on_train_end` follows.
+        with self._tracker.shielded():
+            self._table.clear()
+            if self._has_started:
+                self._tracker.watch(*models_and_optimizers(self.learn))
+            else:
+                self._has_started, self._exported = True, None
+                self._tracker.start(*models_and_optimizers(self.learn), root_dir=str(self.learn.path))
+            self._tracker.begin_epoch(epoch)
+
+    def on_batch_begin(
+        self, train: bool, last_input: Any, last_target: Any, iteration: int, **_: Any
+    ) -> None:
+        if self._has_started:
+            self._switch_to("train" if train else "val")
+            self._tracker.begin_step(self._stage, {"xb": last_input, "yb": last_target}, None, iteration)
+
+    def _switch_to(self, stage: str | None) -> None:
+        if self._table and self._stage not in (None, stage):
+            self._table.add(self._tracker.end_epoch(self._stage) or [])
+        self._stage = stage
+
+    def on_backward_end(self, **_: Any) -> None:
+        if self._has_started:
+            self._tracker.look()
+
+    def on_batch_end(self, **_: Any) -> None:
+        if self._has_started:
+            self._tracker.end_step()
+
+    def on_epoch_end(self, last_metrics: list[Any] | None, **_: Any) -> dict[str, Any] | None:
+        if self._table is not None:
+            with self._tracker.shielded():
+                self._switch_to(None)
+                # The Recorder puts the epoch and the training loss in front.
+                return {"last_metrics": self._table.filled(last_metrics or [], self._recorder.names[2:])}
+        return None
+
+    def on_train_end(self, **_: Any) -> None:
+        has_started = self._has_started
+        self._table, self._stage, self._has_started, self._recorder = None, None, False, None
+        if has_started:
+            # This runs in a `finally`, and fastai's `exception` argument leaves out Ctrl-C.
+            error = sys.exc_info()[1]
+            error = None if id(error) == self._handled_before else error
+            self._tracker.stop(error, summarize=error is None)
+
+
+class PeakMemMetric(MemoryTrackerCallback):
+    """`MemoryTrackerCallback` with operator tracing off: the table's columns and the steps, at least cost."""
+
+    __init__ = partialmethod(BaseCallback.__init__, trace="none")  # type: ignore[assignment]
+
+
+def enable_callback_fns() -> None:
+    """fastai 1 has `callback_fns=` already, so this does nothing."""
+
+
+def _is_finding_lr(learn: Any) -> bool:
+    """The finder stays on the learner for good, and gets its `stop` just after our `on_train_begin`."""
+    return hasattr(learn, "lr_finder") and "stop" not in vars(learn.lr_finder)

@@ -1,0 +1,194 @@
+"""Follows one fastai 2 fit, `validate` or `get_preds`, from `before_fit` to its end.
+
+A callback's events cannot do this: none fires after an exception, and a callback that cancels hides the
+current one from those after it. So two of the learner's methods are overridden on the instance meanwhile:
+`_with_events`, which runs each epoch, stage and batch, and `_call_one`, which fires each event.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fastai.callback import core
+
+from memcallbacks.fastai.base import models_and_optimizers
+from memcallbacks.fastai.loggers import Loggers, log_dir
+from memcallbacks.fastai.table import Table
+from memcallbacks.reports.metrics import Unlogged, epoch_metrics, step_metrics
+from memcallbacks.tracker import Tracker
+
+Body = Callable[[], None]
+
+_CANCELS = tuple(value for name, value in vars(core).items() if name.startswith("Cancel"))
+
+
+class _Override:
+    """Stands in for one method of one learner, and hands each call to `around` with the original."""
+
+    def __init__(self, learn: Any, name: str, around: Callable[..., None]) -> None:
+        self._learn, self._name, self._around = learn, name, around
+        self._original, self._was_overridden = getattr(learn, name), name in vars(learn)
+        setattr(learn, name, self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self._around(partial(self._original, *args, **kwargs), *args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An export in the middle of a fit gets the plain method."""
+        return getattr, (self._learn, self._name)
+
+    def remove(self) -> None:
+        if self._was_overridden:
+            setattr(self._learn, self._name, self._original)
+        else:
+            vars(self._learn).pop(self._name, None)
+
+
+class FollowedFit:
+    """The tracker starts with the first epoch or stage, when the other callbacks have set everything up."""
+
+    def __init__(self, learn: Any, tracker: Tracker, table: Table, *, evaluations: bool) -> None:
+        self._learn, self._tracker, self._table, self._evaluations = learn, tracker, table, evaluations
+        self.is_training = self._has_started = False
+        self._depth = 0  # of our overrides on the call stack
+        self._inner_fits = 0  # a callback that calls `validate` fires the fit and epoch events again
+        self._stages: list[str] = []
+        self._loggers: Loggers | None = None
+        self._unlogged = Unlogged()
+        self._overrides = [
+            _Override(learn, "_with_events", self._around_span),
+            _Override(learn, "_call_one", self._around_event),
+        ]
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._overrides)
+
+    @property
+    def fills_table(self) -> bool:
+        return self.is_open and self.is_training and not self._inner_fits
+
+    def close(self, error: BaseException | None = None) -> None:
+        while self._overrides:
+            self._overrides.pop().remove()
+        if self._has_started:
+            self._has_started = False
+            self._tracker.stop(error, summarize=self.is_training and error is None)
+        self._learn = self._loggers = None
+
+    def _guard(self, body: Body, *, fit_goes_on: tuple[type, ...] = ()) -> None:
+        """An exception that leaves our outermost call leaves the fit."""
+        self._depth += 1
+        try:
+            body()
+        except BaseException as error:
+            if self._depth == 1 and not isinstance(error, fit_goes_on):
+                self.close(error)
+            raise
+        finally:
+            self._depth -= 1
+
+    def _around_event(self, fire: Body, event: str) -> None:
+        if (
+            event == "before_fit" and not self._depth
+        ):  # the last fit failed in another callback's `before_fit`
+            self.close()
+            fire()
+        elif event == "after_fit" and not self._depth:
+            self._guard(fire)
+            self.close()
+        else:
+            self._inner_fits += {"before_fit": 1, "after_fit": -1}.get(event, 0)
+            if event == "after_epoch" and self.fills_table:
+                self._fill_table()
+            self._guard(fire)
+
+    def _around_span(self, run: Body, _body: Body, kind: str, *_: Any) -> None:
+        if kind == "fit" and not self._depth:
+            self.close()
+            run()
+        elif kind == "epoch" and not self._depth:
+            self._guard(partial(self._epoch, run), fit_goes_on=(core.CancelFitException,))
+        elif kind in ("train", "validate"):
+            self._guard(partial(self._stage, run, kind))
+        elif kind == "batch" and self._stages:  # TensorBoard runs a batch of its own after the epoch
+            self._step(run)
+        else:
+            run()
+            if kind == "backward":
+                self._tracker.look()
+
+    def _begin_epoch(self) -> None:
+        learn, tracker = self._learn, self._tracker
+        with tracker.shielded():
+            if self._has_started:
+                tracker.watch(*models_and_optimizers(learn))
+            else:
+                self._has_started = True
+                self._loggers = Loggers(learn) if self.is_training else None
+                tracker.start(*models_and_optimizers(learn), log_dir=log_dir(learn), root_dir=str(learn.path))
+            tracker.begin_epoch(learn.epoch)
+
+    def _epoch(self, run: Body) -> None:
+        self.is_training, self._inner_fits = True, 0
+        self._table.clear()
+        self._begin_epoch()
+        run()
+
+    def _stage(self, run: Body, kind: str) -> None:
+        learn = self._learn
+        if not self.is_training and not self._stages:
+            if not self._evaluations or _is_sample(learn.dl):
+                return run()
+            self._begin_epoch()
+        stage = "train" if kind == "train" else "predict" if hasattr(learn, "gather_preds") else "val"
+        self._stages.append(stage)
+        try:
+            self._run_to_end(run, self._end_stage)
+        finally:
+            self._stages.pop()
+
+    def _step(self, run: Body) -> None:
+        learn = self._learn
+        global_step = getattr(learn, "train_iter", None) if self.is_training else None
+        self._tracker.begin_step(self._stages[-1], {"xb": learn.xb, "yb": learn.yb}, learn.iter, global_step)
+        self._run_to_end(run, self._end_step)
+
+    def _run_to_end(self, run: Body, end: Body) -> None:
+        try:
+            run()
+        except _CANCELS:
+            end()
+            raise
+        except Exception as error:
+            self._tracker.fail(error)
+            raise
+        end()
+
+    def _end_step(self) -> None:
+        rows, stage = self._tracker.end_step(), self._stages[-1]
+        if rows and self._loggers:
+            with self._tracker.shielded():
+                self._unlogged.add(stage, step_metrics(rows))
+                if stage == "train":  # the x axis stands still in other stages, so their steps make one point
+                    self._loggers.log(self._unlogged.take(stage))
+
+    def _end_stage(self) -> None:
+        *outer, stage = self._stages
+        if stage not in outer and (rows := self._tracker.end_epoch(stage)):
+            self._table.add(rows, nested=bool(outer or self._inner_fits))
+            if self._loggers:
+                with self._tracker.shielded():
+                    self._loggers.log(self._unlogged.take(stage) | epoch_metrics(rows))
+
+    def _fill_table(self) -> None:
+        recorder = getattr(self._learn, "recorder", None)
+        if recorder is not None and "log" in vars(recorder):
+            with self._tracker.shielded():
+                row = self._table.filled(recorder.log, list(recorder.metric_names))
+                recorder.log = type(recorder.log)(row)
+
+
+def _is_sample(loader: Any) -> bool:
+    """`predict` runs one item, and `summary` and `show_results` a list of one batch."""
+    return len(loader) == 1 if isinstance(loader, list) else getattr(loader, "n", None) == 1
