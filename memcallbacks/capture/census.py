@@ -41,6 +41,9 @@ def all_tensors() -> Iterator[torch.Tensor]:
 
 def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
     with torch._C.DisableTorchFunction():
+        # Asking a view whether it is a leaf rebuilds its graph, and raises for FSDP's, whose base has changed.
+        if (base := tensor._base) is not None and base.requires_grad:
+            return None
         return tensor.grad if tensor.is_leaf else None
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from memcallbacks.capture.census import gradient_of, instances, sight, tensors_in
+from memcallbacks.capture.parallel import DDP, buckets_of, data_parallel_wrappers, sharded_tensors
 from memcallbacks.capture.tree import STRANGER, Names
 from memcallbacks.events.model import Kind, Sighting, Trace
 
@@ -21,7 +22,7 @@ _WRAPPED = (
     "_forward_module",
     "_original_module",
 )
-_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_PARALLEL = (DDP, nn.DataParallel)
 _MAX_SEARCHES = 3  # each scans the heap
 
 
@@ -36,6 +37,7 @@ class Subjects:
     def __init__(self) -> None:
         self._models: list[weakref.ref[nn.Module]] = []
         self._optimizers: list[weakref.ref[Any]] = []
+        self._wrappers: list[weakref.ref[DDP]] | None = None  # until they are first needed
         self._models_are_given = False
         self._searched: set[int] = set()
         self._searches = 0
@@ -78,9 +80,18 @@ class Subjects:
                         stack.append((name if _wraps(module, key) else _join(name, key), child))
 
     def named_tensors(self) -> Iterator[Named]:
-        """Parameters, gradients, buffers and optimizer state. A tied weight has its first name."""
+        """Parameters, gradients, buffers, optimizer state and communication buffers.
+
+        A storage that comes twice, such as a tied weight's, has its first name.
+        """
+        yield from self._buckets()
+        names = {id(module): (name, module) for name, module in self.named_modules()}
         owners: dict[int, Named] = {}
-        for module_name, module in self.named_modules():
+        for _, unit in names.values():
+            for shard, category, module, key in sharded_tensors(unit):
+                module_name = names[id(module)][0] if id(module) in names else names[id(unit)][0]
+                owners.setdefault(id(shard), Named(shard, category, _join(module_name, key), module_name))
+        for module_name, module in names.values():
             for category, tensors in (("parameter", module._parameters), ("buffer", module._buffers)):
                 for key, tensor in tensors.items():
                     if tensor is not None and not nn.parameter.is_lazy(tensor):
@@ -102,6 +113,14 @@ class Subjects:
                     for key, value in state.items():
                         for path, tensor in tensors_in(value, _join(name or "", str(key))):
                             yield Named(tensor, "optimizer", path, module_name)
+
+    def _buckets(self) -> Iterator[Named]:
+        if self._wrappers is None:
+            self._wrappers = list(map(weakref.ref, data_parallel_wrappers()))
+        for reference in self._wrappers:
+            if (wrapper := reference()) is not None:
+                for index, bucket in enumerate(buckets_of(wrapper)):
+                    yield Named(bucket, "communication", f"DDP bucket {index}", None)
 
     def sightings(self, extra: Iterable[Named] = ()) -> list[Sighting]:
         now = time.time_ns()

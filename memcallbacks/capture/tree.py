@@ -14,6 +14,8 @@ from memcallbacks.events.model import Allocation, Kind, Levels, Sighting, Span, 
 # Far above real models: a step of a 100-layer transformer makes about 300,000 events.
 MAX_EVENTS = 2_000_000
 
+_COMMUNICATION = (Kind.CATEGORY, "communication")
+
 # Library functions whose calls say what is going on: (part of the file's path, function) -> span.
 _MARKED_FUNCTIONS = {
     ("torch/autograd/__init__.py", "backward"): (Kind.PHASE, "backward"),
@@ -26,6 +28,11 @@ _MARKED_FUNCTIONS = {
     ("torch/utils/checkpoint.py", "backward"): (Kind.PHASE, "recompute"),
     ("torch/utils/checkpoint.py", "recompute_fn"): (Kind.PHASE, "recompute"),
     ("memcallbacks/recompute/", "replay"): (Kind.PHASE, "recompute"),
+    ("torch/distributed/fsdp/", "_unshard"): _COMMUNICATION,
+    ("torch/distributed/fsdp/", "_reduce_grad"): _COMMUNICATION,
+    ("torch/distributed/fsdp/", "unshard"): _COMMUNICATION,
+    ("torch/distributed/fsdp/", "wait_for_unshard"): _COMMUNICATION,
+    ("torch/distributed/fsdp/", "foreach_reduce"): _COMMUNICATION,
 }
 _MARKED_NAMES = {function for _, function in _MARKED_FUNCTIONS}
 
