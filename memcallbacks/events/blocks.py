@@ -58,6 +58,8 @@ def follow_blocks(
             block = live[sighting.address] = Block(0)
         if sighting.category:
             block.identity = block.identity or sighting
+        elif sighting.shape is None and sighting.stream is not None:  # the allocator's own record of it
+            block.size = block.size or sighting.size
         else:
             block.looks.append(sighting)
             if reader := call_at.get(sighting.time):
@@ -92,8 +94,9 @@ def follow_blocks(
 def _that_fit(bystanders: list[Block], room: int) -> list[Block]:
     """Blocks that outlast the step are known from sightings alone, which may be of memory that is not counted."""
     kept = []
-    for block in sorted(bystanders, key=lambda block: block.identity is None):
-        block.size = block.identity.size if block.identity else max(look.size for look in block.looks)
+    for block in sorted(bystanders, key=lambda block: (not block.size, block.identity is None)):
+        seen = [block.identity] if block.identity else block.looks
+        block.size = block.size or max((sighting.size for sighting in seen), default=0)
         if 0 < block.size <= room:
             room -= block.size
             kept.append(block)
@@ -104,8 +107,22 @@ def _categorize(blocks: list[Block], calls: list[Call]) -> None:
     forward_end = None  # set only where no backward comes to show what the graph had saved
     if not any(call.phase == "backward" for call in calls):
         forward_end = max((call.index for call in calls if call.place.phase == "forward"), default=None)
+    has_names = any(
+        block.readers or (block.identity and block.identity.category == "parameter") for block in blocks
+    )
     for block in blocks:
         block.category = _category(block, forward_end)
+        if not has_names and block.category == "temporary":
+            block.category = _category_by_lifetime(block)
+
+
+def _category_by_lifetime(block: Block) -> str:
+    """An imported file has no addresses of tensors, so its only sign is the side of backward that a block lives on."""
+    maker, freer = block.maker, block.freer
+    dies_in_backward = freer is not None and freer.phase in ("backward", "recompute")
+    if maker and maker.phase == "backward" and not dies_in_backward and (maker.place.node or not maker.is_op):
+        return "gradient"
+    return "activation" if maker and maker.phase == "other" and dies_in_backward else "temporary"
 
 
 def _category(block: Block, forward_end: int | None) -> str:

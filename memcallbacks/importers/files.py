@@ -1,0 +1,96 @@
+"""Reads a file that may be huge, packed or damaged. Errors are the rest of a sentence that begins with its path."""
+
+import gzip
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from memcallbacks.errors import FormatError
+from memcallbacks.units import GIB, MIB, format_bytes
+
+MAX_BYTES = 4 * GIB
+MAX_DEPTH = 100  # torch nests 7 deep
+MAX_RATIO, _RATIO_FROM = 200, 64 * MIB  # real traces unpack to about 20 times their size
+
+_CHUNK = 4 * MIB
+_NOT_MARKS = bytes(set(range(256)) - set(b'[]{}"'))
+_DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+WHAT_OPENS = (
+    "Pass a run's folder, a trace from `export_chrome_trace()` or a snapshot from `_dump_snapshot()`."
+)
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        if not path.is_file():
+            raise FormatError(f"is not a regular file. {WHAT_OPENS}")
+        _check_size(path.stat().st_size)
+        with open(path, "rb") as file:
+            is_packed = file.read(2) == b"\x1f\x8b"
+        data = _unpacked(path) if is_packed else path.read_bytes()
+    except EOFError:
+        raise FormatError("is truncated: its gzip stream ends early. Copy or export it again.") from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise FormatError(f"is a damaged gzip file ({error}). Copy or export it again.") from None
+    except OSError as error:
+        raise FormatError(f"cannot be read ({error.strerror}).") from None
+    if not data or data.isspace():
+        raise FormatError(f"is empty. {WHAT_OPENS}")
+    return data
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise FormatError(f"is past the size limit of {format_bytes(MAX_BYTES)}. Record fewer steps.")
+
+
+def _unpacked(path: Path) -> bytes:
+    chunks, size = [], 0
+    with open(path, "rb") as file, gzip.GzipFile(fileobj=file) as stream:
+        while chunk := stream.read(_CHUNK):
+            chunks.append(chunk)
+            _check_size(size := size + len(chunk))
+            if size > max(_RATIO_FROM, MAX_RATIO * file.tell()):
+                raise FormatError(
+                    f"unpacks to more than {MAX_RATIO} times its size, which is past the limit and unlike any "
+                    "recording. If you trust it, unpack it first."
+                )
+    return b"".join(chunks)
+
+
+def parse_json(data: bytes) -> Any:
+    encoding = json.detect_encoding(data)
+    text = data.decode(encoding, errors="replace")  # torch copies names into a trace as they are
+    if text[:4096].lstrip()[:1] not in ("{", "[", ""):
+        raise FormatError(f"is neither JSON nor a snapshot's pickle. {WHAT_OPENS}")
+    if _depth(data if encoding.startswith("utf-8") else text.encode()) > MAX_DEPTH:
+        raise FormatError(f"is nested past the limit of {MAX_DEPTH} levels, unlike any trace. {WHAT_OPENS}")
+    try:
+        return json.loads(text, strict=False, parse_constant=_refuse_constant)
+    except json.JSONDecodeError as error:
+        if error.msg.startswith("Unterminated") or not any(mark in text[error.pos :] for mark in "{}]"):
+            if error.msg != "Extra data":
+                raise FormatError("is truncated: its JSON ends early. Copy or export it again.") from None
+        raise FormatError(f"is not valid JSON ({error}). Export it again.") from None
+
+
+def _refuse_constant(_: str) -> None:
+    """NaN and Infinity occur in fields that we do not read, and must not pass for numbers in those we do."""
+
+
+def _depth(data: bytes) -> int:
+    """How deep brackets nest outside strings. The parser recurses, so it must not be the one to find out."""
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = data.translate(None, _NOT_MARKS).replace(b'""', b"")
+    changes = np.frombuffer(b"".join(marks.split(b'"')[::2]).translate(_DEPTH_CHANGES), dtype=np.int8)
+    depth = deepest = 0
+    for start in range(0, len(changes), _CHUNK):
+        levels = depth + changes[start : start + _CHUNK].cumsum(dtype=np.int64)
+        depth, deepest = int(levels[-1]), max(deepest, int(levels.max()))
+        if deepest > MAX_DEPTH:
+            break
+    return deepest

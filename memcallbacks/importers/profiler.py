@@ -1,0 +1,148 @@
+"""Reads the Chrome trace that `torch.profiler` exports."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from dataclasses import replace
+from operator import itemgetter
+from typing import Any
+
+from memcallbacks.errors import FormatError
+from memcallbacks.events.model import Allocation, Levels, Trace
+from memcallbacks.importers.assembly import (
+    MAX_DEVICES,
+    MAX_SIZE,
+    MAX_STEPS,
+    Annotation,
+    Imported,
+    ImportedStep,
+    out_of_memory_message,
+    whole,
+)
+from memcallbacks.importers.files import WHAT_OPENS
+from memcallbacks.importers.profiler_spans import STEP_MARK, Clock, Event, SpanReader
+from memcallbacks.units import MIB
+
+# c10's device types. ROCm's allocator says HIP, although its tensors say `cuda`.
+_DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "cuda", 12: "xpu", 13: "mps"}
+_HOST_CATEGORIES = ("cpu_op", "user_annotation", "python_function", "Operator")
+
+
+def read_profiler_trace(document: Any) -> Imported:
+    header = document if isinstance(document, dict) else {"traceEvents": document}
+    events = header.get("traceEvents")
+    if not isinstance(events, list) or not any(isinstance(event, dict) and "ph" in event for event in events):
+        raise FormatError(f"is JSON, but not a profiler trace: it has no `traceEvents`. {WHAT_OPENS}")
+    memory = [event for event in events if event.get("name") == "[memory]"]
+    if not memory:
+        raise FormatError(
+            "has no memory events: the profiler was on, but nothing was allocated. Profile a whole step."
+            if header.get("profile_memory")
+            else "has no memory events. Record it again with `torch.profiler.profile(profile_memory=True)`."
+        )
+    clock = Clock(int(min(event["ts"] for event in memory)))
+    reader = SpanReader(clock)
+    trace, messages = _allocations(memory, clock)
+    if not trace.start:
+        raise FormatError("has memory events only of devices other than the CPU, CUDA, ROCm, XPU and MPS.")
+    reader.read((e for e in events if e.get("cat") in _HOST_CATEGORIES and e.get("ph") == "X"), trace)
+    if failed := [event["args"]["Bytes"] for event in events if event.get("name") == "[OutOfMemory]"]:
+        messages["out of memory"] = out_of_memory_message(
+            [whole(size, "a size", 0, 2**64) for size in failed]
+        )
+
+    steps = _steps(trace, reader.annotations)
+    totals = {
+        f"cuda:{device['id']}": {"device_total_bytes": whole(device["totalGlobalMem"], "a device's size")}
+        for device in header.get("deviceProperties") or ()
+        if "totalGlobalMem" in device
+    }
+    ranks = header.get("distributedInfo") or {}
+    return Imported(
+        {"imported_from": "profiler trace", "sizes": "blocks"},
+        [replace(step, device_columns=totals) for step in steps],
+        messages,
+        clock.origin_us * 1000 + int(header.get("baseTimeNanoseconds", 0)),
+        whole(ranks.get("rank", 0), "the rank", highest=2**31),
+    )
+
+
+def _allocations(memory: list[Event], clock: Clock) -> tuple[Trace, dict[str, str]]:
+    """Events are stored thread by thread, and their totals chain only in a stable order of time."""
+    by_device: dict[str, list[Event]] = defaultdict(list)
+    for event in sorted(memory, key=lambda event: (event["ts"], event["args"].get("Ev Idx", 0))):
+        arguments = event["args"]
+        if (kind := _DEVICE_TYPES.get(arguments["Device Type"])) and arguments["Bytes"] != 0:
+            index = whole(arguments["Device Id"], "a device's index", -1, MAX_DEVICES - 1)
+            by_device[kind if kind == "cpu" else f"{kind}:{max(index, 0)}"].append(event)
+
+    trace, messages = Trace(), {}
+    for device in sorted(by_device, key=lambda name: (name == "cpu", name)):
+        start, allocations = _follow(device, by_device[device], clock)
+        levels = [start.allocated or 0, *(event.levels.allocated or 0 for event in allocations)]
+        if device == "cpu":
+            if trace.start and max(levels) < MIB:  # only the scalars of a program that runs on a GPU
+                continue
+            messages["cpu"] = (
+                "on the CPU a profiler counts only what was allocated while it ran, so those levels leave out "
+                "older tensors such as weights."
+            )
+        elif any(level + e.size != e.levels.allocated for level, e in zip(levels, allocations, strict=False)):
+            messages["unseen"] = (
+                f"a thread that the profiler did not follow also used {device}. Levels include its blocks; "
+                "the sizes of ops and tensors do not."
+            )
+        trace.start[device] = start
+        trace.allocations += allocations
+    trace.allocations.sort(key=itemgetter(0))
+    return trace, messages
+
+
+def _follow(device: str, events: list[Event], clock: Clock) -> tuple[Levels, list[Allocation]]:
+    sizes = [whole(event["args"]["Bytes"], "a block's size", -MAX_SIZE) for event in events]
+    total = whole(events[0]["args"]["Total Allocated"], "a total")
+    level = start = max(total - sizes[0], 0)
+    allocations = []
+    for event, size in zip(events, sizes, strict=True):
+        arguments = event["args"]
+        if device == "cpu":  # events of shared memory have no total, so the sum is the better source
+            level = max(level + size, 0)
+            levels = Levels(level, level, level)
+        else:
+            allocated, reserved = arguments["Total Allocated"], arguments["Total Reserved"]
+            levels = Levels(whole(allocated, "a total"), None, whole(reserved, "a total"))
+        address = whole(arguments["Addr"], "an address", -(2**63), 2**64)
+        allocations.append(Allocation(clock(event["ts"]), clock.thread(event), device, address, size, levels))
+    if device == "cpu":
+        return Levels(start, start, start), allocations
+    # If the first event is an allocation, it may have had to reserve more.
+    first = allocations[0]
+    return Levels(start, None, first.levels.reserved if first.size < 0 else None), allocations
+
+
+def _steps(trace: Trace, annotations: list[Annotation]) -> list[ImportedStep]:
+    """A step lasts until the next one begins, so that no event is left out."""
+    marks = sorted(each for each in annotations if each.name.startswith(STEP_MARK))
+    if len(marks) > MAX_STEPS:
+        raise FormatError(f"is past the limit of {MAX_STEPS:,} steps. Record fewer.")
+    steps = [
+        ImportedStep(Trace(), start, end, columns={"global_step": int(name.removeprefix(STEP_MARK))})
+        for start, end, name in marks
+    ]
+    if not steps:
+        start = min([trace.allocations[0].time, *(span.start for span in trace.spans)])
+        end = max([trace.allocations[-1].time, *(span.end for span in trace.spans)])
+        steps = [ImportedStep(Trace(), start, end)]
+    cuts = [step.start for step in steps[1:]]
+    for event in trace.allocations:
+        steps[bisect_right(cuts, event.time)].trace.allocations.append(event)
+    for span in trace.spans:
+        steps[bisect_right(cuts, span.start)].trace.spans.append(span)
+    for seen in trace.sightings:
+        steps[bisect_right(cuts, seen.time - 1)].trace.sightings.append(seen)
+    for annotation in annotations:
+        steps[bisect_right(cuts, annotation.start)].annotations.append(annotation)
+    levels = dict(trace.start)
+    for step in steps:
+        step.trace.start = dict(levels)
+        levels.update({event.device: event.levels for event in step.trace.allocations})
+    return steps

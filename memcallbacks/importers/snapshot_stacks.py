@@ -1,0 +1,130 @@
+"""A snapshot records no operators. The stack of each allocation tells its op, phase and source line."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from memcallbacks.events import workspaces
+from memcallbacks.events.history import Entry
+from memcallbacks.events.model import Allocation, Kind, Span
+from memcallbacks.importers.frames import is_users, phase_of
+
+TICK = 10  # nanoseconds between two events, at least
+
+_OP = re.compile(r"at::_ops::(\w{1,200})::call\b")
+# The struct of `aten::sum.dim_IntList` is `sum_dim_IntList`.
+_OVERLOAD = re.compile(
+    r"(?<=.)_(?:[A-Z]\w*|dims?(?:_[A-Z]\w*)?|dtype(?:_layout)?|device|other|int|out|vec|self)$"
+)
+_NODE = re.compile(r"torch::autograd::(?:generated::)?(\w+)::apply\(")
+_ENGINE = "torch::autograd::Engine::"
+_BLAS = re.compile(r"at::cuda::.{0,40}(?:Workspace|BlasHandle)")
+
+
+class _Stack(NamedTuple):
+    phase: str | None = None
+    source: str | None = None
+    node: str | None = None
+    op: str | None = None
+    is_workspace: bool = False
+    outer: tuple[int, ...] = ()  # the frames from the op outwards, by identity
+    inner: tuple[int, ...] = ()
+
+
+class Stacks:
+    """A pickle shares the object of a frame among all the stacks that it is in, so each is read once."""
+
+    def __init__(self) -> None:
+        self._frames: dict[int, tuple[int, _Stack]] = {}
+        self._numbers: dict[tuple[str, int, str], int] = {}
+        self._stacks: dict[int, _Stack] = {}
+
+    def identity(self, frames: Sequence[Entry], is_older: bool) -> tuple[str | None, str | None]:
+        """The category and name of a block that is alive at the end. One older than the history has no op row."""
+        stack = self._stack(frames)
+        if stack.is_workspace:
+            return "workspace", workspaces.NAME
+        if is_older and stack.source:
+            return "optimizer" if stack.phase == "optimizer" else "other", f"made at {stack.source}"
+        return None, None
+
+    def spans(self, events: list[tuple[Allocation, Sequence[Entry]]]) -> list[Span]:
+        """Neighbours with the same stack down to an op are one call, until an allocation's stack repeats."""
+        made = {id(frames) for event, frames in events if event.size > 0 and frames}
+        # With `context="alloc"`, a free has the stack of its block's allocation.
+        frees_are_placed = not any(id(frames) in made for event, frames in events if event.size < 0)
+        calls: list[tuple[Allocation, Allocation, _Stack]] = []
+        inner: set[tuple[int, ...]] = set()
+        for event, frames in events:
+            stack = self._stack(frames) if event.size > 0 or frees_are_placed else _Stack()
+            if made and not frames and event.size > 0:  # autograd's thread has no Python frames
+                stack = _Stack("backward")
+            last = calls[-1][2] if calls else None
+            if last and stack.outer == last.outer and stack.phase == last.phase and stack.inner not in inner:
+                calls[-1] = (calls[-1][0], event, last)
+            else:
+                calls.append((event, event, stack))
+                inner.clear()
+            if event.size > 0 and stack.op:
+                inner.add(stack.inner)
+        return [span for call in calls for span in _spans_around(*call)]
+
+    def _stack(self, frames: Sequence[Entry]) -> _Stack:
+        if id(frames) not in self._stacks:
+            self._stacks[id(frames)] = self._read([self._frame(frame) for frame in frames])
+        return self._stacks[id(frames)]
+
+    @staticmethod
+    def _read(frames: list[tuple[int, _Stack]]) -> _Stack:
+        """Frames come innermost first. The innermost phase and source count, and the outermost op."""
+        phases: list[str] = []
+        source = node = op = None
+        is_workspace, cut = False, 0
+        for index, (_, frame) in enumerate(frames):
+            if frame is _NOTHING:
+                continue
+            if frame.op and not phases:
+                op, cut = frame.op, index
+            if frame.phase is not None:
+                phases.append(frame.phase)
+            source, node = source or frame.source, node or frame.node
+            is_workspace |= frame.is_workspace
+        phase = phases[0] if phases else None
+        if phase == "forward" and ("backward" in phases or "recompute" in phases):
+            phase = "recompute"
+        numbers = tuple(number for number, _ in frames)
+        node = node if phase == "backward" else None
+        return _Stack(phase, source, node, op, is_workspace, numbers[cut:], numbers[:cut])
+
+    def _frame(self, frame: Entry) -> tuple[int, _Stack]:
+        if id(frame) not in self._frames:
+            path, line, name = frame["filename"][:4096], int(frame["line"]), frame["name"][:4096]
+            number = self._numbers.setdefault((path, line, name), len(self._numbers))
+            facts = _facts(path, line, name)
+            self._frames[id(frame)] = number, _NOTHING if facts == _NOTHING else facts
+        return self._frames[id(frame)]
+
+
+_NOTHING = _Stack()
+
+
+def _facts(path: str, line: int, name: str) -> _Stack:
+    if op := _OP.match(name):
+        return _Stack(op=f"aten::{_OVERLOAD.sub('', op[1])}")
+    if node := _NODE.match(name):
+        return _Stack("backward", node=node[1])
+    if name.startswith(_ENGINE):
+        return _Stack("backward")
+    if name == "_call_impl":
+        return _Stack("forward")
+    source = f"{path}:{line}" if is_users(path) else None
+    return _Stack(phase_of(path, name), source, is_workspace=bool(_BLAS.match(name)))
+
+
+def _spans_around(first: Allocation, last: Allocation, stack: _Stack) -> list[Span]:
+    names = {Kind.SOURCE: stack.source, Kind.PHASE: stack.phase, Kind.NODE: stack.node, Kind.OP: stack.op}
+    return [
+        Span(first.time - margin, last.time + margin, first.thread, kind, name)
+        for margin, (kind, name) in zip((4, 3, 2, 1), names.items(), strict=True)
+        if name is not None
+    ]
