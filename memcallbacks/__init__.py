@@ -7,27 +7,36 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from memcallbacks.analysis.sizing import max_batch_size as max_batch_size
+    from memcallbacks.analysis.sizing import plan_split as plan_split
     from memcallbacks.errors import MemcallbacksError as MemcallbacksError
     from memcallbacks.errors import MemcallbacksWarning as MemcallbacksWarning
     from memcallbacks.lightning import MemoryTrackerCallback as MemoryTrackerCallback
     from memcallbacks.loop import MemoryTracker as MemoryTracker
     from memcallbacks.loop import live_tensors as live_tensors
     from memcallbacks.loop import region as region
+    from memcallbacks.planner import Plan as Plan
+    from memcallbacks.planner import load_plan as load_plan
+    from memcallbacks.planner import plan_checkpoints as plan_checkpoints
     from memcallbacks.run import Run as Run
+    from memcallbacks.run import compare as compare
     from memcallbacks.run import load as load
+    from memcallbacks.solvers.errors import BudgetError as BudgetError
+    from memcallbacks.solvers.errors import PlanError as PlanError
+    from memcallbacks.solvers.errors import RecomputeError as RecomputeError
 
 __version__ = "0.1.0"
 
-_HOMES = {
-    "MemcallbacksError": "errors",
-    "MemcallbacksWarning": "errors",
-    "MemoryTracker": "loop",
-    "MemoryTrackerCallback": "lightning",
-    "Run": "run",
-    "live_tensors": "loop",
-    "load": "run",
-    "region": "loop",
+_NAMES = {
+    "analysis.sizing": ("max_batch_size", "plan_split"),
+    "errors": ("MemcallbacksError", "MemcallbacksWarning"),
+    "lightning": ("MemoryTrackerCallback",),
+    "loop": ("MemoryTracker", "live_tensors", "region"),
+    "planner": ("Plan", "load_plan", "plan_checkpoints"),
+    "run": ("Run", "compare", "load"),
+    "solvers.errors": ("BudgetError", "PlanError", "RecomputeError"),
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = list(_HOMES)
 
 

@@ -105,11 +105,11 @@ class Tracker:
             self._give_up(error)
 
     def _start(self, subjects: Subjects, wanted: str | None, root_dir: str, cleanup: ExitStack) -> None:
-        self.rank, world_size, run_id = ranks.join(str(self.options.dirpath))
+        self.rank, world_size, agree = ranks.join(wanted or root_dir)
         facts = {"torch": str(torch.__version__), "cudnn_benchmark": bool(torch.backends.cudnn.benchmark)}
-        writer = self.location.open(wanted, root_dir, run_id, self.rank, world_size, facts)
+        writer = self.location.open(wanted, root_dir, agree, self.rank, world_size, facts)
         cleanup.callback(lambda: writer.close(self._status))
-        number, first_step = self.location.next_numbers(self.rank)
+        number, first_step = self.location.next_fit, self.location.next_step
         schedule = Schedule(self.options.trace)
         self._fit = Fit(number, self.rank, self.options, subjects, schedule, self.location, writer, self._say)
         self._timeline = timeline = Timeline(self._fit, first_step, _watchers(self._fit))

@@ -64,7 +64,7 @@ class Recorder:
             return False
         return True
 
-    def open(self, kind: type[Recording]) -> None:
+    def open(self, kind: Callable[[], Recording]) -> None:
         """Start a recording. Ask `is_free` first."""
         self._recording, self._thread = kind(), threading.get_ident()
 

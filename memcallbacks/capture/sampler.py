@@ -196,7 +196,7 @@ class Sampler:
             self._recorder.open(DetailedRecording)
         elif self._update_ledger():
             self._opened_at = time.time_ns()
-            self._recorder.open(LightRecording)
+            self._recorder.open(self._ledger.light_recording)
 
     def forget_own_work(self) -> None:
         """Give back the memory that we just used, and keep its peak out of the user's figures."""

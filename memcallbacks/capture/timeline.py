@@ -78,6 +78,7 @@ class Timeline:
         with self.sampler.boundary():
             self._epoch_number = number
             self.sampler.review_devices()
+            self.tell("epoch_began")
 
     def end_epoch(self, stage: str | None = None) -> list[Row]:
         """End one stage's epoch, or all that are open."""

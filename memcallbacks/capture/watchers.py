@@ -38,6 +38,9 @@ class Watcher:
     def step_ended(self, rows: list[Row], decoded: Decoded | None) -> None:
         """`rows` is empty if it turned out not to be a step."""
 
+    def epoch_began(self) -> None:
+        """Only loops that mark their epochs call this."""
+
     def epoch_ended(self, rows: list[Row]) -> None:
         pass
 

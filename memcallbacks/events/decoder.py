@@ -64,6 +64,9 @@ class Decoded(NamedTuple):
     ops: list[OpRow]
     storages: list[StorageRow]
     extents: dict[str, Extent]
+    survivors: dict[
+        tuple[str, int], StorageRow
+    ]  # born in the step and alive at its end, by device and address
 
 
 def decode(trace: Trace) -> Decoded:
@@ -75,7 +78,7 @@ def decode(trace: Trace) -> Decoded:
     labels = _labels(calls)
     devices_of = _devices_of(calls, allocations, owners, sightings, list(trace.start))
 
-    decoded = Decoded([], [], {})
+    decoded = Decoded([], [], {}, {})
     for device, start in trace.start.items():
         events = [pair for pair in zip(allocations, owners, strict=True) if pair[0].device == device]
         if start.allocated is None and events:
@@ -87,7 +90,10 @@ def decode(trace: Trace) -> Decoded:
         levels = [start, *(event.levels for event, _ in events)]
         own_calls = [call for call in calls if device in devices_of[call]]
         decoded.ops.extend(_op_rows(device, own_calls, labels, events, blocks, levels, calls))
-        decoded.storages.extend(_storage_row(device, block) for block in blocks)
+        for block in blocks:
+            decoded.storages.append(row := _storage_row(device, block))
+            if block.maker and block.freed is None:
+                decoded.survivors[device, events[block.born - 1][0].address] = row
         decoded.extents[device] = Extent(start, levels[-1], Levels(*map(_highest, zip(*levels, strict=True))))
     decoded.ops.sort(key=attrgetter("op_index"))
     return decoded

@@ -1,0 +1,52 @@
+# Every target sets up what it needs in .venv. `make test TORCH="torch torchvision"` takes the newest torch.
+PYTHON ?= python3
+TORCH ?= torch==2.14.1 torchvision==0.29.1
+BIN := .venv/bin
+PYTEST := -m pytest -n 2 --dist loadfile
+
+.PHONY: demo test test-gpu test-compat test-release lint bench
+
+demo: .venv/demo.installed
+	@$(BIN)/python examples/lightning_digits.py
+
+test: .venv/test.installed .fastai1
+	$(BIN)/python $(PYTEST)
+
+test-gpu: .venv/gpu.installed
+	$(BIN)/python -m pytest -m gpu tests/gpu
+
+lint: .venv/test.installed .venv/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/test.installed
+	$(BIN)/python -m benchmarks.overhead
+
+# The oldest and the newest versions that we claim, each in an environment of its own.
+OLDEST := --python 3.10 torch==2.6.0 torchvision==0.21.0 lightning==2.2.5 pytorch-lightning==2.2.5 \
+	pandas==2.1.4 pyarrow==15.0.2 numpy==1.26.4
+NEWEST := --python 3.13 torch torchvision
+
+test-compat: compat-OLDEST compat-NEWEST
+
+compat-%: .venv/lint.installed .fastai1
+	$(BIN)/uv venv --allow-existing $(wordlist 1,2,$($*)) .venv-$*
+	$(BIN)/uv pip install --python .venv-$* --upgrade -e ".[test]" $(wordlist 3,99,$($*))
+	.venv-$*/bin/python $(PYTEST)
+
+# Installs from a wheel and from a git URL, outside the checkout and with one extra each, and runs the examples.
+test-release: .venv/lint.installed
+	bash .ci/release $(BIN) $(TORCH)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet $(TORCH) -e ".[$*]"
+	@touch $@
+
+# fastai 1 and 2 share a name, so the old one lives apart.
+.fastai1: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --target $@ fastai==1.0.61 "setuptools<81"
