@@ -1,19 +1,35 @@
 """The public face of a stored run. Nothing here needs torch."""
 
+import html
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from memcallbacks.analysis import epochs, modules, ops, tensors
+from memcallbacks.analysis.compare import Comparison
+from memcallbacks.analysis.compare import compare as compare_records
+from memcallbacks.analysis.findings import findings
+from memcallbacks.analysis.oom import OutOfMemory, oom
 from memcallbacks.analysis.peak import Peak, peak
 from memcallbacks.analysis.selection import select
-from memcallbacks.errors import FormatError
+from memcallbacks.analysis.streams import streams
+from memcallbacks.errors import UsageError
+from memcallbacks.importers import open_file
+from memcallbacks.reports.exports import export
+from memcallbacks.reports.overview import Overview
+from memcallbacks.reports.page import write_page
 from memcallbacks.reports.summary import summary
-from memcallbacks.store.folders import find_run
-from memcallbacks.store.reader import FolderRecords
+from memcallbacks.store.folders import address_of
+from memcallbacks.store.location import open_run
 from memcallbacks.store.records import Records, Where
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Place = str | os.PathLike[str]
 
 
 class Run:
@@ -28,14 +44,24 @@ class Run:
         self._records = records
 
     @property
-    def path(self) -> Path | None:
-        """The run's folder, or the file that it was imported from. None before the first fit."""
+    def path(self) -> Path | str | None:
+        """The run's folder or URL, or the file that it was imported from. None before the first fit."""
         return self._records.path
 
     @property
     def status(self) -> dict[int, str]:
         """How each rank ended: "finished", "failed", "interrupted" or "killed"; or "running"."""
         return {rank: self._records.status(rank) for rank in self._records.ranks()}
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        """The ranks that the job had and of which nothing is here: on another node's disk, or dead early."""
+        return self._records.missing_ranks()
+
+    @property
+    def oom(self) -> OutOfMemory | None:
+        """The out-of-memory error that ended training, if one did. It prints as a full explanation."""
+        return oom(self._records)
 
     def steps(self, *, global_rank: int | None = None, device: Any = None) -> pd.DataFrame:
         """One row per step and device: its levels at the start and end, its peak, and its duration."""
@@ -123,31 +149,123 @@ class Run:
         """The same level as `tensors(at)`, with one row per category."""
         return tensors.breakdown(self._records, select(self._records, Where(global_rank, device), step), at)
 
+    def streams(
+        self,
+        at: int | str = "peak",
+        *,
+        step: int | None = None,
+        global_rank: int | None = None,
+        device: Any = None,
+    ) -> pd.DataFrame:
+        """The same level, with one row per accelerator stream. What is on no known stream has a null one."""
+        return streams(self._records, Where(global_rank, device), step, at)
+
+    def findings(self, *, global_rank: int | None = None, device: Any = None) -> pd.DataFrame:
+        """One row per thing that is wrong or could be better, with its evidence and a fix; the worst first."""
+        return findings(self._records, Where(global_rank, device))
+
     def peak(self, *, global_rank: int | None = None, device: Any = None) -> Peak:
         """The highest level of the whole run, traced or not, and where it happened."""
         return peak(self._records, Where(global_rank, device))
 
     def summary(self) -> str:
-        """One screen of text: print it."""
-        return summary(self)
+        """One screen of text about the whole run."""
+        return summary(Overview(self._records))
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """Copy the run so far to a new or empty folder, which `memcallbacks.load` opens."""
-        folder = Path(path).expanduser()
-        self._records.save(folder)
-        return folder
+    def plot(
+        self,
+        kind: str | None = None,
+        *,
+        other: "Run | Place | None" = None,
+        step: int | None = None,
+        global_rank: int | None = None,
+        device: Any = None,
+        ax: "Axes | None" = None,
+    ) -> "Figure":
+        """Draw with matplotlib, and return the figure. pyplot knows of it only if `ax` is one of pyplot's.
+
+        Args:
+            kind: "step" for the levels across a traced step's ops, "categories" for the same stacked by
+                category, or "run" for every step, above its RSS and time. By default "step", or "run" if no
+                step was traced.
+            other: A second run, or its path, to overlay.
+            ax: Axes to draw on. Of "run", they get the top panel.
+        """
+        from memcallbacks.reports.plots import plot
+
+        runs = [self._records] if other is None else [self._records, open_records(other)]
+        return plot(runs, kind, Where(global_rank, device), step, ax)
+
+    def to_html(
+        self, path: Place, *, step: int | None = None, global_rank: int | None = None, device: Any = None
+    ) -> Path:
+        """Write an interactive report that needs no network. It opens on the peak, or on the step given."""
+        file = local_path(path)
+        write_page(self._records, file, Where(global_rank, device), step)
+        return file
+
+    def export(
+        self,
+        path: Place,
+        format: str | None = None,
+        *,
+        table: str | None = None,
+        global_rank: int | None = None,
+    ) -> Path:
+        """Write the run for other tools.
+
+        Args:
+            path: For "csv" and "parquet", a folder that gets every table, or a file with that suffix for one.
+            format: "csv", "parquet", "json", or "chrome" for Perfetto. By default as `path` ends, where
+                `.trace.json` is "chrome".
+            table: "steps", "epochs", "regions", "ops", "modules", "tensors", "breakdown" or "findings". A
+                single CSV or Parquet file gets "ops" by default.
+        """
+        target = local_path(path)
+        export(self._records, target, format, table, global_rank)
+        return target
+
+    def save(self, path: Place) -> Path | str:
+        """Copy the run so far to a new or empty folder, local or at a URL, which `memcallbacks.load` opens."""
+        return self._records.save(_checked(path))
 
     def __repr__(self) -> str:
         return f"<memcallbacks.Run {self.path or '(not begun)'}>"
 
+    def _repr_html_(self) -> str:
+        # The class keeps a notebook's MathJax away from names with dollar signs.
+        return f'<pre class="tex2jax_ignore mathjax_ignore">{html.escape(self.summary())}</pre>'
 
-def load(path: str | os.PathLike[str]) -> Run:
-    """Open a run's folder, or a log folder that holds one run.
+
+def load(path: Place) -> Run:
+    """Open a run's folder or URL, a log folder that holds one run, a profiler trace or an allocator snapshot.
 
     Raises:
-        ValueError: If there is no run there that this release can read.
+        ValueError: If there is nothing there that this release can read.
     """
-    location = Path(path).expanduser()
-    if not location.exists():
-        raise FormatError(f"{location} does not exist. Pass the folder that `results.path` names.")
-    return Run(FolderRecords(find_run(location).absolute()))
+    return Run(open_records(_checked(path)))
+
+
+def compare(a: Run | Place, b: Run | Place) -> Comparison:
+    """How run `b` differs from run `a`. Each is a `Run`, or anything that `load` opens."""
+    return compare_records(open_records(a), open_records(b))
+
+
+def open_records(run: Run | Place) -> Records:
+    if isinstance(run, Run):
+        return run._records
+    address = address_of(_checked(run))
+    return open_file(address) if isinstance(address, Path) and os.path.isfile(address) else open_run(address)
+
+
+def _checked(path: Any) -> Place:
+    if not isinstance(path, str | os.PathLike):
+        hint = " A tracker's run is its `results`." if hasattr(type(path), "results") else ""
+        raise UsageError(f"A path is needed here, not an object of type {type(path).__name__}.{hint}")
+    return path
+
+
+def local_path(path: Place) -> Path:
+    if not isinstance(address_of(_checked(path)), Path):
+        raise UsageError(f"{path} is a URL, and reports go to local files. Write one, and upload it.")
+    return Path(os.fspath(path).removeprefix("file://")).expanduser()

@@ -1,7 +1,214 @@
 """The one-screen summary of a run."""
 
+import io
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import pandas as pd
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
 
-def summary(run: Any) -> str:
-    return f"{run.peak()}\nStored in {run.path}"
+from memcallbacks.analysis.peak import known
+from memcallbacks.reports.detail import Detail
+from memcallbacks.reports.overview import Overview
+from memcallbacks.reports.text import Shown, counted, for_terminal, module_name, printable, shortened
+from memcallbacks.units import format_bytes, short_source
+
+WIDTH, HEIGHT = 80, 45
+
+
+def summary(overview: Overview) -> Shown:
+    for rows in (6, 5, 4, 3, 2, 1):  # the most that fit on the screen
+        text = "\n\n".join(filter(None, _sections(overview, rows)))
+        if text.count("\n") < HEIGHT:
+            break
+    return Shown(text)
+
+
+def _sections(overview: Overview, rows: int) -> Iterator[str]:
+    opening = (overview.peak, overview.extent, overview.endings)
+    yield "\n".join(_paragraph(text, 4) for text in opening if text)
+    if overview.oom:
+        yield _out_of_memory(str(overview.oom), 12 + 2 * rows)
+    yield _epochs(overview.epochs, rows)
+    if not overview.oom and (detail := overview.detail):  # the error's account has its own breakdown
+        halves = Table.grid(padding=(0, 3))
+        halves.add_row(_breakdown(detail, rows), _modules(detail, rows))
+        yield _rendered(halves)
+        yield _top_ops(detail, rows)
+    yield _findings(overview.other_findings, rows)
+    yield _listed([_paragraph(f"Note: {note}", 3) for note in overview.notes], (rows + 1) // 2, "note")
+    yield _location(overview)
+
+
+def _epochs(epochs: pd.DataFrame, rows: int) -> str:
+    if len(epochs) > 1:
+        epochs = epochs[(epochs["stage"] != "sanity").fillna(True)]
+    if epochs.empty:
+        return ""
+    # The first epoch builds the optimizer's state, and the last shows where the run settled.
+    measure = "peak_bytes" if epochs["peak_bytes"].notna().any() else "rss_peak_bytes"
+    highest = int(epochs[measure].fillna(0).to_numpy().argmax())
+    last = len(epochs) - 1
+    wanted = [row for row in (highest, last, 0, last - 1, 1, last - 2, 2) if 0 <= row <= last]
+    shown = sorted(list(dict.fromkeys(wanted))[:rows])
+    several_fits = epochs["fit"].nunique() > 1
+    cells: list[Sequence[str]] = []
+    for previous, position in zip([-1, *shown], shown, strict=False):
+        row = epochs.iloc[position]
+        if position > previous + 1:
+            cells.append(["..."])
+        number = "-" if pd.isna(row["epoch"]) else str(row["epoch"])
+        cells.append(
+            [
+                f"{number} (fit {row['fit']})" if several_fits else number,
+                "-" if pd.isna(row["stage"]) else row["stage"],
+                *map(_size, row[["start_bytes", "peak_bytes"]]),
+                _size(row["delta_bytes"], signed=True),
+                *map(_size, row[["peak_reserved_bytes", "rss_peak_bytes"]]),
+            ]
+        )
+    headers = ["Epoch", "Stage", "Start", "Peak", "Change", "Reserved", "RSS peak"]
+    on_cpu = epochs["device"].iloc[0] == "cpu"  # which has no cache
+    useful = [
+        column
+        for column, header in enumerate(headers)
+        if any(row[column:] and row[column] != "-" for row in cells) and not (on_cpu and header == "Reserved")
+    ]
+    cells = [[row[column] for column in useful] if row[1:] else row for row in cells]
+    return _rendered(_table([headers[column] for column in useful], cells, names=sum(c < 2 for c in useful)))
+
+
+def _breakdown(detail: Detail, rows: int) -> Table:
+    parts = list(detail.breakdown[["category", "size_bytes", "share"]].itertuples(index=False, name=None))
+    if len(parts) > rows + 1:
+        rest = parts[rows:]
+        parts[rows:] = [(f"{len(rest)} more", sum(part[1] for part in rest), sum(part[2] for part in rest))]
+    cells = [(name, _size(size), f"{share:.0%}" if share >= 0.005 else "<1%") for name, size, share in parts]
+    return _table([f"Step {detail.step} peak", "Size", ""], cells)
+
+
+def _modules(detail: Detail, rows: int) -> RenderableType:
+    """Each module's own bytes, without its children's, or the root would always come first."""
+    table = detail.modules
+    if len(table) < 2 and not table["parameter_bytes"].any():
+        return Text("")
+    state = sum(table[f"self_{name}_bytes"] for name in ("parameter", "buffer", "gradient", "optimizer"))
+    table = table.assign(state=state, total=state + table["self_activation_bytes"])
+    table = table[table["total"] > 0].sort_values("total", ascending=False, kind="stable")
+    cells = [
+        (_name(module_name(row.module), 20, row.alike), _size(row.self_activation_bytes), _size(row.state))
+        for row in _folded(table, ["state", "total"]).head(rows + 1).itertuples()
+    ]
+    return _table(["Heaviest modules", "Activations", "Model state"], cells)
+
+
+def _top_ops(detail: Detail, rows: int) -> str:
+    top = _folded(detail.top_ops(), ["op", "phase", "source", "alloc_bytes", "workspace_bytes"]).head(rows)
+    ops = [_name(row.op.removeprefix("aten::"), 28, row.alike) for row in top.itertuples()]
+    room = WIDTH - 28 - max([9, *map(len, top["phase"])]) - max([13, *map(len, ops)])
+    cells = [
+        (
+            op,
+            row.phase,
+            _name(row.module or short_source(known(row.source) or "") or "-", room),
+            _size(row.alloc_bytes),
+            _size(row.workspace_bytes),
+        )
+        for op, row in zip(ops, top.itertuples(), strict=True)
+    ]
+    headers = ["Top operators", "Phase", "Where", "Allocates", "Workspace"]
+    return _rendered(_table(headers, cells, names=3)) if cells else ""
+
+
+def _folded(table: pd.DataFrame, same: list[str]) -> pd.DataFrame:
+    """One row for those that differ only in a layer's number, as `h.*.attn`, and how many were `alike`."""
+    names = table["module"].fillna("").astype(str)
+    pattern = names.str.replace(r"(^|\.)\d+\b", r"\1*", regex=True)
+    groups = table.assign(module=names, pattern=pattern).groupby(["pattern", *same], dropna=False)
+    merged = groups["module"].transform(lambda alike: _common_name(alike.unique()))
+    return table.assign(module=merged, alike=groups["module"].transform("size"))[groups.cumcount() == 0]
+
+
+def _common_name(names: Iterable[str]) -> str:
+    levels = zip(*(name.split(".") for name in names), strict=True)
+    return ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in levels)
+
+
+def _findings(findings: pd.DataFrame, rows: int) -> str:
+    """The first of each kind before any second one: ranks and devices tend to repeat each other."""
+    repeat = findings.groupby(["severity", "kind"]).cumcount()
+    first = findings.loc[repeat.sort_values(kind="stable").index[: (rows + 1) // 2]]
+    items = []
+    for row in first.itertuples():
+        advice = [row.advice] if pd.notna(row.advice) and row.severity != "info" and rows > 2 else []
+        items.append(
+            _paragraph(" ".join([f"{str(row.severity).capitalize()}:", row.message, *advice]), rows + 2)
+        )
+    if more := len(findings) - len(first):
+        items.append(f"findings() has {counted(more, 'more finding')}.")
+    return "\n".join(items)
+
+
+def _out_of_memory(explanation: str, most: int) -> str:
+    lines = "\n".join(_paragraph(line, most) for line in explanation.split("\n") if line.strip()).split("\n")
+    return "\n".join(lines if len(lines) <= most else [*lines[:most], "... print(run.oom) tells the rest."])
+
+
+def _location(overview: Overview) -> str:
+    """Never wrapped or cut, so that it can be copied."""
+    path, kind = overview.records.path, overview.records.manifest.get("imported_from")
+    with suppress(OSError):  # the current folder may be gone
+        if isinstance(path, Path) and Path.cwd() in path.parents:
+            path = path.relative_to(Path.cwd())
+    lead = f"Read from the {kind}" if kind else "Stored in"
+    return "" if path is None else for_terminal(printable(f"{lead} {path}"))
+
+
+def _listed(items: list[str], most: int, noun: str) -> str:
+    more = [f"The HTML report has {counted(len(items) - most, f'more {noun}')}."] if len(items) > most else []
+    return "\n".join([*items[:most], *more])
+
+
+def _paragraph(text: Any, most_lines: int) -> str:
+    lines = textwrap.wrap(
+        for_terminal(printable(text)),
+        WIDTH,
+        subsequent_indent="  ",
+        max_lines=most_lines,
+        placeholder=" ...",
+        break_on_hyphens=False,
+    )
+    return "\n".join(lines)
+
+
+def _size(size: Any, signed: bool = False) -> str:
+    return "-" if pd.isna(size) else format_bytes(size, signed=signed)
+
+
+def _name(name: Any, width: int, alike: int = 1) -> str:
+    times = f" x{alike}" if alike > 1 else ""
+    return shortened(for_terminal(printable(name)), width - len(times)) + times
+
+
+def _table(headers: list[str], rows: Iterable[Sequence[str]], names: int = 1) -> Table:
+    """The first `names` columns hold words, and the others numbers."""
+    table = Table(box=None, pad_edge=False)
+    for position, header in enumerate(headers):
+        table.add_column(
+            header, justify="left" if position < names else "right", overflow="crop", no_wrap=True
+        )
+    for row in rows:
+        table.add_row(*(Text(for_terminal(cell)) for cell in row))  # as `Text`, "[bold]" is not markup
+    return table
+
+
+def _rendered(table: Table) -> str:
+    page = io.StringIO()
+    plain = {"color_system": None, "force_terminal": False, "force_jupyter": False, "legacy_windows": False}
+    Console(file=page, width=WIDTH, height=HEIGHT, **plain).print(table)  # type: ignore[arg-type]
+    return "\n".join(line.rstrip() for line in page.getvalue().splitlines())

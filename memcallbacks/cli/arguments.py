@@ -1,0 +1,109 @@
+"""The command line's arguments."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NoReturn
+
+from memcallbacks import __version__
+from memcallbacks.errors import UsageError
+from memcallbacks.units import parse_size
+
+_RUN = "a run's folder or URL, a log folder that holds one, a profiler trace or an allocator snapshot"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message.rstrip('.')}. See `{self.prog} --help`.")
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(
+        prog="memcallbacks",
+        description="Where the memory of your PyTorch training went.",
+        epilog="The exit status is 0, or 1 if a check failed, or 2 for bad input.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"memcallbacks {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, purpose: str, *runs: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=purpose, description=f"{name}: {purpose}.", allow_abbrev=False)
+        for run in runs:
+            added.add_argument(run.lower(), metavar=run, type=_place, help=_RUN)
+        added.add_argument(
+            "--json", action="store_true", help="print the result as JSON, with sizes in bytes"
+        )
+        return added
+
+    command("summary", "print one screen about a run", "RUN")
+
+    report = command("report", "write an HTML page that needs no network", "RUN")
+    report.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        type=_place,
+        default="memory_report.html",
+        help="default: %(default)s",
+    )
+    report.add_argument("--step", type=int, help="the traced step to open on; default: the highest")
+    report.add_argument("--rank", type=int, help="the rank to open on")
+    report.add_argument("--device", help="the device to open on, such as cuda:1")
+
+    export = command("export", "write a run's tables, or a trace for Perfetto", "RUN")
+    export.add_argument(
+        "-o",
+        "--output",
+        metavar="PATH",
+        type=_place,
+        required=True,
+        help="a file, or a folder for all tables",
+    )
+    export.add_argument("-f", "--format", help="csv, parquet, json or chrome; default: as PATH ends")
+    export.add_argument(
+        "--table", help="steps, epochs, regions, ops, modules, tensors, breakdown or findings"
+    )
+    export.add_argument("--rank", type=int, help="this rank alone")
+
+    command("compare", "tell what changed from run A to run B", "A", "B")
+
+    check = command("check", "exit with 1 if a run breaks a limit, for CI", "RUN")
+    check.add_argument("--max-peak", metavar="SIZE", type=_size, help="such as 10GiB, 10GB, 512m or 1.5g")
+    check.add_argument("--no-leaks", action="store_true", help="fail if memory keeps growing")
+    check.add_argument("--baseline", metavar="RUN", type=_place, help="fail if the peak is above this run's")
+    check.add_argument(
+        "--tolerance",
+        metavar="PERCENT",
+        type=_percent,
+        help="how far above the baseline may pass; default: 5%%",
+    )
+
+    arguments = parser.parse_args(argv)
+    if arguments.command == "check":
+        if arguments.tolerance is not None and arguments.baseline is None:
+            check.error("--tolerance needs --baseline")
+        if arguments.max_peak is None and arguments.baseline is None and not arguments.no_leaks:
+            check.error("there is nothing to check: give --max-peak, --no-leaks or --baseline")
+    return arguments
+
+
+def _place(text: str) -> str:
+    if not text:  # most likely a shell variable that is not set, and not a wish for the current folder
+        raise argparse.ArgumentTypeError("the path is empty")
+    return text
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _percent(text: str) -> Fraction:
+    """A bare 0.5 could be half a percent or fifty, so only 0 may go without the sign."""
+    if not re.fullmatch(r"0|(\d+\.?\d*|\.\d+) ?%", text.strip(), re.ASCII):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a clear percentage. Write it as 5% or 0.5%")
+    return Fraction(text.strip().rstrip(" %")) / 100

@@ -1,0 +1,75 @@
+"""The conditions of `memcallbacks check`. What a run cannot show to hold does not pass."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+from memcallbacks.analysis.findings import findings
+from memcallbacks.analysis.peak import Peak, peak
+from memcallbacks.errors import UsageError
+from memcallbacks.reports.overview import describe_endings, ranks_by_ending
+from memcallbacks.store.records import ANYWHERE, Records
+from memcallbacks.units import format_bytes
+
+_TOLERANCE = Fraction(5, 100)
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str
+    peak_bytes: int | None = None
+    limit_bytes: int | None = None
+
+
+def run_checks(
+    records: Records,
+    max_peak: int | None,
+    no_leaks: bool,
+    baseline: Records | None,
+    tolerance: Fraction | None,
+) -> list[Check]:
+    if not any(len(records.log("steps", rank, ["step"])) for rank in records.ranks()):
+        raise UsageError(f"{records.path} has no steps, so there is nothing to check.")
+    checks = []
+    if endings := ranks_by_ending(records):
+        checks.append(Check("finished", False, describe_endings(endings)))
+    if max_peak is not None or baseline is not None:
+        found = _known_peak(records)
+        if max_peak is not None:
+            checks.append(_within("max-peak", found, max_peak, ""))
+        if baseline is not None:
+            earlier = _known_peak(baseline).peak_bytes or 0
+            tolerance = _TOLERANCE if tolerance is None else tolerance
+            reason = f" (the baseline's {format_bytes(earlier)} and {float(tolerance * 100):g}%)"
+            checks.append(_within("baseline", found, int(earlier * (1 + tolerance)), reason))
+    if no_leaks:
+        checks.append(_no_leaks(records))
+    return checks
+
+
+def _known_peak(records: Records) -> Peak:
+    found = peak(records, ANYWHERE)
+    if found.peak_bytes is None:
+        raise UsageError(
+            f"{records.path} has no peak to check: no step has a measured level of tensor memory."
+        )
+    return found
+
+
+def _within(name: str, found: Peak, limit: int, reason: str) -> Check:
+    size = found.peak_bytes or 0
+    margin = f"{format_bytes(abs(size - limit))} {'over' if size > limit else 'under'}"
+    detail = f"{margin} the limit of {format_bytes(limit)}{reason}. {found}"
+    if size <= limit and not found.exact:
+        detail += " That is only a lower bound; track with reset_peaks=True and no other profiler."
+    return Check(name, size <= limit and found.exact, detail, size, limit)
+
+
+def _no_leaks(records: Records) -> Check:
+    table = findings(records, ANYWHERE)
+    leaks = table[table["kind"] == "leak"]
+    if leaks.empty:
+        return Check("no-leaks", True, "No leak was found.")
+    more = f" The summary has {len(leaks) - 1} more." if len(leaks) > 1 else ""
+    return Check("no-leaks", False, f"{leaks['message'].iloc[0]}{more}")

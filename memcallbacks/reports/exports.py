@@ -1,0 +1,144 @@
+"""A run's tables as CSV, Parquet or JSON. They are written rank by rank, so many ranks need no more memory."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from memcallbacks.analysis.epochs import epochs
+from memcallbacks.analysis.findings import findings
+from memcallbacks.analysis.modules import modules
+from memcallbacks.analysis.ops import ops
+from memcallbacks.analysis.selection import select, traced
+from memcallbacks.analysis.tensors import breakdown, tensors
+from memcallbacks.errors import UsageError
+from memcallbacks.reports.chrome import write_trace
+from memcallbacks.reports.output import Progress, replacing, silently
+from memcallbacks.reports.text import plain_rows
+from memcallbacks.store.records import ANYWHERE, Records, Where
+
+FORMATS = ("csv", "parquet", "json", "chrome")
+
+_OF_RANK: dict[str, Callable[[Records, Where], pd.DataFrame]] = {
+    "steps": lambda records, where: records.frame("steps", where),
+    "epochs": epochs,
+    "regions": lambda records, where: records.frame("regions", where),
+    "ops": lambda records, where: ops(records, where, categories=True),
+}
+_OF_HIGHEST_STEP: dict[str, Callable[[Records, Where], pd.DataFrame]] = {
+    "modules": modules,
+    "tensors": lambda records, where: tensors(records, select(records, where)),
+    "breakdown": lambda records, where: breakdown(records, select(records, where)),
+}
+TABLES = (*_OF_RANK, *_OF_HIGHEST_STEP, "findings")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_ROWS_AT_ONCE = 20_000
+
+
+def export(
+    records: Records,
+    path: Path,
+    format: str | None = None,
+    table: str | None = None,
+    global_rank: int | None = None,
+    progress: Progress = silently,
+) -> None:
+    format = _checked_format(path, format, table)
+    where = Where(global_rank)
+    ranks = records.ranks_in(where)
+    if format == "chrome":
+        with replacing(path, records) as target:
+            write_trace(records, progress(ranks, "Writing the trace"), target)
+        return
+    is_one_table = format != "json" and (table is not None or path.suffix.lower() == f".{format}")
+    is_traced = not traced(records, where).empty
+    if table or is_one_table:
+        names = [table or "ops"]
+        if not is_traced and names[0] in ("ops", *_OF_HIGHEST_STEP):
+            raise UsageError(
+                f"No step of this run was traced, so it has no {names[0]}. Choose the table 'steps'."
+            )
+    else:
+        names = [name for name in TABLES if is_traced or name not in _OF_HIGHEST_STEP]
+    tables = {name: _parts(records, name, where, progress) for name in names}
+    if format == "json":
+        with replacing(path, records) as target:
+            _write_json(tables, target)
+        return
+    if not is_one_table and path.is_file():
+        raise UsageError(f"{path} is a file. Name a folder for all tables, or a .{format} file for one.")
+    for name, parts in tables.items():
+        with replacing(path if is_one_table else path / f"{name}.{format}", records) as target:
+            (_write_csv if format == "csv" else _write_parquet)(parts, target)
+
+
+def _checked_format(path: Path, format: str | None, table: str | None) -> str:
+    choices = ", ".join(FORMATS)
+    if format is None:
+        format = "chrome" if path.name.lower().endswith(".trace.json") else path.suffix.lower()[1:]
+        if format not in FORMATS:
+            raise UsageError(f"The name {path} does not tell the format. Give one of {choices}.")
+    if format not in FORMATS:
+        raise UsageError(f"The format {format!r} is not one of {choices}.")
+    if table is not None and table not in TABLES:
+        raise UsageError(f"The table {table!r} is not one of {', '.join(TABLES)}.")
+    if table is not None and format == "chrome":
+        raise UsageError(f"A chrome trace has no tables. Leave out the table {table!r}, or choose csv.")
+    return format
+
+
+def _parts(records: Records, name: str, where: Where, progress: Progress) -> Iterator[pd.DataFrame]:
+    if name not in _OF_RANK:
+        yield _OF_HIGHEST_STEP.get(name, findings)(records, where)
+        return
+    for each in progress([Where(rank) for rank in records.ranks_in(where)] or [ANYWHERE], f"Writing {name}"):
+        yield _OF_RANK[name](records, each)
+
+
+def _write_csv(parts: Iterable[pd.DataFrame], path: Path) -> None:
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        for number, part in enumerate(parts):
+            words = {name: part[name].map(_as_text, na_action="ignore") for name in _text_columns(part)}
+            # With this line end, a name that holds either of its characters is quoted.
+            part.assign(**words).to_csv(file, index=False, header=number == 0, lineterminator="\r\n")
+
+
+def _text_columns(table: pd.DataFrame) -> list[str]:
+    return [name for name in table.columns if not pd.api.types.is_numeric_dtype(table[name])]
+
+
+def _as_text(cell: object) -> str:
+    """A spreadsheet would run `=cmd()` as a formula, and takes a leading apostrophe to mean text."""
+    text = str(list(cell)) if isinstance(cell, tuple) else str(cell)
+    return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) else text
+
+
+def _write_parquet(parts: Iterator[pd.DataFrame], path: Path) -> None:
+    first = _as_arrow(next(parts))
+    with pq.ParquetWriter(path, first.schema, compression="zstd") as writer:
+        writer.write_table(first)
+        for part in parts:
+            writer.write_table(_as_arrow(part))
+
+
+def _as_arrow(part: pd.DataFrame) -> pa.Table:
+    """A column of nulls alone has no type to tell, and must still agree with the other ranks'."""
+    words = {name: "string" for name in _text_columns(part) if name != "tensor_shape"}
+    return pa.Table.from_pandas(part.astype(words), preserve_index=False)
+
+
+def _write_json(tables: dict[str, Iterator[pd.DataFrame]], path: Path) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        for number, (name, parts) in enumerate(tables.items()):
+            file.write(f'{"," if number else "{"}\n"{name}": [')
+            comma = ""
+            for part in parts:
+                for start in range(0, len(part), _ROWS_AT_ONCE):
+                    for row in plain_rows(part.iloc[start : start + _ROWS_AT_ONCE]):
+                        file.write(f"{comma}\n{json.dumps(row)}")
+                        comma = ","
+            file.write("\n]")
+        file.write("\n}\n")

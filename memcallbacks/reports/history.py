@@ -1,0 +1,63 @@
+"""One device's memory over the whole run, as the plot and the page show it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from memcallbacks.reports.detail import floats, thinned
+from memcallbacks.store.records import Records, Where
+
+_LEVELS = ("peak_bytes", "allocated_bytes", "reserved_bytes", "rss_bytes")
+_COLUMNS = ("step", "device", "stage", "fit", "epoch", "traced", "duration_s", *_LEVELS)
+
+Curve = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class History:
+    global_rank: int
+    device: str
+    steps: pd.DataFrame
+
+    def curves(self, most: int) -> dict[str, Curve]:
+        """The steps and the values of each column that is known, thinned to `most` points each."""
+        curves = {name: curve(self.steps, name, most) for name in _LEVELS}
+        curves["duration_s"] = curve(self._timed(), "duration_s", most)
+        if self.device == "cpu":  # which has no cache
+            del curves["reserved_bytes"]
+        return {name: found for name, found in curves.items() if len(found[0])}
+
+    def _timed(self) -> pd.DataFrame:
+        """Tracing slows a step and stages differ, so either would hide a true change in speed."""
+        steps = self.steps
+        for wanted in (steps["stage"] == "train", ~steps["traced"]):
+            if (wanted := wanted.loc[steps.index].fillna(False)).sum() > 1:
+                steps = steps[wanted]
+        return steps
+
+    def epoch_starts(self, most: int) -> list[tuple[int, int]]:
+        """The first step and the number of each epoch, or of evenly spaced ones."""
+        firsts = self.steps.dropna(subset="epoch").drop_duplicates(["fit", "epoch"])
+        if len(firsts) < 2:
+            return []
+        firsts = firsts.iloc[:: -(-len(firsts) // most)]
+        return list(zip(firsts["step"].tolist(), firsts["epoch"].tolist(), strict=True))
+
+    def marks(self, findings: pd.DataFrame) -> pd.DataFrame:
+        """The errors and warnings that point to one of these steps."""
+        here = (findings["global_rank"] == self.global_rank).fillna(True)
+        here &= (findings["device"] == self.device).fillna(False) | findings["device"].isna()
+        return findings[here & findings["step"].notna() & (findings["severity"] != "info")]
+
+
+def curve(steps: pd.DataFrame, column: str, most: int) -> Curve:
+    known = steps[["step", column]].dropna()
+    values = floats(known[column])
+    kept = thinned(most, values)
+    return known["step"].to_numpy(np.int64)[kept], values[kept]
+
+
+def histories(records: Records, rank: int) -> list[History]:
+    steps = records.frame("steps", Where(rank), _COLUMNS)
+    return [History(rank, str(device), rows) for device, rows in steps.groupby("device")]

@@ -1,0 +1,42 @@
+"""Where reports are written, and how long work tells of its progress."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from memcallbacks.errors import UsageError
+from memcallbacks.store.folders import MANIFEST
+from memcallbacks.store.records import Records
+
+# Given the items of some long work and its name, it hands them out one by one.
+Progress = Callable[[Sequence[Any], str], Iterable[Any]]
+
+
+def silently(items: Sequence[Any], work: str) -> Iterable[Any]:
+    return items
+
+
+@contextmanager
+def replacing(path: Path, records: Records) -> Iterator[Path]:
+    """A path to write to. It becomes `path` once it is whole, so a failure leaves an earlier file as it was."""
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder. Name a file to write.")
+    if isinstance(records.path, Path) and _is_part_of(path.resolve(), records.path.resolve()):
+        raise UsageError(f"{path} is part of the run that is being read. Write somewhere else.")
+    if path.exists() and not path.is_file():  # such as a pipe, which must not be replaced
+        yield path
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _is_part_of(path: Path, run: Path) -> bool:
+    return path in (run, run / MANIFEST) or any(folder in path.parents for folder in run.glob("rank[0-9]*"))

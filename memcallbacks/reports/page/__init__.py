@@ -1,0 +1,71 @@
+"""The HTML report: one file, with its data, its script and plotly.js inside."""
+
+import json
+from html import escape
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+
+import pandas as pd
+
+from memcallbacks.reports.output import Progress, replacing, silently
+from memcallbacks.reports.overview import Overview
+from memcallbacks.reports.page.data import page_data
+from memcallbacks.reports.text import counted, path_parts, printable
+from memcallbacks.store.records import Records, Where
+
+_FINDINGS_AT_FIRST = 4  # any more would push the timeline off the first screen
+_MOST_FINDINGS = 200
+
+
+def write_page(
+    records: Records, path: Path, where: Where, step: int | None, progress: Progress = silently
+) -> None:
+    from plotly.offline import get_plotlyjs
+
+    with replacing(path, records) as target:
+        overview = Overview(records)
+        data = json.dumps(page_data(overview, where, step, progress), separators=(",", ":"), allow_nan=False)
+        page = Template(_asset("report.html")).substitute(
+            name=_text("/".join(path_parts(records.path)[-2:])),
+            opening=_opening(overview),
+            data=data.replace("<", "\\u003c"),  # or a name could end the script element
+            style=_asset("report.css"),
+            script="".join(map(_asset, ("tables.js", "charts.js", "report.js"))),
+            plotly=get_plotlyjs(),
+        )
+        target.write_text(page, encoding="utf-8")
+
+
+def _asset(name: str) -> str:
+    return files(__name__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _opening(overview: Overview) -> str:
+    parts = [f'<p id="peak">{_text(overview.peak)}</p>', f'<p class="quiet">{_text(overview.extent)}</p>']
+    if overview.endings:
+        parts.append(f'<p class="finding warning">{_text(overview.endings)}</p>')
+    if overview.oom:
+        lines = "\n".join(map(_text, str(overview.oom).split("\n")))
+        parts.append(f'<pre id="oom" class="finding error">{lines}</pre>')
+    items = [_finding(row) for _, row in overview.other_findings.head(_MOST_FINDINGS).iterrows()]
+    if more := len(overview.other_findings) - len(items):
+        items.append(f'<p class="quiet">findings() has {counted(more, "more finding")}.</p>')
+    items += [f'<p class="finding info"><b>note</b> {_text(note)}</p>' for note in overview.notes]
+    if len(items) > _FINDINGS_AT_FIRST + 1:
+        rest = items[_FINDINGS_AT_FIRST:]
+        items[_FINDINGS_AT_FIRST:] = [
+            f"<details><summary>{len(rest)} more</summary>{''.join(rest)}</details>"
+        ]
+    findings = "\n".join(items) or '<p class="quiet">No findings.</p>'
+    return "\n".join([*parts, f'<div id="findings">{findings}</div>'])
+
+
+def _finding(row: pd.Series) -> str:
+    advice = "" if pd.isna(row["advice"]) else f' <span class="advice">{_text(row["advice"])}</span>'
+    kind = _text(row["kind"]).replace("_", " ")
+    return f'<p class="finding {_text(row["severity"])}"><b>{kind}</b> {_text(row["message"])}{advice}</p>'
+
+
+def _text(text: object) -> str:
+    return escape(printable(text))

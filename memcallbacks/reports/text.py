@@ -1,0 +1,60 @@
+"""Users' names and our numbers, made fit to show."""
+
+import json
+import re
+import sys
+from typing import Any
+
+import pandas as pd
+
+from memcallbacks.units import GIB, KIB, MIB
+
+
+class Shown(str):
+    """Text that a REPL shows as it would print."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def printable(text: Any, encoding: str = "utf-8") -> str:
+    """One line in which control characters, and what the encoding lacks, are spelled as escapes."""
+    visible = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+    return visible.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def for_terminal(text: Any) -> str:
+    """Lines that `print` can always write, and that cannot drive the terminal."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return "\n".join(printable(line, encoding) for line in str(text).split("\n"))
+
+
+def shortened(text: str, width: int) -> str:
+    """A name's end says more than its start. The cut is at a dot, if one is near."""
+    if len(text) <= width:
+        return text
+    end = text[2 - width :]
+    return ".." + (end.partition(".")[2] if "." in end[: width // 3] else end)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def module_name(name: Any) -> str:
+    return "" if pd.isna(name) else name or "(root)"
+
+
+def path_parts(address: Any) -> list[str]:
+    """Of a run's folder or URL."""
+    return re.findall(r"[^/\\]+", str(address or ""))
+
+
+def unit_for(highest: float) -> tuple[int, str]:
+    """The unit of an axis that reaches this many bytes."""
+    return (GIB, "GiB") if highest >= 2 * GIB else (KIB, "KiB") if highest < MIB else (MIB, "MiB")
+
+
+def plain_rows(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """A table's rows in JSON's own types: whole numbers stay whole, and unknown is None."""
+    return json.loads(table.to_json(orient="records", double_precision=9) or "[]")
