@@ -5,6 +5,7 @@ import pandas as pd
 from memcallbacks.store.records import Records, Where, empty, to_frame
 
 _KEYS = ["fit", "epoch", "stage", "global_rank", "device"]
+_STAGE_ORDER = {stage: n for n, stage in enumerate(("sanity", "train", "val", "test", "predict"))}
 _FROM_STEPS = [
     *_KEYS,
     *("step", "duration_s", "start_bytes", "allocated_bytes", "active_bytes", "reserved_bytes", "peak_bytes"),
@@ -72,4 +73,8 @@ def _merged(parts: pd.DataFrame) -> pd.DataFrame:
     highest = parts.assign(group=group).sort_values("peak_bytes", ascending=False, kind="stable")
     merged["peak_step"] = highest.drop_duplicates("group").set_index("group")["peak_step"]
     merged["delta_bytes"] = merged["allocated_bytes"] - merged["start_bytes"]
-    return merged.sort_values(["fit", "epoch"], kind="stable").reset_index(drop=True)
+    return merged.sort_values(_KEYS, key=_sort_key, ignore_index=True)
+
+
+def _sort_key(column: pd.Series) -> pd.Series:
+    return column.map(_STAGE_ORDER) if column.name == "stage" else column

@@ -16,7 +16,8 @@ from memcallbacks.capture.census import all_tensors, storages_of
 from memcallbacks.capture.gauges import Gauge
 from memcallbacks.capture.quiet import UnknownFreeMute
 from memcallbacks.capture.recordings import LightRecording, absorb_first_complaint
-from memcallbacks.events.model import Allocation, Levels, Trace
+from memcallbacks.capture.totals import Totals, TotalsRecording, start_totals
+from memcallbacks.events.model import Allocation, Levels, Sighting, Trace
 
 _SAME_FREE_NS = 1_000_000  # the allocator's report of a census block's free follows its death at once
 _SHARED_HEADER = 64  # bytes before the data of some kinds of shared memory
@@ -46,8 +47,17 @@ class CpuLedger:
         self._recorded: dict[int, int] = defaultdict(int)  # live blocks that recordings saw born, by size
         self._mute = UnknownFreeMute()
         self._exact = True
+        self._totals: Totals | None = None
+
+    @property
+    def light_recording(self) -> type[LightRecording]:
+        """The kind of recording that `follow_light` needs."""
+        return TotalsRecording if self._totals else LightRecording
 
     def close(self) -> None:
+        if self._totals:
+            self._totals.close()
+            self._totals = None
         self._counted.clear()
         self._deaths.clear()
         self._mute.off()
@@ -60,6 +70,7 @@ class CpuLedger:
         self.level = 0
         self.adopt(all_tensors())
         self.adopt(known)
+        self._totals = start_totals()
 
     def adopt(self, tensors: Iterable[torch.Tensor]) -> None:
         """Count storages that no recording saw born: NumPy's memory, or a batch that another thread made."""
@@ -68,6 +79,8 @@ class CpuLedger:
                 if storage.device.type != "cpu" or storage.data_ptr() in self._counted:
                     continue
                 size, shared = storage.nbytes(), storage.is_shared()
+                if self._totals and storage.resizable() and not shared:
+                    continue  # the allocator made it, so it is in the total
                 twin = bool(
                     self._recorded.get(size) or (shared and self._recorded.get(size + _SHARED_HEADER))
                 )
@@ -77,11 +90,13 @@ class CpuLedger:
                     self._counted[counted.address] = counted
                     self.level += size
 
-    def drop_resized(self) -> None:
-        """A storage that is resized in place, as FSDP's are, lets go of its block and lives on."""
+    def drop_resized(self) -> bool:
+        """A storage that is resized in place, as FSDP's are, lets go of its block and lives on. Had any?"""
+        level = self.level
         for counted in list(self._counted.values()):
             if (storage := counted()) is not None and storage.data_ptr() != counted.address:
                 self.level -= self._counted.pop(counted.address).size
+        return self.level != level
 
     def _died(self, counted: _Counted) -> None:
         if self._counted.get(counted.address) is counted:
@@ -90,6 +105,10 @@ class CpuLedger:
 
     def follow_light(self, recording: LightRecording, opened_at: int, cuts: list[int]) -> list[Gauge]:
         """One gauge for each piece of the recording: those that end at `cuts`, and the rest."""
+        if isinstance(recording, TotalsRecording):
+            events = self._followed(recording.allocations(), [])
+            self._exact &= not self.drop_resized()
+            return self._gauges(events, cuts)
         sizes = recording.sizes()
         if cuts or self._deaths:
             events = [
@@ -119,7 +138,7 @@ class CpuLedger:
         reported = sorted(
             (event for event in trace.allocations if event.device == "cpu"), key=lambda e: e.time
         )
-        events = self._with_deaths([_Event(e.time, e.size, e.address, e.thread) for e in reported])
+        events = self._followed(reported, trace.sightings)
         trace.allocations = [event for event in trace.allocations if event.device != "cpu"]
         level, main_thread = self.level, trace.spans[0].thread if trace.spans else 0
         trace.start["cpu"] = Levels(level, level, level)
@@ -130,6 +149,11 @@ class CpuLedger:
                 Allocation(moment, thread or main_thread, "cpu", address or 0, size, levels)
             )
         return self._gauges(events, cuts)
+
+    def _followed(self, reported: list[Allocation], sightings: list[Sighting]) -> list[_Event]:
+        if self._totals:
+            reported = self._totals.complete(reported, sightings)
+        return self._with_deaths([_Event(e.time, e.size, e.address, e.thread) for e in reported])
 
     def _with_deaths(self, reported: list[_Event]) -> list[_Event]:
         """The events that truly change the level: with the census's deaths, and without frees it has no part in."""
@@ -145,13 +169,20 @@ class CpuLedger:
             death = None
             while deaths and deaths[0][0] <= event.time:
                 death = die()
+            if event.address in self._counted:  # its storage lives on, so it was resized
+                resized = self._counted.pop(event.address)
+                events.append(event._replace(size=-resized.size))
+                if event.size < 0:
+                    continue
             if event.size > 0:
                 recorded[event.size] += 1
             elif death and _is_free_of(event, *death):
                 continue
             elif recorded.get(-event.size):
                 recorded[-event.size] -= 1
-            else:  # a block from before the census: if that missed it, the level was too low until now
+            elif (
+                not self._totals
+            ):  # a block from before the census: if that missed it, the level was too low until now
                 self._exact &= death is not None
                 continue
             events.append(event)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from memcallbacks.capture import ranks
 from memcallbacks.capture.census import instances
 
 DDP = nn.parallel.DistributedDataParallel
@@ -15,7 +16,7 @@ DDP = nn.parallel.DistributedDataParallel
 
 def data_parallel_wrappers() -> list[DDP]:
     """Frameworks hand us the module inside, which does not know its wrapper. This scans the heap."""
-    return instances(DDP) if torch.distributed.is_available() and torch.distributed.is_initialized() else []
+    return instances(DDP) if ranks.is_distributed() else []
 
 
 class _Intercept(TorchDispatchMode):

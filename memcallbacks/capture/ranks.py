@@ -19,7 +19,7 @@ class Membership(NamedTuple):
 
 def join(purpose: str) -> Membership:
     """The ranks' nth fits for one purpose belong together."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not is_distributed():
         return Membership(0, 1, lambda proposal: proposal)
     _fits_begun[purpose] += 1
     key = f"memcallbacks/{purpose}/{_fits_begun[purpose]}"
@@ -30,4 +30,12 @@ def join(purpose: str) -> Membership:
 
 
 def current() -> int:
-    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    return dist.get_rank() if is_distributed() else 0
+
+
+def count() -> int:
+    return dist.get_world_size() if is_distributed() else 1
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()

@@ -1,8 +1,10 @@
 """The models and optimizers being trained, held weakly, and the names of their modules and tensors."""
 
+import math
+import os
 import time
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -124,7 +126,11 @@ class Subjects:
 
     def sightings(self, extra: Iterable[Named] = ()) -> list[Sighting]:
         now = time.time_ns()
-        return [seen for named in (*self.named_tensors(), *extra) for seen in sight(now, *named)]
+        by_storage: dict[tuple[str, int], list[Sighting]] = defaultdict(list)
+        for named in (*self.named_tensors(), *extra):
+            for seen in sight(now, *named):
+                by_storage[seen.device, seen.address].append(seen)
+        return list(map(_as_one, by_storage.values()))
 
     def names(self) -> Names:
         return Names({id(module): name for name, module in self.named_modules()})
@@ -162,6 +168,19 @@ class Subjects:
                 owner = parameters.get(seen.name)
                 name = f"{owner.name}.grad" if owner and owner.name else None
                 trace.sightings[index] = seen._replace(name=name, module=owner.module if owner else None)
+
+
+def _as_one(views: list[Sighting]) -> Sighting:
+    """A storage that is cut up among several tensors, as FSDP's gradients are, belongs to their common module."""
+    first = views[0]
+    if len(views) == 1 or first.module is None or first.shape is None:
+        return first
+    parts = [view for view in views if view.category == first.category and view.module is not None]
+    fills = math.prod(first.shape) * getattr(torch, str(first.dtype)).itemsize >= first.size
+    if fills or len({view.name for view in parts}) == 1:
+        return first
+    module = ".".join(os.path.commonprefix([str(view.module).split(".") for view in parts]))
+    return first._replace(name=f"{first.name} and {len(parts) - 1} more", module=module, shape=None)
 
 
 def _wraps(module: nn.Module, key: str) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from memcallbacks.capture.custom_ops import custom_op_span
 from memcallbacks.capture.sources import operator_line, user_path
 from memcallbacks.events.model import Allocation, Kind, Levels, Sighting, Span, Trace, classify
 
@@ -84,6 +85,7 @@ class _Reader:
         self.last_call = 0
         self._names = names
         self._events = 0
+        self._met_wrapper = False  # among the last op's inputs
         types = torch._C._profiler
         self._allocation, self._op = types._ExtraFields_Allocation, types._ExtraFields_TorchOp
         self._call, self._c_call = types._ExtraFields_PyCall, types._ExtraFields_PyCCall
@@ -104,7 +106,7 @@ class _Reader:
                 children, inner = event.children, None
                 if kind is self._op:
                     if self._add_torch_event(event, fields, frame):
-                        self._add_inside_op(children)
+                        self._add_inside_op(children, event.start_time_ns if self._met_wrapper else None)
                         continue
                 elif kind is self._call or kind is self._c_call:
                     if frame:
@@ -134,8 +136,11 @@ class _Reader:
             Allocation(event.start_time_ns, event.start_tid, device, fields.ptr, fields.alloc_size, levels)
         )
 
-    def _add_inside_op(self, events: list[Any]) -> None:
+    def _add_inside_op(self, events: list[Any], unwrapped_at: int | None) -> None:
+        """A wrapper such as DTensor has no address, and the ops inside show its data, as of `unwrapped_at`."""
         for event in events:  # the list grows as we go
+            if unwrapped_at and type(fields := event.extra_fields) is self._op:
+                self._add_inputs(unwrapped_at, fields.inputs)
             if children := event.children:
                 events += children
             elif type(fields := event.extra_fields) is self._allocation:
@@ -152,14 +157,14 @@ class _Reader:
             self._add_span(event, kind, name, sequence)
         if kind is not Kind.OP:
             return False
-        self._add_inputs(event, fields.inputs)
+        self._met_wrapper = False
+        self._add_inputs(event.start_time_ns, fields.inputs)
         if frame:
             frame.position = operator_line(frame.path, frame.first_line, name, frame.position)
             self._add_span(event, Kind.SOURCE, f"{frame.path}:{frame.position[0]}")
         return True
 
-    def _add_inputs(self, event: Any, inputs: list[Any]) -> None:
-        time = event.start_time_ns
+    def _add_inputs(self, time: int, inputs: list[Any]) -> None:
         for value in inputs:
             for tensor in value if type(value) is list else (value,):
                 if type(tensor) is self._tensor:
@@ -170,6 +175,8 @@ class _Reader:
             shape, (dtype, item_size) = tuple(tensor.sizes), dtype_facts(tensor.dtype)
             size, device = math.prod(shape) * item_size, device_name(tensor.device)
             self.trace.sightings.append(Sighting(time, device, address, size, shape, dtype, *identity))
+        elif tensor is not None and all(tensor.sizes):
+            self._met_wrapper = True
 
     def _add_call_site(self, event: Any, line: int, frame: _UserFrame) -> None:
         if line != frame.position[0]:
@@ -182,6 +189,8 @@ class _Reader:
         site = fields.callsite
         if site.function_name == "_wrapped_call_impl" and (module := fields.module):
             self._add_module(event, module.self_ptr)
+        elif site.function_name == "__call__" and (op := custom_op_span(event, site)):
+            self._add_span(event, Kind.OP, *op)
         elif site.function_name in _MARKED_NAMES:
             path = site.file_name.replace("\\", "/")
             for (part, function), (kind, name) in _MARKED_FUNCTIONS.items():

@@ -11,6 +11,9 @@ from memcallbacks.events.model import Allocation, Kind, Span
 
 ALLOC, FREE, COMPILED = "(alloc)", "(free)", "(compiled region)"
 
+_BOOKKEEPING = "aten::detach"  # checkpointing adds these to one pass and not to the other
+_SLACK = 8  # ops that checkpointing may run before the function, to note the random state
+
 
 @dataclass(slots=True, eq=False)
 class Place:
@@ -25,6 +28,7 @@ class Place:
     compiled: bool = False
     call: "Call | None" = None
     differentiated: bool = False  # the node that it made has run
+    position: int = 0  # how many ops had run outside any node when it began
 
     def inner(self, end: int) -> "Place":
         return Place(end, self.phase, self.module, self.source, self.category, self.node, self.compiled)
@@ -58,6 +62,7 @@ def place_calls(spans: list[Span], allocations: list[Allocation]) -> tuple[list[
         owners.append(sweep.owner(allocation))
     while waiting:
         sweep.enter(waiting.pop())
+    sweep.finish()
     _decide_phases(sweep.calls)
     return sweep.calls, owners
 
@@ -69,6 +74,9 @@ class _Sweep:
         # Each thread numbers the nodes that it makes. The first thread to make one runs the forward pass.
         self._makers: dict[int, tuple[list[int], list[Place]]] = {}
         self._last_node: dict[int, Place] = {}
+        self._first_pass: list[Call] = []  # the ops outside any node
+        self._positions: dict[Span, int] = {}  # by node, the `position` of what made it
+        self._suspects: dict[Span, list[Call]] = {}  # by node, its calls from the first that records a graph
 
     def _place_at(self, thread: int, time: int) -> Place:
         stack = self._stacks[thread]
@@ -81,6 +89,7 @@ class _Sweep:
         if outer.call:
             return
         place, kind = outer.inner(span.end), span.kind
+        place.position = len(self._first_pass)
         if kind is Kind.OP:
             place.call = self._add_call(span.name, span.start, span.end, place, span.sequence >= 0)
         elif kind is Kind.SOURCE:
@@ -104,10 +113,12 @@ class _Sweep:
         self._stacks[span.thread].append(place)
 
     def _enter_node(self, span: Span, place: Place) -> None:
+        if place.node in self._suspects:
+            self._find_recomputation(place.node, reentrant=True)
         # A gradient is accumulated right after the node that made it, and has no number of its own.
         maker = self._maker(span, place) if span.sequence >= 0 else self._last_node.get(span.thread)
         if maker:
-            maker.differentiated = True
+            maker.differentiated, self._positions[span] = True, maker.position
             place.module, place.source = maker.module, maker.source or place.source
         place.phase, place.node = "backward", span
         place.compiled = span.name.startswith("CompiledFunction")
@@ -134,7 +145,50 @@ class _Sweep:
     def _add_call(self, op: str, start: int, end: int, place: Place, records_graph: bool = False) -> Call:
         call = Call(len(self.calls), op, start, end, place, place.phase, records_graph)
         self.calls.append(call)
+        if place.node is None:
+            if call.is_op and op != _BOOKKEEPING:
+                self._first_pass.append(call)
+        elif records_graph or (self._suspects and place.node in self._suspects):
+            self._suspects.setdefault(place.node, []).append(call)
         return call
+
+    def finish(self) -> None:
+        for node in list(self._suspects):
+            self._find_recomputation(node, reentrant=False)
+
+    def _find_recomputation(self, node: Span, *, reentrant: bool) -> None:
+        """Backward's own thread has no Python frames to tell a second forward pass, or its modules.
+
+        Ops that record a graph inside a node are one if the node then runs backward through them, which makes it
+        `reentrant`. Or else if they repeat the first pass and the node's own ops follow, recording nothing: in a
+        double backward those record too.
+        """
+        calls = self._suspects.pop(node)
+        end = max(index for index, call in enumerate(calls) if call.records_graph) + 1
+        if calls[0].phase == "recompute":  # the frames have told
+            end = max(index for index, call in enumerate(calls) if call.phase == "recompute") + 1
+        ops = [call for call in calls[:end] if call.is_op and call.op != _BOOKKEEPING]
+        originals = self._originals(ops, self._positions.get(node), reentrant)
+        own_ops_follow = any(call.is_op for call in calls[end:])
+        if ops and (reentrant or calls[0].phase == "recompute" or (originals and own_ops_follow)):
+            for call in calls[:end]:
+                call.phase = "recompute"
+            for call, original in zip(ops, originals, strict=False):
+                call.place.module = original.place.module
+                call.place.source = original.place.source or call.place.source
+
+    def _originals(self, ops: list[Call], position: int | None, reentrant: bool) -> list[Call]:
+        """The same ops in the first pass. A reentrant node was made before them, and any other by one of them."""
+        if position is None or not ops:
+            return []
+        ends_there = position + 1 - len(ops)
+        starts = range(position, position + _SLACK) if reentrant else range(max(ends_there, 0), position + 1)
+        for start in starts:
+            if start + len(ops) <= len(self._first_pass) and all(
+                self._first_pass[index].op == call.op for index, call in enumerate(ops, start)
+            ):
+                return self._first_pass[start : start + len(ops)]
+        return []
 
 
 def _decide_phases(calls: list[Call]) -> None:

@@ -130,9 +130,6 @@ class Location:
         self._staged = {rank: staging}
         return UploadingWriter(staging, folder, rank, is_behind, **facts)
 
-    def next_numbers(self, rank: int) -> tuple[int, int]:
-        return self.next_fit, self.next_step
-
     def records(self) -> Records:
         return self._records_at(self.folder) or MemoryRecords(new_manifest(), self.folder)
 
