@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from memcallbacks.analysis.sizing import max_batch_size as max_batch_size
-    from memcallbacks.analysis.sizing import plan_split as plan_split
+    from memcallbacks.analysis.splitting import plan_split as plan_split
     from memcallbacks.errors import MemcallbacksError as MemcallbacksError
     from memcallbacks.errors import MemcallbacksWarning as MemcallbacksWarning
     from memcallbacks.lightning import MemoryTrackerCallback as MemoryTrackerCallback
@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _NAMES = {
-    "analysis.sizing": ("max_batch_size", "plan_split"),
+    "analysis.sizing": ("max_batch_size",),
+    "analysis.splitting": ("plan_split",),
     "errors": ("MemcallbacksError", "MemcallbacksWarning"),
     "lightning": ("MemoryTrackerCallback",),
     "loop": ("MemoryTracker", "live_tensors", "region"),

@@ -10,6 +10,7 @@ import torch
 
 from memcallbacks.errors import UsageError
 from memcallbacks.options import Options
+from memcallbacks.reports import dashboards
 from memcallbacks.reports.metrics import Metrics, Unlogged, epoch_metrics, step_metrics
 from memcallbacks.run import Run
 from memcallbacks.tracker import Tracker
@@ -131,6 +132,9 @@ class MemoryTrackerCallback(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._tracker.stop(summarize=True)
+        if self._has_started and stage == "fit" and trainer.is_global_zero:
+            with self._tracker.shielded():
+                dashboards.publish(self.results, trainer.loggers, _logged_step(trainer))
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._tracker.stop(exception)

@@ -4,7 +4,9 @@ Close a recording on the thread that opened it, and never during backward: eithe
 """
 
 import cProfile
+import re
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -27,6 +29,14 @@ _NEEDED = (
     "_enable_record_function",
     "_profiler_enabled",
     "_ExtraFields_Allocation",
+)
+# The Python tracer reads `.grad` of each module's parameters, and FSDP's are no leaves.
+_TRACER_NOISE: Any = (
+    "ignore",
+    re.compile("The .grad attribute of a Tensor"),
+    UserWarning,
+    re.compile(r"torch\.nn\.modules\.module"),
+    0,
 )
 
 
@@ -116,6 +126,9 @@ class DetailedRecording:
         with quiet_kineto():  # the first prepare sets the log level anew
             _autograd._enable_profiler(config, activities, scopes)
         self._tracer = sys.getprofile()
+        # `filterwarnings` would make the user's once-only warnings show again.
+        self._filters: Any = warnings.filters
+        self._filters.insert(0, _TRACER_NOISE)
         self._compiler = getattr(sys.modules.get("torch._dynamo"), "callback_handler", None)
         if self._compiler:
             self._compiler.register_start_callback(self._compile_began)
@@ -136,6 +149,8 @@ class DetailedRecording:
             with suppress(ValueError):  # torch._dynamo.reset() clears the callbacks
                 self._compiler.remove_start_callback(self._compile_began)
                 self._compiler.remove_end_callback(self._compile_ended)
+        with suppress(ValueError):
+            self._filters.remove(_TRACER_NOISE)
         successor = sys.getprofile()
         self._tracer_evicted = self.has_stacks and successor is not self._tracer
         self._tracer = None
