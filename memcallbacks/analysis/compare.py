@@ -1,0 +1,171 @@
+"""The differences between two runs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from memcallbacks.analysis.modules import modules
+from memcallbacks.analysis.peak import peak
+from memcallbacks.analysis.selection import Selected, select, table_of, traced
+from memcallbacks.analysis.tensors import breakdown
+from memcallbacks.events.model import CATEGORIES
+from memcallbacks.store.records import ANYWHERE, Records, Where
+from memcallbacks.units import KIB, format_bytes
+
+_STEPS = [
+    *("step", "device", "stage", "traced", "duration_s"),
+    *("allocated_bytes", "peak_bytes", "peak_reserved_bytes", "rss_peak_bytes"),
+]
+_CURVES = ["peak_bytes", "allocated_bytes"]
+_MODULE_SIZES = ["activation_bytes", "parameter_bytes", "gradient_bytes", "optimizer_bytes", "peak_bytes"]
+_OP_SIZES = ["alloc_bytes", "workspace_bytes", "peak_bytes"]
+_APART_SHARE, _APART_BYTES = 0.01, 4 * KIB
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """How run `b` differs from run `a`. It prints as a short account.
+
+    In each table `a_` and `b_` columns stand beside `delta_` ones, which are `b` minus `a`. A run is represented
+    by the rank and device that have its peak, and by its highest traced step there.
+
+    Attributes:
+        peak: The peaks of allocated, reserved and RSS bytes.
+        step_time: The median duration of each stage's steps.
+        categories: Each category at the peak of the traced step.
+        modules: Each module's sizes, the largest change in activations first.
+        ops: Each op call by its label, the largest change in `alloc_bytes` first.
+        steps: The two curves, for the steps that both runs have.
+        diverges_at: The first of those steps whose peak or final level differs by more than 1%, or None.
+    """
+
+    peak: pd.DataFrame
+    step_time: pd.DataFrame
+    categories: pd.DataFrame
+    modules: pd.DataFrame
+    ops: pd.DataFrame
+    steps: pd.DataFrame
+    diverges_at: int | None
+
+    def __str__(self) -> str:
+        lines = [_change(f"Peak {row.quantity}", row) for row in self.peak.dropna().itertuples()]
+        for row in self.step_time.dropna().itertuples():
+            lines.append(
+                f"Step time ({row.stage}): {row.a_s * 1e3:.1f} ms -> {row.b_s * 1e3:.1f} ms ({row.ratio:.2f}x)"
+            )
+        if changed := [row for row in _by_change(self.categories.dropna()).itertuples() if row.delta_bytes]:
+            lines += ["At the peak:", *(_change(f"  {row.category}", row) for row in changed[:5])]
+        if self.diverges_at is not None:
+            lines.append(f"The curves part at step {self.diverges_at}.")
+        elif compared := len(self.steps.dropna(subset="delta_peak_bytes")):
+            lines.append(f"The curves stay within 1% over the {compared:,} steps that both runs have.")
+        return "\n".join(lines) or "The two runs have no figures in common."
+
+    __repr__ = __str__
+
+
+def _change(title: str, row: pd.Series) -> str:
+    share = f", {row.delta_bytes / row.a_bytes:+.0%}" if row.a_bytes else ""
+    delta = format_bytes(row.delta_bytes, signed=True)
+    return f"{title}: {format_bytes(row.a_bytes)} -> {format_bytes(row.b_bytes)} ({delta}{share})"
+
+
+def compare(a: Records, b: Records) -> Comparison:
+    first, second = _Side(a), _Side(b)
+    steps = _beside(first.steps, second.steps, ["step"], _CURVES, how="inner")
+    # Where one run has no trace its sizes are unknown; where both have one, a missing row means no bytes.
+    absent = 0 if first.selected and second.selected else None
+    return Comparison(
+        peak=_beside(first.peaks(), second.peaks(), ["quantity"], ["bytes"], how="inner"),
+        step_time=_step_time(first.steps, second.steps),
+        categories=_beside(first.categories(), second.categories(), ["category"], ["bytes"], how="inner"),
+        modules=_by_change(_beside(first.modules(), second.modules(), ["module"], _MODULE_SIZES, absent)),
+        ops=_by_change(_beside(first.ops(), second.ops(), ["label", "op"], _OP_SIZES, absent)),
+        steps=steps,
+        diverges_at=_first_apart(steps),
+    )
+
+
+class _Side:
+    """One run, on the rank and device that have its peak."""
+
+    def __init__(self, records: Records) -> None:
+        self._records, self._peak = records, peak(records, ANYWHERE)
+        where = Where(self._peak.global_rank, self._peak.device)
+        self.steps = records.frame("steps", where, _STEPS).drop_duplicates("step")
+        self.selected: Selected | None = select(records, where) if len(traced(records, where)) else None
+
+    def peaks(self) -> pd.DataFrame:
+        reserved = None if self._peak.device == "cpu" else self.steps["peak_reserved_bytes"].max()
+        sizes = pd.array([self._peak.peak_bytes, reserved, self.steps["rss_peak_bytes"].max()], dtype="Int64")
+        return pd.DataFrame({"quantity": ["allocated", "reserved", "rss"], "bytes": sizes})
+
+    def categories(self) -> pd.DataFrame:
+        if self.selected is None:
+            return pd.DataFrame({"category": CATEGORIES, "bytes": None})
+        return breakdown(self._records, self.selected).rename(columns={"size_bytes": "bytes"})
+
+    def modules(self) -> pd.DataFrame:
+        if self.selected is None:
+            return pd.DataFrame(columns=["module", *_MODULE_SIZES])
+        rank, step, device, *_ = self.selected
+        return modules(self._records, Where(rank, device), step)
+
+    def ops(self) -> pd.DataFrame:
+        if self.selected is None:
+            return pd.DataFrame(columns=["label", "op", *_OP_SIZES])
+        return table_of(self._records, "ops", self.selected)
+
+
+def _beside(
+    a: pd.DataFrame,
+    b: pd.DataFrame,
+    keys: list[str],
+    sizes: list[str],
+    absent: int | None = None,
+    how: str = "outer",
+) -> pd.DataFrame:
+    a, b = (
+        table[keys].join(table[sizes].astype("Int64").add_prefix(prefix))
+        for table, prefix in ((a, "a_"), (b, "b_"))
+    )
+    both = a.merge(b, on=keys, how=how)
+    table = both[keys].copy()
+    for size in sizes:
+        for name in (f"a_{size}", f"b_{size}"):
+            is_level = size == "peak_bytes"  # the level during an op that never ran is not 0
+            table[name] = both[name] if absent is None or is_level else both[name].fillna(absent)
+        table[f"delta_{size}"] = table[f"b_{size}"] - table[f"a_{size}"]
+    return table
+
+
+def _by_change(table: pd.DataFrame) -> pd.DataFrame:
+    column = next(name for name in table.columns if name.startswith("delta_"))
+    return table.sort_values(column, key=abs, ascending=False, kind="stable", ignore_index=True)
+
+
+def _step_time(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
+    """Tracing slows a step, so traced steps count only where the runs have no others to compare."""
+    rows = []
+    for stage in [stage for stage in a["stage"].dropna().unique() if (b["stage"] == stage).any()]:
+        row = {"stage": stage, "a_s": np.nan, "b_s": np.nan, "traced": None}
+        for was_traced in (True, False):
+            times = [
+                steps["duration_s"][(steps["stage"] == stage) & (steps["traced"].fillna(False) == was_traced)]
+                for steps in (a, b)
+            ]
+            if all(each.count() for each in times):
+                row |= {"a_s": times[0].median(), "b_s": times[1].median(), "traced": was_traced}
+        rows.append(row)
+    table = pd.DataFrame(rows, columns=["stage", "a_s", "b_s", "traced"])
+    table = table.astype({"a_s": float, "b_s": float, "traced": "boolean"})
+    return table.assign(delta_s=table["b_s"] - table["a_s"], ratio=table["b_s"] / table["a_s"])
+
+
+def _first_apart(steps: pd.DataFrame) -> int | None:
+    apart = pd.Series(False, index=steps.index)
+    for curve in _CURVES:
+        change = steps[f"delta_{curve}"].abs()
+        apart |= ((change > _APART_SHARE * steps[f"a_{curve}"]) & (change > _APART_BYTES)).fillna(False)
+    return int(steps["step"][apart].min()) if apart.any() else None

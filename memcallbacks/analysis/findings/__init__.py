@@ -1,0 +1,61 @@
+"""What is wrong with a run's memory, or could be better. Each finding has its evidence and one fix."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from memcallbacks.analysis.findings import endings, growth, ranks, savings, shapes
+from memcallbacks.analysis.findings.curves import curves_of
+from memcallbacks.analysis.findings.finding import Finding, to_table
+from memcallbacks.store.records import Records, Where
+
+_FROM_CURVES = (
+    growth.unheld_tensors,
+    growth.unheld_host,
+    growth.in_workers,
+    shapes.jumps,
+    shapes.retries,
+    shapes.spikes,
+    shapes.surge,
+    shapes.reserved_growth,
+    shapes.outside_training,
+    savings.savings,
+)
+
+
+def findings(records: Records, where: Where) -> pd.DataFrame:
+    """One row per finding, the most severe first."""
+    wanted = records.ranks_in(where)
+    if where.device is not None:
+        records.frame("steps", where, ["device"])  # raises if the run has no such device
+    devices = None if where.device is None else (None, where.device_name)
+    return to_table(
+        each
+        for each in _of_ranks(records, wanted)
+        if each.global_rank in wanted and (devices is None or each.device in devices)
+    )
+
+
+def _of_ranks(records: Records, wanted: list[int]) -> Iterator[Finding]:
+    levels = ranks.rank_levels(records) if len(records.ranks()) > 1 else None
+    if levels is not None:
+        yield from ranks.imbalance(levels)
+    read = ranks.worth_reading(wanted, levels)
+    for rank in wanted:
+        notes = records.notes(rank)
+        yield from endings.out_of_memory(records, rank, notes)
+        yield from endings.killed(records, rank, notes, with_steps=rank in read)
+        yield from growth.held(rank, notes)
+        if rank in read:
+            yield from _over_time(records, rank, notes)
+
+
+def _over_time(records: Records, rank: int, notes: list[dict]) -> Iterator[Finding]:
+    found: dict[object, Finding] = {}
+    for curves in curves_of(records, rank, notes):
+        for detect in _FROM_CURVES:
+            for each in detect(curves):
+                # Fits of one model repeat each other, so the largest stands for all.
+                key = (detect, each.kind, each.device)
+                found[key] = max(found.get(key, each), each, key=lambda one: one.size_bytes or 0)
+    yield from found.values()
