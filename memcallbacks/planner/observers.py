@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memcallbacks.planner.marks import Mark, Marker
+from memcallbacks.recompute.module_spans import flatten_arguments
 from memcallbacks.recompute.operators import NodeMode, Operation, is_view, storage_key, tensors_in
 from memcallbacks.recompute.patching import Call, Forward, Interceptor
 from memcallbacks.recompute.safety import Contents, holds_units, refusal_of
@@ -42,7 +42,7 @@ class Inspector(Observer):
         self._checks: list[Callable[[], None]] = []
 
     def intercept(self, call: Call, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
-        module, leaves = forward.module, tree_leaves((args, kwargs))
+        module, leaves = forward.module, flatten_arguments(args, kwargs)[0]
         if reason := refusal_of(module):
             self.refusals[call] = reason
         if any(buffer is not None for buffer in module._buffers.values()):
@@ -104,7 +104,7 @@ class CallObserver(Observer):
         self._n_tokens = 0
 
     def intercept(self, call: Call, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
-        seen, siblings = self._begin(call, forward.module, tree_leaves((args, kwargs))), self._siblings
+        seen, siblings = self._begin(call, forward.module, flatten_arguments(args, kwargs)[0]), self._siblings
         siblings.append(seen)
         self._siblings = seen.children
         result = None

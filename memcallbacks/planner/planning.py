@@ -12,7 +12,7 @@ from rich.progress import track
 from torch import nn
 
 from memcallbacks.capture.census import tensors_in
-from memcallbacks.errors import UsageError
+from memcallbacks.errors import UsageError, warn
 from memcallbacks.planner.plan import Plan, class_name, parameter_digest
 from memcallbacks.planner.probe import ZERO_GRAD, Probe
 from memcallbacks.recompute.patching import check_unplanned
@@ -27,9 +27,7 @@ from memcallbacks.solvers.step import ModuleCall, Step
 from memcallbacks.units import format_bytes, parse_size
 
 _LEVELS = {"module": module_problem, "op": op_problem}
-_ESTIMATED_SHARE = (
-    0.97  # of the budget that an estimated plan aims for, so that a small error does not break it
-)
+_SAFE_SHARE = 0.97  # of the budget is aimed for where a small error could otherwise break it
 _SCALARS_BYTES = 512  # room for what a loop keeps besides, such as the last step's loss
 
 
@@ -90,6 +88,10 @@ def make_probe(model: nn.Module, loss: Any, optimizer: Any, level: str, zero_gra
             raise UsageError(f"{option}={value!r} is not one of {', '.join(map(repr, choices))}.")
     if not callable(loss):
         raise UsageError(f"`loss` must be a function from a batch to the loss, not {type(loss).__name__}.")
+    if not any(module.training for module in model.modules()):
+        warn(
+            "the model is in eval mode, and a plan only suits the mode that it is made in. Call model.train()."
+        )
     tensors = [*model.parameters(), *model.buffers()]
     if any(map(nn.parameter.is_lazy, tensors)):
         raise PlanError("The model has lazy modules that are not set up yet. Run one forward pass first.")
@@ -194,8 +196,9 @@ class Search:
                 f"{format_bytes(lowest)} ({lowest} bytes), and without a plan it is {format_bytes(baseline)}.{finer}",
                 lowest,
             )
-        if self.profile.estimated:
-            wanted = max(lowest, int(wanted * _ESTIMATED_SHARE))
+        # On a GPU a block's size depends on the cache, so there too the prediction is not exact.
+        if self.profile.estimated or self.profile.probe.device.type != "cpu":
+            wanted = max(lowest, int(wanted * _SAFE_SHARE))
         if wanted >= baseline:
             return self.describe(problem.plain(), budget_bytes)
         return self.describe(frontier.cheapest(wanted - _SCALARS_BYTES) or frontier.plan(0), budget_bytes)

@@ -20,11 +20,11 @@ def parameters_of(model: nn.Module, optimizers: Sequence[Any]) -> list[torch.Ten
 def state_of(model: nn.Module, optimizers: Sequence[Any]) -> list[torch.Tensor]:
     """Every tensor that a training step may change."""
     parameters = parameters_of(model, optimizers)
-    holders = [parameters, *map(gradient_of, parameters)]
+    holders = [*map(gradient_of, parameters)]
     holders += [value for module in model.modules() for value in vars(module).values()]
     holders += [state for optimizer in _with_inner(optimizers) for state in optimizer.state.values()]
     holders += [value for optimizer in _with_inner(optimizers) for value in vars(optimizer).values()]
-    return [*parameters, *(tensor for holder in holders for _, tensor in tensors_in(holder, ""))]
+    return [*parameters, *model.buffers(), *(tensor for holder in holders for _, tensor in tensors_in(holder, ""))]
 
 
 def storages_by_address(tensors: Any) -> dict[tuple[torch.device, int], torch.UntypedStorage]:
@@ -54,6 +54,8 @@ def preserved(
             )
         for parameter in parameters_of(model, optimizers):
             stack.callback(_point_back, parameter, parameter.data)
+            # A graph that the user has built already would otherwise take its weights for overwritten.
+            stack.enter_context(torch.autograd._unsafe_preserve_version_counter(parameter))
 
         # The loss may reach leaves that belong to neither the model nor the optimizer.
         with torch._C.DisableTorchFunction():

@@ -95,6 +95,10 @@ class Probe:
         with Handle(observer, modules), torch.enable_grad(), saved_tensors_hooks(saver.pack, saver.unpack):
             loss = _checked(self.loss(batch))
         forward_end = marker.mark()
+        if not observer.progress.calls:
+            raise PlanError(
+                "`loss` called no module of `model`. Pass the model that it uses, and not a copy."
+            )
         observer.after_forward()
         if saver.keep is None:
             self._zero_grad_at("before_backward")

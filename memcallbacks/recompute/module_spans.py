@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from memcallbacks.recompute.patching import Call, Forward, Interceptor
 from memcallbacks.recompute.safety import Contents, refusal_of, unit_of
 from memcallbacks.recompute.slots import Recording, Slot
-from memcallbacks.recompute.state import AutocastState, ModuleState, RandomState, generators_for
+from memcallbacks.recompute.state import KernelState, ModuleState, RandomState, generators_for
 from memcallbacks.recompute.tensors import Watch, is_plain, version_of
 from memcallbacks.solvers.errors import PlanError
 from memcallbacks.solvers.pieces import ModuleSpan
@@ -61,6 +61,16 @@ class ModuleRecomputer(Interceptor):
         return result
 
 
+def flatten_arguments(args: tuple, kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
+    """A call's leaves, and their structure. It copies the containers, which the caller may go on to change.
+
+    Attributes of tensors count as arguments too: fastai hands a block its skip connection as `x.orig`.
+    """
+    leaves = enumerate(tree_leaves((args, kwargs)))
+    tensors = [(place, leaf) for place, leaf in leaves if isinstance(leaf, torch.Tensor) and is_plain(leaf)]
+    return tree_flatten((args, kwargs, {place: dict(vars(leaf)) for place, leaf in tensors if vars(leaf)}))
+
+
 class _Result(NamedTuple):
     """Stands for a tensor that an earlier call of the span returned."""
 
@@ -80,7 +90,7 @@ class _RecordedCall:
         self.module = ModuleState(forward.module)
         devices = devices | self.module.devices
         self.random = RandomState(generators_for(devices, (*leaves, *self.module.generators)))
-        self.autocast = AutocastState(devices)
+        self.kernels = KernelState(devices)
         self.watches = [Watch(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
         self.objects = [
             Contents(leaf) for leaf in leaves if type(leaf) is not _Result and Contents.apply_to(leaf)
@@ -95,8 +105,11 @@ class _RecordedCall:
 
     def run(self, results: dict[_Result, torch.Tensor]) -> Any:
         leaves = [results[leaf] if type(leaf) is _Result else leaf for leaf in self.leaves]
-        args, kwargs = tree_unflatten(leaves, self.structure)
-        with self.random.revisited(), self.autocast.revisited(), self.module.revisited():
+        args, kwargs, attributes = tree_unflatten(leaves, self.structure)
+        with self.random.revisited(), self.kernels.revisited(), self.module.revisited(), ExitStack() as stack:
+            for place, values in attributes.items():
+                vars(leaves[place]).update(values)
+                stack.callback(vars(leaves[place]).clear)  # they may lead back to the tensor
             return self.forward(*args, **kwargs)
 
 
@@ -110,8 +123,7 @@ class _ModuleRecording(Recording):
         self._stand_ins = WeakIdKeyDictionary()  # tensor: its version, and what a replay gets in its place
 
     def record(self, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
-        # Flattening also copies the containers, which the caller may go on to change.
-        leaves, structure = tree_flatten((args, kwargs))
+        leaves, structure = flatten_arguments(args, kwargs)
         devices = {leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)}
         call = _RecordedCall(forward, [self._stand_in(leaf) for leaf in leaves], structure, devices)
         self._calls.append(call)

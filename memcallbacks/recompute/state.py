@@ -8,8 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from memcallbacks.recompute.tensors import Watch, unobserved
+
+_ATTENTION = {
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+    SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
+    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
+}
 
 
 def generators_for(devices: Iterable[torch.device], values: Iterable[Any] = ()) -> list[torch.Generator]:
@@ -51,9 +59,12 @@ class RandomState:
             present.restore()
 
 
-class AutocastState:
+class KernelState:
+    """What decides which kernels run: autocast, and the attention backends that `sdpa_kernel` allows."""
+
     def __init__(self, devices: Iterable[torch.device]) -> None:
         kinds = {"cpu", *(device.type for device in devices)}
+        self._attention = [backend for backend, is_enabled in _ATTENTION.items() if is_enabled()]
         self._cached = torch.is_autocast_cache_enabled()
         self._kinds = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
@@ -64,6 +75,7 @@ class AutocastState:
     @contextmanager
     def revisited(self) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.enter_context(sdpa_kernel(self._attention))
             for kind, dtype, enabled in self._kinds:
                 stack.enter_context(torch.autocast(kind, dtype, enabled, self._cached))
             yield

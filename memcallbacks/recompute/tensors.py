@@ -75,7 +75,7 @@ class Sample:
             self._tolerance = 0.0 if tensor.device.type == "cpu" else 0.02
             # Kernels save their scratch space as integers, and leave parts of it unwritten.
             if tensor.numel() and tensor.is_floating_point() and tensor.element_size() > 1:
-                stride = (tensor.numel() // _SAMPLE_SIZE) | 1
+                stride = (tensor.numel() // _SAMPLE_SIZE + 1) | 1
                 places = torch.arange(0, tensor.numel(), stride, device=tensor.device)
                 self._values = np.nan_to_num(tensor.detach().take(places).tolist(), posinf=0, neginf=0)
 

@@ -7,7 +7,8 @@ from memcallbacks.solvers.pieces import OpSpan, Piece, Problem, first_unpack
 from memcallbacks.solvers.step import NO_BLOCK, OpCall, Scope, Step
 
 _OP_SECONDS = 1e-5  # recording an operator is not free, so of two equal spans the shorter one wins
-_MAX_NODES = 32  # in a span, not counting those that are mere views
+# A span is as many nodes long as keeps their number down, but may always reach across a transformer block.
+_MAX_SPANS, _MIN_REACH = 8000, 32
 
 
 class _Effects(Protocol):
@@ -42,6 +43,7 @@ class _Builder:
         self.step = step
         self.capped = False
         ops = [op for scope in step.scopes for node in scope.nodes for op in node.ops]
+        self.reach = max(_MIN_REACH, _MAX_SPANS // (len(ops) or 1))
         self.last_write = {storage: op.start for op in ops for storage in op.writes}
         self.op_peak = {op.start: int(step.levels(op.start, op.end).max()) for op in ops}
         self.op_seconds = {op.start: float(step.seconds[op.end] - step.seconds[op.start]) for op in ops}
@@ -62,8 +64,8 @@ class _Builder:
                     break
                 if any(node.start <= tick < end for tick in step.fixed_saves):
                     break
-                length += any(op.creates or op.writes for op in node.ops)
-                if length > _MAX_NODES:
+                length += any(op.creates or op.writes for op in node.ops)  # views are free
+                if length > self.reach:
                     self.capped = True
                     break
                 ops += node.ops
@@ -75,7 +77,7 @@ class _Builder:
                     piece, redone = found
                     names = tuple(op.name for op in ops)
                     call = scope.name, scope.occurrence
-                    piece.span = OpSpan(call, first, last, names, redone, first_node.module)
+                    piece.span = OpSpan(call, first, last, names, redone, node.module)
                     yield piece
 
     def _piece(

@@ -35,12 +35,12 @@ class OpSpan(NamedTuple):
     last: int
     ops: tuple[str, ...]
     redone: tuple[str, ...]
-    module: str = ""  # the innermost one at the span's start
+    module: str = ""  # the innermost one at its last node, which saves what is rebuilt
 
     def __str__(self) -> str:
         counts = Counter(name.removeprefix("aten::") for name in self.redone)
         names = ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items())
-        return f"{names} from {self.module or 'the model'}, node {self.first}"
+        return f"{names} for {self.module or f'node {self.last} of the model'}"
 
 
 def _call_name(name: str, occurrence: int) -> str:

@@ -1,11 +1,13 @@
 """Small models, each with something that recomputation can get wrong. A builder returns model, loss, batch."""
 
 import random
+import warnings
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 
@@ -121,6 +123,12 @@ def attention():
     return supervised(nn.TransformerEncoder(layer, 2), 8, 48, 32)
 
 
+def chosen_attention_kernel():
+    layer = nn.TransformerEncoderLayer(32, 2, 64, dropout=0, batch_first=True)
+    model, loss, batch = supervised(nn.TransformerEncoder(layer, 2), 8, 48, 32)
+    return model, sdpa_kernel(SDPBackend.MATH)(loss), batch
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
@@ -193,6 +201,28 @@ def already_checkpointed():
     return supervised(stack(lambda: Lambda(function)), 1024, 32)
 
 
+class Skipping(nn.Sequential):
+    """As fastai's SequentialEx: each layer finds the block's input in an attribute of its own input."""
+
+    def forward(self, x):
+        result = x
+        for layer in self:
+            result.orig = x
+            following = layer(result)
+            result.orig, result = None, following
+        return result
+
+
+def tensor_attributes():
+    return supervised(stack(lambda: Skipping(nn.GELU(), nn.GELU(), Lambda(lambda x: x * x.orig))), 1024, 32)
+
+
+def scripted():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # TorchScript is deprecated
+        return supervised(stack(lambda: torch.jit.script(nn.BatchNorm1d(32))), 1024, 32)
+
+
 def frozen_start():
     model, loss, batch = mlp(4)
     model[0].requires_grad_(False)
@@ -212,11 +242,14 @@ ZOO = [
     instance_norm,
     autocast,
     attention,
+    chosen_attention_kernel,
     recurrent,
     moody,
     remembering,
     custom_function,
     dead_branch,
     already_checkpointed,
+    tensor_attributes,
+    scripted,
     frozen_start,
 ]

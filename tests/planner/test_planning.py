@@ -8,11 +8,12 @@ import torch
 from rich.console import Console
 from torch import nn
 
-from memcallbacks.errors import UsageError
+from memcallbacks import MemoryTracker
+from memcallbacks.errors import MemcallbacksWarning, UsageError
 from memcallbacks.planner import plan_checkpoints, planning
 from memcallbacks.solvers.errors import BudgetError, PlanError
 from tests.planner import models
-from tests.planner.harness import as_bytes, peak_of, state_of, step_peak
+from tests.planner.harness import as_bytes, outcome, peak_of, state_of, step_peak
 
 
 def heavy():
@@ -180,6 +181,52 @@ def test_a_model_whose_first_step_is_special():
         assert step_peak(model, loss, batch) == pytest.approx(plan.predicted_peak_bytes, rel=0.01)
 
 
+def test_planning_under_a_running_tracker_and_with_a_graph_waiting(tmp_path):
+    model, loss, batch = models.mlp()
+    optimizer = torch.optim.SGD(model.parameters())
+    alone = plan_checkpoints(model, loss, batch, optimizer=optimizer)
+    with MemoryTracker(model, optimizer, dirpath=tmp_path) as tracker:
+        plan = plan_checkpoints(model, loss, batch, optimizer=optimizer)
+        with plan.apply(model), tracker.step():
+            loss(batch).backward()
+    assert plan.predicted_peak_bytes == alone.predicted_peak_bytes
+    assert tracker.results.steps()["peak_bytes"].max() == pytest.approx(plan.predicted_peak_bytes, rel=0.01)
+
+    expected, waiting = outcome(model, loss, batch, steps=1), loss(batch)
+    plan_checkpoints(model, loss, batch, optimizer=optimizer)
+    waiting.backward()
+    assert state_of(model) == expected
+
+
+def test_a_model_in_eval_mode_is_pointed_out():
+    model, loss, batch = models.mlp(2)
+    with pytest.warns(MemcallbacksWarning, match="eval mode"):
+        plan_checkpoints(model.eval(), loss, batch)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("level", ["module", "op"])
+def test_on_a_gpu(level):
+    model, loss, batch = models.supervised(models.stack(nn.Dropout, depth=12, width=256).cuda(), 2**16, 256)
+    batch = batch.cuda()
+
+    def measure():
+        model.zero_grad()
+        torch.manual_seed(0)
+        torch.cuda.reset_peak_memory_stats()
+        loss(batch).backward()
+        return torch.cuda.max_memory_allocated(), [as_bytes(p.grad.cpu()) for p in model.parameters()]
+
+    plain_peak, expected = measure()
+    plan = plan_checkpoints(model, loss, batch, level=level, budget=int(0.7 * plain_peak))
+    with plan.apply(model):
+        peak, gradients = measure()
+    assert gradients == expected
+    assert peak <= plan.budget_bytes
+    assert peak == pytest.approx(plan.predicted_peak_bytes, rel=0.02)
+
+
 def test_a_progress_bar_shows_on_a_terminal_unless_turned_off(monkeypatch):
     screen = io.StringIO()
     monkeypatch.setattr(
@@ -204,6 +251,7 @@ def test_a_progress_bar_shows_on_a_terminal_unless_turned_off(monkeypatch):
         ({"loss": lambda batch: batch}, r"not a tensor of shape \[1024, 32\]"),
         ({"loss": lambda batch: None}, "not NoneType"),
         ({"loss": lambda batch: batch.sum()}, "has no gradient"),
+        ({"model": nn.Linear(2, 2)}, "called no module of `model`"),
         ({"optimizer": "adam"}, "must be an optimizer"),
         ({"optimizer": torch.optim.LBFGS([torch.ones(1)])}, "LBFGS"),
         ({"probe_batches": [torch.ones(2, 32)]}, "list of two batches"),
