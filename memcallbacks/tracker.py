@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar
 import torch
 
 from memcallbacks.capture import ranks
+from memcallbacks.capture.nvtx import NvtxRanges
 from memcallbacks.capture.recordings import in_backward
 from memcallbacks.capture.schedule import Schedule
 from memcallbacks.capture.subjects import Subjects
@@ -29,7 +30,7 @@ STATE_VERSION = 1
 
 
 def _watchers(fit: Fit) -> list[Watcher]:
-    return []
+    return [NvtxRanges(fit)] if fit.options.nvtx else []
 
 
 def _while_running(

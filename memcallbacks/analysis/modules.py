@@ -32,6 +32,9 @@ def modules(
         table = _of_device(table_of(records, "ops", selected), table_of(records, "storages", selected))
         tables.append(table.assign(step=selected.step, global_rank=selected.global_rank, device=device))
     table = pd.concat(tables).astype({"step": "Int64", "global_rank": "Int64"})
+    if "imported_from" in records.manifest:  # such a file does not say which blocks are weights
+        for column in table.filter(regex="parameter|buffer"):
+            table[column] = pd.array([None] * len(table), dtype="Int64")
     return (table if depth is None else table[table["depth"] <= depth]).reset_index(drop=True)
 
 

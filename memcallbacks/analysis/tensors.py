@@ -13,7 +13,7 @@ _INTERNAL = ["epoch", "born_moment", "freed_moment"]
 
 
 def tensors(records: Records, selected: Selected, at: int | str = "peak") -> pd.DataFrame:
-    moment, level = _moment(table_of(records, "ops", selected), selected, at)
+    moment, level = moment_of(table_of(records, "ops", selected), selected, at)
     alive = alive_at(table_of(records, "storages", selected), moment)
     known = alive[(alive["category"] != "other") | alive["tensor"].notna()]
     known = known.sort_values("size_bytes", ascending=False, kind="stable")
@@ -37,7 +37,7 @@ def alive_at(storages: pd.DataFrame, moment: int) -> pd.DataFrame:
     return storages[(storages["born_moment"] <= moment) & (storages["freed_moment"] > moment).fillna(True)]
 
 
-def _moment(ops: pd.DataFrame, selected: Selected, at: int | str) -> tuple[int, int]:
+def moment_of(ops: pd.DataFrame, selected: Selected, at: int | str) -> tuple[int, int]:
     """The moment that `at` names, and the level then."""
     if is_index(at):
         if ops.empty or at > ops["op_index"].max():
@@ -54,3 +54,6 @@ def _moment(ops: pd.DataFrame, selected: Selected, at: int | str) -> tuple[int, 
         row = ops.loc[ops["peak_bytes"].idxmax()]
         return int(row["peak_moment"]), int(row["peak_bytes"])
     return int(ops["moment"].iloc[-1]), int(ops["allocated_bytes"].iloc[-1])
+
+
+_moment = moment_of

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any, ClassVar
 
+import torch
 import torch.autograd.profiler as kineto
 import torch.autograd.profiler_legacy as legacy
 
@@ -111,7 +112,14 @@ def _uninstall() -> None:
         Recorder.installed.uninstall()
 
 
+def _before_fork() -> None:
+    """A child must not be the one to stop Kineto once that has started CUPTI, whose threads it lacks."""
+    recorder = Recorder.installed
+    if recorder and isinstance(recorder._recording, DetailedRecording) and torch.cuda.is_initialized():
+        recorder.close()
+
+
 # A forked loader worker would record without bound, and a tracer left on at exit crashes the interpreter.
 atexit.register(_uninstall)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_uninstall)
+    os.register_at_fork(before=_before_fork, after_in_child=_uninstall)

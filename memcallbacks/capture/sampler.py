@@ -51,7 +51,7 @@ class Sampler:
         reset = options.reset_peaks and not self._is_second
         with ExitStack() as stack:
             self._process = process_meters(reset_peaks=reset, python_heap=options.python_heap)
-            self._accelerators = AcceleratorMeter(options, reset_peaks=reset)
+            self._accelerators = AcceleratorMeter(options, reset_peaks=reset, say=say)
             self._ledger = CpuLedger()
             for part in (*self._process, self._accelerators, self._ledger):
                 stack.callback(part.close)
@@ -79,6 +79,11 @@ class Sampler:
         if self._options.devices is not None:
             return "cpu" in self._options.devices
         return not self._accelerators.devices or "cpu" in self._parameter_devices
+
+    def _has_events(self) -> bool:
+        """MPS and cudaMallocAsync report none. A device that was asked for may see its first use in this step."""
+        awaited = bool(self._options.devices) and not self.devices
+        return self._watches_cpu() or bool(self._accelerators.traceable) or awaited
 
     def review_devices(self) -> None:
         """A model may have moved since the fit began."""
@@ -132,6 +137,8 @@ class Sampler:
             self._make_peaks_exact(trace, sample, bool(cuts))
 
         watches_cpu = self._watches_cpu()
+        if trace and not watches_cpu:  # an accelerator came into use during the step
+            trace.start.pop("cpu", None)
         for index, (_, taken, then) in enumerate([*cuts, (0, sample, None)]):
             if watches_cpu:
                 taken[CPU] = gauges[index] if gauges else UNKNOWN
@@ -153,7 +160,7 @@ class Sampler:
 
     def prepare_step(self, batch: Any, traced: bool) -> None:
         """Inside a boundary: count the batch, and have the next recording be a detailed one if `traced`."""
-        traced = traced and self.can_trace and bool(self.devices)
+        traced = traced and self.can_trace and self._has_events()
         if not (traced or self._watches_cpu()) or not self._recorder or not self._recorder.is_free():
             return
         inputs = [Named(tensor, "input", name, None) for name, tensor in tensors_in(batch, "batch")]
