@@ -129,11 +129,12 @@ def _category(block: Block, forward_end: int | None) -> str:
     maker, freer = block.maker, block.freer
     if block.identity and block.identity.category:
         return block.identity.category
+    read_in = {reader.phase for reader in block.readers}
     if maker and maker.place.category:
-        return maker.place.category
+        # What FSDP reduces into and then hands to the optimizer is the gradient's shard.
+        return "gradient" if maker.phase == "backward" and "optimizer" in read_in else maker.place.category
     if block.is_workspace:
         return "workspace"
-    read_in = {reader.phase for reader in block.readers}
     if maker and maker.phase in ("forward", "recompute"):
         if "backward" in read_in or (freer and freer.phase == "backward"):
             return "activation"

@@ -76,4 +76,5 @@ def _is_in_later_call(entries: Sequence[Entry], index: int) -> bool:
     if index + 1 == len(entries) or (following := entries[index + 1]["action"]) == "free_requested":
         return False
     before, now, after = (entry.get("time_us", 0) for entry in entries[index - 1 : index + 2])
-    return bool(now - before > _SAME_CALL_US and (following != "alloc" or after - now <= _SAME_CALL_US))
+    waited, rest = now - before, after - now if following == "alloc" else 0  # the driver's calls are slow
+    return bool(rest <= _SAME_CALL_US < waited and waited > 2 * rest)

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -71,9 +72,9 @@ def parse_json(data: bytes) -> Any:
     try:
         return json.loads(text, strict=False, parse_constant=_refuse_constant)
     except json.JSONDecodeError as error:
-        if error.msg.startswith("Unterminated") or not any(mark in text[error.pos :] for mark in "{}]"):
-            if error.msg != "Extra data":
-                raise FormatError("is truncated: its JSON ends early. Copy or export it again.") from None
+        never_closes = error.msg != "Extra data" and not re.search(r"[{}\]]", text[error.pos :])
+        if never_closes or error.msg.startswith("Unterminated"):
+            raise FormatError("is truncated: its JSON ends early. Copy or export it again.") from None
         raise FormatError(f"is not valid JSON ({error}). Export it again.") from None
 
 

@@ -87,12 +87,19 @@ def _check_opcodes(data: bytes) -> None:
             position += 5 + number
         elif opcode == pickle.LONG_BINPUT and number < len(data):
             position += 5
-        elif len(data) - position < 258 and not data.endswith(pickle.STOP):
-            break
         else:
-            known = pickletools.code2op.get(chr(data[position]))
-            raise FormatError(
-                f"is damaged, or holds more than a snapshot's plain data: it has {known.name if known else 'junk'} "
-                f"at byte {position}. {WHAT_OPENS}"
-            )
+            _refuse(data, position)
     raise FormatError(_TRUNCATED)
+
+
+def _refuse(data: bytes, position: int) -> NoReturn:
+    opcode, rest = pickletools.code2op.get(chr(data[position])), data[position + 1 : position + 258]
+    if opcode and opcode.arg and len(rest) <= 256:
+        try:
+            opcode.arg.reader(io.BytesIO(rest))
+        except ValueError:
+            raise FormatError(_TRUNCATED) from None
+    raise FormatError(
+        f"is damaged, or holds more than a snapshot's plain data: it has {opcode.name if opcode else 'junk'} "
+        f"at byte {position}. {WHAT_OPENS}"
+    )

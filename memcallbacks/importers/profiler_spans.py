@@ -25,14 +25,16 @@ _SHAPE = re.compile(r"\[[\d, ]{0,400}\]")
 # Ops whose inputs are the shape of the block that they allocate, and which of the inputs is its dtype.
 _DTYPE_INPUT = {"aten::empty": 1, "aten::empty_strided": 2, "aten::resize_": None}
 _DTYPES = {
-    **{"0": ("uint8", 1), "1": ("int8", 1), "2": ("int16", 2), "3": ("int32", 4), "4": ("int64", 8)},
-    **{
-        "5": ("float16", 2),
-        "6": ("float32", 4),
-        "7": ("float64", 8),
-        "11": ("bool", 1),
-        "15": ("bfloat16", 2),
-    },
+    "0": ("uint8", 1),
+    "1": ("int8", 1),
+    "2": ("int16", 2),
+    "3": ("int32", 4),
+    "4": ("int64", 8),
+    "5": ("float16", 2),
+    "6": ("float32", 4),
+    "7": ("float64", 8),
+    "11": ("bool", 1),
+    "15": ("bfloat16", 2),
 }
 _time = attrgetter("time")
 _classify = lru_cache(maxsize=4096)(classify)
