@@ -1,6 +1,7 @@
 """The callback for `lightning.pytorch` and `pytorch_lightning`."""
 
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -23,10 +24,15 @@ _WRONG_FRAMEWORK = (
 
 def _installed_bases() -> tuple[type, ...]:
     """Each package's Trainer and CLI accept only subclasses of its own Callback."""
-    bases = []
-    for package in ("lightning.pytorch", "pytorch_lightning"):
+    bases: list[type] = []
+    # The package that is imported last gets the messages of both, so the user's own must keep them.
+    shared: Any = sys.modules.get("lightning_utilities.core.rank_zero")
+    users_log = getattr(shared, "log", None)
+    for package in ("pytorch_lightning", "lightning.pytorch"):
         with suppress(ImportError):
-            bases.append(import_module(package).Callback)
+            bases.insert(0, import_module(package).Callback)
+    if users_log:
+        shared.log = users_log
     if not bases:
         raise ImportError(
             "memcallbacks.MemoryTrackerCallback needs Lightning: `pip install lightning`. For fastai import it "

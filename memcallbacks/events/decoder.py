@@ -75,6 +75,7 @@ def decode(trace: Trace) -> Decoded:
     allocations = sorted((event for event in trace.allocations if event.device in trace.start), key=by_time)
     sightings = sorted((seen for seen in trace.sightings if seen.device in trace.start), key=by_time)
     calls, owners = place_calls(trace.spans, allocations)
+    _find_unmarked_update(calls, sightings)
     labels = _labels(calls)
     devices_of = _devices_of(calls, allocations, owners, sightings, list(trace.start))
 
@@ -97,6 +98,20 @@ def decode(trace: Trace) -> Decoded:
         decoded.extents[device] = Extent(start, levels[-1], Levels(*map(_highest, zip(*levels, strict=True))))
     decoded.ops.sort(key=attrgetter("op_index"))
     return decoded
+
+
+def _find_unmarked_update(calls: list[Call], sightings: list[Sighting]) -> None:
+    """Without Python calls, as in a step that compiles, the update shows by touching weights after backward."""
+    last_backward = max((call.index for call in calls if call.phase == "backward"), default=len(calls))
+    unplaced = [call for call in calls[last_backward:] if call.phase == "other" and not call.place.source]
+    if not unplaced or any(call.phase == "optimizer" for call in calls):
+        return
+    weights = {seen.address for seen in sightings if seen.category in ("parameter", "optimizer")}
+    times = {seen.time for seen in sightings if not seen.category and seen.address in weights}
+    touching = [call.index for call in unplaced if call.start in times]
+    for call in unplaced if touching else ():
+        if call.index <= touching[-1]:
+            call.phase = "optimizer"
 
 
 def _highest(values: tuple[int | None, ...]) -> int | None:

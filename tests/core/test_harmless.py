@@ -119,6 +119,7 @@ def test_a_compiled_model_is_not_recompiled_and_its_graph_is_not_broken():
     assert backend.frame_count == 1
     compiling, later = watching.results.ops(step=0), watching.results.ops(step=3)
     assert len(compiling) < 3 * len(later)  # the compiler's own thousands of ops are not recorded
+    assert set(compiling.phase[compiling.op == "aten::addcdiv_"]) == {"optimizer"}
     products = later[later.op.isin(["aten::addmm", "aten::mm"])]
     assert products.compiled.all()
     assert set(products.module) == {""}

@@ -260,6 +260,19 @@ def test_both_command_lines_take_it_from_yaml_and_leave_stderr_free_of_profiler_
     assert not [line for line in result.stderr.splitlines() if ".cpp" in line or "memcallbacks:" in line]
 
 
+def test_importing_the_callback_leaves_lightnings_messages_with_the_users_logger():
+    result = run_python(
+        """
+        import logging, pytorch_lightning
+        from memcallbacks import MemoryTrackerCallback
+
+        logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
+        pytorch_lightning.Trainer(callbacks=[MemoryTrackerCallback()], logger=False)
+        """
+    )
+    assert "GPU available" not in result.stdout + result.stderr
+
+
 def test_without_lightning_the_error_says_what_to_install():
     result = run_python(
         """
