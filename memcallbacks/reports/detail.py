@@ -21,7 +21,7 @@ class Detail:
     """Reads the step's trace once, so that its tables cost the same however long the run is."""
 
     def __init__(self, records: Records, row: pd.DataFrame) -> None:
-        """`row` is one row of `selection.traced`."""
+        """`row` is one row of `selection.traced`. A trace has every event, so its peak is exact."""
         self.global_rank, self.step = int(row["global_rank"].iloc[0]), int(row["step"].iloc[0])
         self.device: str = row["device"].iloc[0]
         self.quantity = "Requested" if sizes_are_requested(records) else "Memory"
@@ -29,7 +29,7 @@ class Detail:
         self._records = MemoryRecords(
             records.manifest,
             rank=self.global_rank,
-            logs={"steps": pa.Table.from_pandas(row.assign(traced=True), nthreads=1)},
+            logs={"steps": pa.Table.from_pandas(row.assign(peak_exact=True), nthreads=1)},
             traces={self.step: {name: records.trace(name, self.global_rank, self.step) for name in TRACES}},
         )
         self._selected = select(self._records, self._where)
@@ -65,7 +65,9 @@ class Detail:
 
     @cached_property
     def modules(self) -> pd.DataFrame:
-        return modules(self._records, self._where)
+        """Empty if the trace knows of no model, whose sizes would read as 0 when they are unknown."""
+        table = modules(self._records, self._where)
+        return table if len(table) > 1 or table["parameter_bytes"].any() else table.head(0)
 
     def top_ops(self) -> pd.DataFrame:
         """By what they allocate, for good or in passing: a kernel's workspace can set the peak too."""

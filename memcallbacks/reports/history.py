@@ -45,10 +45,11 @@ class History:
         return list(zip(firsts["step"].tolist(), firsts["epoch"].tolist(), strict=True))
 
     def marks(self, findings: pd.DataFrame) -> pd.DataFrame:
-        """The errors and warnings that point to one of these steps."""
+        """The errors, warnings and spikes that point to one of these steps."""
         here = (findings["global_rank"] == self.global_rank).fillna(True)
         here &= (findings["device"] == self.device).fillna(False) | findings["device"].isna()
-        return findings[here & findings["step"].notna() & (findings["severity"] != "info")]
+        is_event = (findings["severity"] != "info") | (findings["kind"] == "spike")
+        return findings[here & findings["step"].notna() & is_event]
 
 
 def curve(steps: pd.DataFrame, column: str, most: int) -> Curve:

@@ -23,8 +23,8 @@ _ENDINGS = {
     "missing": "No data",
 }
 COMPILED_NOTE = (
-    "Part of the model is compiled. Memory in there is attributed to the compiled region as a whole; "
-    "track an uncompiled run to see its modules."
+    "Part of the model is compiled. Its ops are attributed only to the compiled region, not to the modules "
+    "in it; track an uncompiled run to see those."
 )
 
 
@@ -95,8 +95,8 @@ class Overview:
         if sizes_are_requested(self.records):
             parts.append("Sizes are requested bytes.")
         if len(self.ranks) > 1:
-            highest = "" if self.peak.peak_bytes is None else " is the highest and"
-            parts.append(f"Of {len(self.ranks)} ranks, rank {self.where.global_rank}{highest} is shown here.")
+            standing = "one" if self.peak.peak_bytes is None else "the highest"
+            parts.insert(0, f"Rank {self.where.global_rank}, {standing} of {len(self.ranks)} ranks, has")
         others = steps[steps["device"] != self.peak.device].groupby("device")["peak_bytes"].max().dropna()
         if len(others):
             peaks = ", ".join(f"{device} {format_bytes(size)}" for device, size in others.items())

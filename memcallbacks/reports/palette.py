@@ -22,4 +22,6 @@ CATEGORIES = {
     "workspace": "#882255",
 }
 PHASES = {"forward": "#eaf2fb", "backward": "#fdf0e6", "recompute": "#f3e3f5", "optimizer": "#ebf6ec"}
+UNDER_CURVE = "#cfdff2"
 ALERT = "#b3261e"
+RUNS = (LEVELS["allocated_bytes"], LEVELS["peak_bytes"])

@@ -12,7 +12,6 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from memcallbacks.analysis.peak import known
 from memcallbacks.reports.detail import Detail
 from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.text import Shown, counted, for_terminal, module_name, printable, shortened
@@ -41,7 +40,7 @@ def _sections(overview: Overview, rows: int) -> Iterator[str]:
         yield _rendered(halves)
         yield _top_ops(detail, rows)
     yield _findings(overview.other_findings, rows)
-    yield _listed([_paragraph(f"Note: {note}", 3) for note in overview.notes], (rows + 1) // 2, "note")
+    yield _listed([_paragraph(f"Note: {note}", 4) for note in overview.notes], (rows + 1) // 2, "note")
     yield _location(overview)
 
 
@@ -95,7 +94,7 @@ def _breakdown(detail: Detail, rows: int) -> Table:
 def _modules(detail: Detail, rows: int) -> RenderableType:
     """Each module's own bytes, without its children's, or the root would always come first."""
     table = detail.modules
-    if len(table) < 2 and not table["parameter_bytes"].any():
+    if table.empty:
         return Text("")
     state = sum(table[f"self_{name}_bytes"] for name in ("parameter", "buffer", "gradient", "optimizer"))
     table = table.assign(state=state, total=state + table["self_activation_bytes"])
@@ -109,13 +108,13 @@ def _modules(detail: Detail, rows: int) -> RenderableType:
 
 def _top_ops(detail: Detail, rows: int) -> str:
     top = _folded(detail.top_ops(), ["op", "phase", "source", "alloc_bytes", "workspace_bytes"]).head(rows)
-    ops = [_name(row.op.removeprefix("aten::"), 28, row.alike) for row in top.itertuples()]
+    ops = [_name(row.op.removeprefix("aten::"), 31, row.alike) for row in top.itertuples()]
     room = WIDTH - 28 - max([9, *map(len, top["phase"])]) - max([13, *map(len, ops)])
     cells = [
         (
             op,
             row.phase,
-            _name(row.module or short_source(known(row.source) or "") or "-", room),
+            _name(row.module or _outside_modules(row), room),
             _size(row.alloc_bytes),
             _size(row.workspace_bytes),
         )
@@ -123,6 +122,10 @@ def _top_ops(detail: Detail, rows: int) -> str:
     ]
     headers = ["Top operators", "Phase", "Where", "Allocates", "Workspace"]
     return _rendered(_table(headers, cells, names=3)) if cells else ""
+
+
+def _outside_modules(op: Any) -> str:
+    return "(compiled)" if op.compiled else "-" if pd.isna(op.source) else short_source(op.source)
 
 
 def _folded(table: pd.DataFrame, same: list[str]) -> pd.DataFrame:
@@ -134,9 +137,10 @@ def _folded(table: pd.DataFrame, same: list[str]) -> pd.DataFrame:
     return table.assign(module=merged, alike=groups["module"].transform("size"))[groups.cumcount() == 0]
 
 
-def _common_name(names: Iterable[str]) -> str:
+def _common_name(names: Sequence[str]) -> str:
     levels = zip(*(name.split(".") for name in names), strict=True)
-    return ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in levels)
+    common = ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in levels)
+    return ",".join(names) if common == "*" else common
 
 
 def _findings(findings: pd.DataFrame, rows: int) -> str:

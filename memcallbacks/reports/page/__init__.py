@@ -1,6 +1,7 @@
 """The HTML report: one file, with its data, its script and plotly.js inside."""
 
 import json
+import re
 from html import escape
 from importlib.resources import files
 from pathlib import Path
@@ -51,7 +52,7 @@ def _opening(overview: Overview) -> str:
     items = [_finding(row) for _, row in overview.other_findings.head(_MOST_FINDINGS).iterrows()]
     if more := len(overview.other_findings) - len(items):
         items.append(f'<p class="quiet">findings() has {counted(more, "more finding")}.</p>')
-    items += [f'<p class="finding info"><b>note</b> {_text(note)}</p>' for note in overview.notes]
+    items += [f'<p class="finding info"><b>note</b> {_prose(note)}</p>' for note in overview.notes]
     if len(items) > _FINDINGS_AT_FIRST + 1:
         rest = items[_FINDINGS_AT_FIRST:]
         items[_FINDINGS_AT_FIRST:] = [
@@ -62,9 +63,13 @@ def _opening(overview: Overview) -> str:
 
 
 def _finding(row: pd.Series) -> str:
-    advice = "" if pd.isna(row["advice"]) else f' <span class="advice">{_text(row["advice"])}</span>'
+    advice = "" if pd.isna(row["advice"]) else f' <span class="advice">{_prose(row["advice"])}</span>'
     kind = _text(row["kind"]).replace("_", " ")
-    return f'<p class="finding {_text(row["severity"])}"><b>{kind}</b> {_text(row["message"])}{advice}</p>'
+    return f'<p class="finding {_text(row["severity"])}"><b>{kind}</b> {_prose(row["message"])}{advice}</p>'
+
+
+def _prose(text: object) -> str:
+    return re.sub("`([^`]+)`", r"<code>\1</code>", _text(text))
 
 
 def _text(text: object) -> str:

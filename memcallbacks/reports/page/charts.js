@@ -23,15 +23,15 @@ const countAxis = (text, span) => ({
   title: { text }, showgrid: false, zeroline: false, tickformat: ",d", ticks: "outside", dtick: span < 10 ? 1 : null,
 });
 const valueAxis = (text, most) => ({
-  title: { text }, range: [0, most * 1.18 || 1], fixedrange: true, gridcolor: "#0000000f",
+  title: { text }, range: [0, most * 1.2 || 1], fixedrange: true, nticks: 6, zerolinecolor: "#8c959f", gridcolor: "#0000000f",
 });
 
 function drawRun(run, steps, chosen) {
   const words = { peak_bytes: "peak", allocated_bytes: "after the step", reserved_bytes: "reserved" };
   const panels = [
     { title: "Tensors", names: Object.keys(words), height: 240 },
-    { title: "RSS", names: ["rss_bytes"], height: 100 },
-    { title: "Step time", names: ["duration_s"], height: 100 },
+    { title: "RSS", names: ["rss_bytes"], height: 125 },
+    { title: "Step time", names: ["duration_s"], height: 125 },
   ].map((panel) => ({ ...panel, names: panel.names.filter((name) => run.curves[name]) }))
     .filter((panel) => panel.names.length);
   byId("run-chart").closest("section").hidden = !panels.length || (run.stepCount < 2 && steps.length > 0);
@@ -43,15 +43,17 @@ function drawRun(run, steps, chosen) {
     const number = position ? position + 1 : "";
     const most = highest(panel.names.flatMap((name) => run.curves[name][1]));
     const [unit, unitName] = (panel.title === "Step time" ? timeUnit : sizeUnit)(most);
-    const domain = [(top - panel.height) / height, (top - (position ? 14 : 0)) / height];
+    const domain = [(top - panel.height) / height, (top - (position ? 26 : 0)) / height];
     top -= panel.height;
     layout[`yaxis${number}`] = { ...valueAxis(`${panel.title} (${unitName})`, most / unit), domain };
+    if (panel.title === "RSS") delete layout[`yaxis${number}`].range; // from 0, its growth would not show
     layout.xaxis = { ...countAxis("Step", run.stepCount), anchor: `y${number}` };
     for (const name of panel.names) {
       const [x, y] = run.curves[name];
       traces.push({
         x, y: y.map((value) => value / unit), yaxis: `y${number}`, name: words[name] ?? panel.title,
-        mode: x.length < 30 ? "lines+markers" : "lines", marker: { size: 4 }, showlegend: name in words,
+        mode: name === "duration_s" ? "markers" : x.length < 30 ? "lines+markers" : "lines",
+        marker: { size: 4, color: colours.levels[name] }, showlegend: name in words,
         line: { color: colours.levels[name], width: 1.6, dash: name === "reserved_bytes" ? "dash" : "solid" },
         hovertemplate: `%{y:,.2f} ${unitName}`,
       });
@@ -177,5 +179,5 @@ function drawTreemap(step) {
     hovertext: column((node) => `<b>${asText(node.path || node.label)}</b><br>${share(node)}`),
     marker: { colors: column((node) => node.colour), pad: { t: 17, l: 2, r: 2, b: 2 }, line: { width: 0.5, color: "white" } },
     tiling: { pad: 1 }, textfont: { size: 11 },
-  }], { ...LAYOUT, height: 520, margin: { l: 0, r: 0, t: 22, b: 0 } }, { ...CONFIG, modeBarButtons: [["toImage"]] });
+  }], { ...LAYOUT, height: nodes.size > 12 ? 520 : 260, margin: { l: 0, r: 0, t: 22, b: 0 } }, { ...CONFIG, modeBarButtons: [["toImage"]] });
 }

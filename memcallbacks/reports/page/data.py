@@ -119,7 +119,7 @@ def _by_interest(rows: pd.DataFrame, wanted: pd.DataFrame) -> pd.DataFrame:
 
 def _step(detail: Detail) -> dict[str, Any]:
     ops = detail.ops
-    kept = thinned(_MOST_OPS, floats(ops["allocated_bytes"]), floats(ops["spike_bytes"]))
+    kept = thinned(_MOST_OPS, *(floats(ops[f"{name}_bytes"]) for name in ("allocated", "spike", "alloc")))
     live = " ".join(name for name in ops.columns if name.startswith("live_") and ops[name].any())
     levels = "allocated_bytes spike_bytes" if detail.device == "cpu" else _LEVELS
     shown = ops.iloc[kept]
@@ -137,7 +137,7 @@ def _step(detail: Detail) -> dict[str, Any]:
         "phases": stretches(shown["phase"]),
         "ops": _table(shown, f"{_OPS} {levels} {live}", len(ops)),
         "modules": _table(modules, _MODULES, len(detail.modules)),
-        "tensors": _table(detail.tensors.head(_MOST_ROWS // 4), _TENSORS, len(detail.tensors)),
+        "tensors": _table(detail.tensors.head(_MOST_ROWS), _TENSORS, len(detail.tensors)),
         "alive": _alive(detail.tensors),
     }
 

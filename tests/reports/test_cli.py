@@ -1,0 +1,165 @@
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+import memcallbacks
+from memcallbacks.cli import main
+from tests.reports.runs import write_run
+from tests.support import MIB, ROOT, run_python
+
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command line beside `run`, which peaks at 36 MiB, and `lower`, at 23 MiB."""
+    write_run("run"), write_run("lower", scales={})
+    return lambda line: (main(line.split() if isinstance(line, str) else line), *capsys.readouterr())
+
+
+def test_summary(cli):
+    write_run("logs/version_0/memory")
+    assert cli("summary logs") == (0, memcallbacks.load("logs").summary() + "\n", "")
+    facts = json.loads(cli("summary run --json")[1])
+    assert (facts["peak"]["peak_bytes"], facts["peak"]["op"], facts["oom"]) == (36 * MIB, "aten::mm", None)
+    assert sum(row["size_bytes"] for row in facts["breakdown"]) == 36 * MIB
+
+
+def test_report_and_export(cli):
+    assert cli("report run -o pages/a.html") == (0, "Wrote pages/a.html\n", "")
+    assert "Peak: 36.0 MiB" in Path("pages/a.html").read_text(encoding="utf-8")
+    assert json.loads(cli("export run -o steps.csv --table steps --json")[1]) == {"path": "steps.csv"}
+    assert len(Path("steps.csv").read_text().splitlines()) == 1 + 12
+
+
+def test_compare(cli):
+    status, text, _ = cli("compare run lower")
+    assert status == 0
+    assert "36.0 MiB -> 23.0 MiB" in text
+    assert text == f"{memcallbacks.compare(memcallbacks.load('run'), Path('lower'))}\n"
+    assert json.loads(cli("compare run lower --json")[1])["peak"][0]["delta_bytes"] == -13 * MIB
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("run --max-peak 36MiB", 0),
+        ("run --max-peak 36m --no-leaks", 0),
+        ("run --max-peak 36MB", 1),
+        (f"run --max-peak {36 * MIB - 1}", 1),
+        ("run --max-peak 0", 1),
+        ("run --baseline run --tolerance 0", 0),
+        ("lower --baseline run", 0),
+        ("run --baseline lower", 1),
+        ("run --baseline lower --tolerance 56.5%", 1),  # 36 is 56.52% above 23
+        ("run --baseline lower --tolerance 56.6%", 0),
+        ("run --baseline lower --tolerance 60% --max-peak 30m", 1),
+    ],
+)
+def test_check(cli, line, status):
+    found, text, errors = cli(f"check {line}")
+    assert (found, "FAILED" in text, errors) == (status, bool(status), "")
+    assert json.loads(cli(f"check {line} --json")[1])["passed"] == (not status)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"steps": 300, "leak": MIB}, "FAILED no-leaks"),
+        ({"status": "failed"}, "Ended by an exception: rank 0."),
+        ({"world_size": 2}, "No data: rank 1."),
+        ({"exact": False}, "only a lower bound"),
+    ],
+)
+def test_check_fails_a_run_that_leaks_or_proves_nothing(cli, options, reason):
+    write_run("odd", **options)
+    status, text, _ = cli("check odd --max-peak 1GiB --no-leaks")
+    assert status == 1
+    assert reason in text
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("", "COMMAND"),
+        ("explain run", "explain"),
+        ("summary nowhere", "nowhere"),
+        (["summary", "two\nlines\x1b"], r"two\nlines\x1b"),
+        (["summary", ""], "empty"),
+        ("summary .", "runs"),
+        ("summary notes.txt", "notes.txt"),
+        ("report run --step 3", "Step 3"),
+        ("report run --device tpu", "tpu"),
+        ("report run -o notes.txt/a.html", "notes.txt"),
+        ("export run", "--output"),
+        ("export run -o out -f xml", "xml"),
+        ("export run -o notes.txt -f csv", "notes.txt is a file"),
+        ("compare run nowhere", "nowhere"),
+        ("check run", "nothing to check"),
+        ("check run --max-peak 10Gb", "10Gb"),
+        ("check run --max-peak lots", "lots"),
+        ("check run --no-leaks --tolerance 5%", "--baseline"),
+        ("check run --baseline lower --tolerance 0.05", "0.05"),
+        ("check stepless --no-leaks", "no steps"),
+    ],
+)
+def test_bad_input_exits_with_2_and_one_line(cli, line, named):
+    Path("notes.txt").write_text("hello")
+    write_run("stepless", steps=0, traced=[])
+    status, text, errors = cli(line)
+    assert (status, text, errors.count("\n")) == (2, "", 1)
+    assert errors.startswith("memcallbacks: error: ")
+    assert named in errors
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "memcallbacks", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT, check=True)
+    assert "summary" in result.stdout
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"numpy", "pandas", "pyarrow", "rich", "torch"}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
+def test_a_terminal_gets_a_progress_bar_that_stays_out_of_stdout():
+    write_run("run")
+    ours, theirs = os.openpty()
+    command = [sys.executable, "-m", "memcallbacks", "report", "run", "--json"]
+    process = subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=theirs, env=ENVIRONMENT | {"TERM": "xterm"}
+    )
+    os.close(theirs)
+    shown = b""
+    with suppress(OSError), open(ours, "rb", buffering=0) as terminal:  # Linux ends it with an error
+        while part := terminal.read(4096):
+            shown += part
+    assert b"Reading traced steps" in shown
+    assert json.loads(process.communicate()[0]) == {"path": "memory_report.html"}
+
+
+def test_everything_works_without_torch_and_leaves_pyplot_alone():
+    write_run("run")
+    result = run_python("""
+        import sys
+        sys.modules.update(dict.fromkeys(["torch", "lightning", "pytorch_lightning", "fastai"]))
+        import memcallbacks
+        from memcallbacks.cli import main
+
+        run = memcallbacks.load("run")
+        print(run.summary(), run.findings(), run.streams(), run.oom, run.missing_ranks)
+        assert not {"matplotlib", "plotly"} & set(sys.modules)
+        for kind in ("step", "categories", "run"):
+            run.plot(kind).savefig(f"{kind}.png")
+        assert "matplotlib.pyplot" not in sys.modules
+        exports = [f"export run -o {name} -f {name}" for name in ("csv", "parquet", "json", "chrome")]
+        for line in ["summary run", "report run", "compare run run", "check run --no-leaks", *exports]:
+            assert main(line.split()) == 0, line
+    """)
+    assert "Peak: 36.0 MiB" in result.stdout
+    assert result.stderr == ""
