@@ -33,12 +33,15 @@ class Holder:
     graphs_per_step: float = 0
     tensor_bytes_per_step: float = 0
     host_bytes_per_step: float = 0
-    view_bytes: int | None = None  # of the newest tensor, and of its storage
+    saved_bytes_per_step: float = 0  # tensors that the graphs have saved for backward
+    rss_per_step: float = 0
+    view_bytes: int | None = None  # of the largest tensor, and of its storage
     storage_bytes: int | None = None
     is_metric: bool = False
     source: str | None = None
     module: str | None = None
     steps_left: int | None = None
+    fills: str | None = None  # the device that is full by then
 
     @property
     def is_leak(self) -> bool:
@@ -46,7 +49,8 @@ class Holder:
 
     @property
     def total_bytes(self) -> int:
-        return self.tensor_bytes + self.host_bytes
+        steps = self.graphs / self.graphs_per_step if self.graphs_per_step else 0
+        return self.tensor_bytes + self.host_bytes + round(steps * self.saved_bytes_per_step)
 
     @property
     def _pins_storage(self) -> bool:
@@ -62,21 +66,25 @@ class Holder:
                 f"`{self.holder}` is in a reference cycle, so it stays until Python's collector runs: "
                 f"{self._gain(step)}{made}. Up to {format_bytes(self.total_bytes)} of it waited as garbage."
             )
+        saved = format_bytes(self.saved_bytes_per_step)
+        cost = f"{saved} of saved tensors" if self.saved_bytes_per_step else "nodes in host memory"
         if self.form == "graph":
             return (
-                f"{name} is never detached, so it gains an autograd graph {step}{made}. It holds the graphs of "
-                f"about {self.graphs:,} steps, in host memory.{self._outlook()}"
+                f"{name} is not detached, so it gains an autograd graph {step}, with its {cost}{made}. It holds "
+                f"the graphs of about {self.graphs:,} steps.{outlook(self.steps_left, self.fills)}"
             )
         sentences = f"{name} gains {self._gain(step)}{made}."
         if self._pins_storage:
             view, storage = format_bytes(self.view_bytes), format_bytes(self.storage_bytes)
             sentences += f" Each is a {view} view that keeps its whole {storage} storage alive."
         if self.graphs_per_step:
-            sentences += " Each keeps its step's autograd graph, which takes host memory too."
-        held = format_bytes(self.total_bytes) + (f" and {self.graphs:,} graphs" if self.graphs_per_step else "")
+            sentences += f" Each keeps its step's autograd graph, with its {cost}."
+        held = format_bytes(self.total_bytes) + (
+            f" and {self.graphs:,} graphs" if self.graphs_per_step else ""
+        )
         if self.is_leak:
-            return f"{sentences} It holds {held} so far.{self._outlook()}"
-        return f"{sentences} It reaches about {held} before it is let go."
+            return f"{sentences} It holds {held} so far.{outlook(self.steps_left, self.fills)}"
+        return f"{sentences} It reaches about {held} in one pass."
 
     def _gain(self, step: str) -> str:
         if self.host_bytes_per_step > self.tensor_bytes_per_step:
@@ -89,18 +97,19 @@ class Holder:
         every = round(1 / self.tensors_per_step)
         return f"one {size} tensor " + (step if every == 1 else f"every {every:,} {step[2:]}s")
 
-    def _outlook(self) -> str:
-        return outlook(self.steps_left, self.device if self.form != "graph" else None)
-
     def advice(self) -> str:
         if self.form == "cycle":
-            return "Break the cycle: hold the back reference with `weakref`, or set it to None after each step."
+            return (
+                "Break the cycle: hold the back reference with `weakref`, or set it to None after each step."
+            )
         if self.form == "graph" or self.graphs_per_step:
             return "Keep `.item()` or `.detach()` of the value, not the tensor that has a graph."
         if self._pins_storage:
             return "Keep `.clone()` of the slice, so that the rest of its storage is freed."
         if self.is_metric and self.is_leak:
-            return "Call the metric's `reset()` at the end of each epoch, or give `self.log` the metric itself."
+            return (
+                "Call the metric's `reset()` at the end of each epoch, or give `self.log` the metric itself."
+            )
         if "hook" in self.scope.lower() and self.is_leak:
             return "Remove the hook once you have what you need, or have it overwrite its last output."
         if not self.is_leak:

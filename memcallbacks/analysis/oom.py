@@ -13,7 +13,7 @@ from memcallbacks.units import format_bytes, short_source
 
 TENSOR_COLUMNS = ["size_bytes", "category", "tensor", "tensor_shape", "dtype", "module", "op", "source"]
 
-_WIDTH = 100
+_WIDTH = 80
 _SHOWN_TENSORS = 6
 _VERDICTS = {
     "request": "This one request is larger than all the memory there is.",
@@ -23,7 +23,7 @@ _VERDICTS = {
 }
 _CAUSE_ADVICE = {
     "request": "Check the shapes at that line: a broadcast, or a size that is squared, makes such requests. "
-    "If they are right, do the work in chunks.",
+    "If they are right, use a smaller batch or work in chunks.",
     "fragmentation": "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, and pad batches to a few fixed shapes.",
     "outside": "See with nvidia-smi what else runs on this device, and that each rank uses only its own.",
 }
@@ -68,7 +68,7 @@ class OutOfMemory:
     tensors: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def __str__(self) -> str:
-        lines = [_wrapped(headline(self)), _wrapped(self._levels()), _VERDICTS[self.cause]]
+        lines = [_wrapped(headline(self)), _wrapped(self._levels()), _wrapped(_VERDICTS[self.cause])]
         if len(self.breakdown):
             shares = (f"{row.category} {format_bytes(row.size_bytes)}" for row in self.breakdown.itertuples())
             lines.append(_wrapped(f"Alive: {', '.join(shares)}."))
@@ -77,7 +77,7 @@ class OutOfMemory:
             lines += ["Largest tensors:", *map(_tensor_line, largest)]
         lines += ["What to try:", *(_wrapped(tip, "  - ") for tip in self.advice)]
         if self.snapshot:
-            lines.append(f"The allocator's snapshot is {self.snapshot}, in this rank's folder of the run.")
+            lines.append(_wrapped(f"The allocator's snapshot is {self.snapshot}, in this rank's folder."))
         return "\n".join(line for line in lines if line)
 
     __repr__ = __str__
@@ -100,7 +100,7 @@ def headline(report: OutOfMemory) -> str:
     parts.append("between steps" if report.step is None else f"in step {report.step}")
     parts.append(f" ({report.stage})" if report.stage else "")
     parts.append(f", during {report.phase}" if report.phase not in (None, "other") else "")
-    place = " of ".join(filter(None, [report.op, report.module]))
+    place = " of ".join(filter(None, [report.op, report.module and f"module {report.module}"]))
     parts.append(f", in {place}" if place else "")
     parts.append(f" at {short_source(report.source)}" if report.source else "")
     asked = report.requested_bytes
@@ -179,16 +179,18 @@ def _cause(error: Row) -> str:
 
 def _advice(error: Row, cause: str, largest_first: list[str], notes: list[Row]) -> list[str]:
     tips = [_CAUSE_ADVICE[cause]] if cause in _CAUSE_ADVICE else []
-    if cause == "request":
-        return tips
     for holder in holders(notes):
         is_large = holder.total_bytes >= 0.1 * (error.get("allocated_bytes") or 0)
         if holder.is_leak and is_large and holder.fit == error.get("fit"):
             tips.append(f"Stop the leak. {holder.message()} {holder.advice()}")
+    if cause == "request":
+        return tips
     if error.get("builds_graph") and error.get("stage") not in (None, "train"):
         tips.append("This stage builds a graph for a backward pass. Run it under `torch.no_grad()`.")
     if error.get("phase") == "optimizer":
-        tips.append("Pass `foreach=False` or `fused=True` to the optimizer, so that it makes fewer temporaries.")
+        tips.append(
+            "Pass `foreach=False` or `fused=True` to the optimizer, so that it makes fewer temporaries."
+        )
     if (error.get("requested_bytes") or 0) > (error.get("allocated_bytes") or float("inf")):
         tips.append("The request is larger than all that was alive. Check its shapes, or work in chunks.")
     tips += [_CATEGORY_ADVICE[name] for name in largest_first[:2] if name in _CATEGORY_ADVICE]

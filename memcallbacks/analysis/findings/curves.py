@@ -60,7 +60,9 @@ class Curves:
 
     @property
     def stage(self) -> str:
-        return "train" if "train" in self.stages else max(self.stages, key=lambda name: len(self.stages[name]))
+        return (
+            "train" if "train" in self.stages else max(self.stages, key=lambda name: len(self.stages[name]))
+        )
 
     @cached_property
     def steady(self) -> Steps:
@@ -73,7 +75,9 @@ class Curves:
     def holders(self) -> list[Holder]:
         return [holder for holder in holders(self.notes) if holder.fit == self.fit]
 
-    def finding(self, kind: str, severity: str, message: str, advice: str, size: float | None, **rest: Any) -> Finding:
+    def finding(
+        self, kind: str, severity: str, message: str, advice: str, size: float | None, **rest: Any
+    ) -> Finding:
         rest = {"global_rank": self.rank, "device": self.device, **rest}
         return Finding(kind, severity, message, advice, size_bytes=size and round(size), **rest)
 
@@ -90,7 +94,9 @@ class Curves:
         if ops.empty:
             return "", None
         row = ops.loc[ops["peak_bytes"].idxmax()]
-        module, source = (value if isinstance(value, str) else None for value in (row["module"], row["source"]))
+        module, source = (
+            value if isinstance(value, str) else None for value in (row["module"], row["source"])
+        )
         return f" Step {step} peaks in {row['op']}{f' of {module}' if module else ''}.", source
 
 
@@ -98,7 +104,9 @@ def curves_of(records: Records, rank: int, notes: list[Row]) -> Iterator[Curves]
     table = records.log("steps", rank, [*_NUMBERS, *_TEXT])
     table = table.filter(pc.is_valid(table["step"])) if table["step"].null_count else table
     steps = Steps({name: table[name].cast(pa.float64(), safe=False).to_numpy() for name in _NUMBERS})
-    devices, stages = (_masks(table[name], default) for name, default in zip(_TEXT, ("cpu", "train"), strict=True))
+    devices, stages = (
+        _masks(table[name], default) for name, default in zip(_TEXT, ("cpu", "train"), strict=True)
+    )
     fits = np.nan_to_num(steps["fit"])
     for fit in pd.unique(fits)[-_LAST_FITS:]:
         has_process = True

@@ -9,7 +9,7 @@ from memcallbacks.analysis.findings.curves import Curves, Steps
 from memcallbacks.analysis.findings.finding import Finding
 from memcallbacks.analysis.holders import holders, outlook
 from memcallbacks.store.schema import Row
-from memcallbacks.units import MIB, format_bytes
+from memcallbacks.units import MIB, format_bytes, short_source
 
 _BLOCKS, _FEWEST_STEPS = 6, 18
 _LEAST_TENSOR_BYTES, _LEAST_HOST_BYTES = MIB, 48 * MIB  # malloc's own drift reaches tens of MiB
@@ -66,10 +66,10 @@ def unheld_tensors(curves: Curves) -> Iterator[Finding]:
     steps = curves.steady.knowing("allocated_bytes")
     levels = steps["allocated_bytes"]
     rise = rise_of(levels, _LEAST_TENSOR_BYTES)
-    if rise is None:
+    if rise is None or any(holder.form == "cycle" for holder in curves.holders):
         return
     size = levels[-1] - levels[rise.start]
-    named = sum(holder.tensor_bytes for holder in curves.holders if holder.device == curves.device)
+    named = sum(holder.total_bytes for holder in curves.holders if holder.device == curves.device)
     # Batches that get longer leave more behind too, but their steps grow by more than that.
     passing = (steps["peak_bytes"] - levels)[rise.start :]
     third = max(len(passing) // 3, 1)
@@ -103,8 +103,14 @@ def _likely_maker(curves: Curves, steps: Steps, rate: float) -> tuple[str, str |
     if left.empty:
         return "", None
     sizes = left.groupby(["op", "source"])["size_bytes"].sum()
-    op, source = key = (sizes - rate).abs().idxmax()
-    return f" Step {step} leaves {format_bytes(sizes[key])} from {op} behind.", source
+    # A variable that each step overwrites leaves a tensor behind too, so several of the right size all count.
+    likely = sizes[sizes.between(rate / 2, rate * 2)].index[:3]
+    if likely.empty:
+        return "", None
+    makers = ", ".join(f"{op} at {short_source(source)}" for op, source in likely)
+    return f" Step {step} leaves about that much behind from {makers}.", likely[0][1] if len(
+        likely
+    ) == 1 else None
 
 
 def unheld_host(curves: Curves) -> Iterator[Finding]:
@@ -116,7 +122,9 @@ def unheld_host(curves: Curves) -> Iterator[Finding]:
     if curves.device == "cpu":
         levels = levels - np.nan_to_num(steps["allocated_bytes"])
     if samples := _host_samples(curves, "mapped_bytes"):
-        levels = levels - np.interp(steps["step"], *np.array([(n["step"], n["mapped_bytes"]) for n in samples]).T)
+        levels = levels - np.interp(
+            steps["step"], *np.array([(n["step"], n["mapped_bytes"]) for n in samples]).T
+        )
     rise = rise_of(levels, _LEAST_HOST_BYTES)
     named = [holder for holder in curves.holders if holder.graphs_per_step or holder.host_bytes_per_step]
     if rise is None or any(holder.is_leak or holder.host_bytes >= rise.size / 3 for holder in named):

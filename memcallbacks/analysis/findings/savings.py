@@ -30,7 +30,9 @@ class _Step:
         return saving >= max(share * self.peak, _WORTH_BYTES)
 
     def outcome(self, saving: int) -> str:
-        return f"the peak of step {self.number} would fall by {format_bytes(saving)} ({saving / self.peak:.0%})"
+        return (
+            f"the peak of step {self.number} would fall by {format_bytes(saving)} ({saving / self.peak:.0%})"
+        )
 
 
 def savings(curves: Curves) -> Iterator[Finding]:
@@ -39,7 +41,9 @@ def savings(curves: Curves) -> Iterator[Finding]:
     if not len(steps):
         return
     last_highest = len(steps) - 1 - int(steps["peak_bytes"][::-1].argmax())
-    storages = curves.trace("storages", steps.number(last_highest)).dropna(subset=["size_bytes", "born_moment"])
+    storages = curves.trace("storages", steps.number(last_highest)).dropna(
+        subset=["size_bytes", "born_moment"]
+    )
     if len(storages):
         step = _Step(steps.number(last_highest), steps["peak_bytes"][last_highest], storages)
         for advice in (_old_gradients, _workspace, _foreach):
@@ -70,7 +74,9 @@ def _workspace(curves: Curves, step: _Step) -> Iterator[Finding]:
     at_peak = spaces[(spaces["born_moment"] <= moment) & (spaces["freed_moment"] > moment).fillna(False)]
     if at_peak.empty:
         return
-    op, module, source = (value if isinstance(value, str) else None for value in at_peak.iloc[0][["op", "module", "source"]])
+    op, module, source = (
+        value if isinstance(value, str) else None for value in at_peak.iloc[0][["op", "module", "source"]]
+    )
     if step.is_worth(saving := step.saving(step.levels_of(spaces[spaces["op"] == op])), _WORKSPACE_SHARE):
         fix = "Run it on a part of the batch at a time"
         yield curves.finding(

@@ -32,7 +32,11 @@ def jumps(curves: Curves) -> Iterator[Finding]:
         steps = curves.steady.knowing(column)
         if column == "rss_bytes":
             steps = steps.where((steps["traced"] != 1) & curves.has_process)
-        found = [jump for jump in _lasting_jumps(steps[column], share, least) if _is_theirs(curves, steps, jump[0], column)]
+        found = [
+            jump
+            for jump in _lasting_jumps(steps[column], share, least)
+            if _is_theirs(curves, steps, jump[0], column)
+        ]
         if not found:
             continue
         index, size = max(found, key=lambda jump: jump[1])
@@ -83,7 +87,9 @@ def _is_theirs(curves: Curves, steps: Steps, index: int, column: str) -> bool:
     if column == "rss_bytes":
         return steps.number(index) == steps.number(index - 1) + 1
     size = steps[column][index] - steps[column][index - 1]
-    return not any(holder.verdict != "bounded" and holder.tensor_bytes >= size / 2 for holder in curves.holders)
+    return not any(
+        holder.verdict != "bounded" and holder.total_bytes >= size / 2 for holder in curves.holders
+    )
 
 
 def _what_grew(curves: Curves, step: int) -> pd.Series | None:
@@ -93,7 +99,9 @@ def _what_grew(curves: Curves, step: int) -> pd.Series | None:
     sizes = []
     for number in (*traced[traced < step][-1:], *traced[traced >= step][:1]):
         storages = curves.trace("storages", int(number))
-        sizes.append(storages[storages["freed_op"].isna()].groupby("category")["size_bytes"].sum().astype(float))
+        sizes.append(
+            storages[storages["freed_op"].isna()].groupby("category")["size_bytes"].sum().astype(float)
+        )
     if len(sizes) < 2:
         return None
     grown = sizes[1].sub(sizes[0], fill_value=0)
@@ -120,7 +128,9 @@ def _slower_after(curves: Curves, step: int, size: float) -> Iterator[Finding]:
     after = steps["step"] > step
     if pace := _slowdown(_plain_times(steps, after)[:200], _plain_times(steps, steps["step"] < step)[-200:]):
         message = f"Steps are slower since memory jumped by {format_bytes(size)} at step {step}: {pace}."
-        advice = f"Compare `ops(step=...)` of traced steps before and after step {step}, to find the added work."
+        advice = (
+            f"Compare `ops(step=...)` of traced steps before and after step {step}, to find the added work."
+        )
         yield curves.finding("slowdown", "warning", message, advice, size, step=step)
 
 
@@ -157,7 +167,8 @@ def spikes(curves: Curves) -> Iterator[Finding]:
     others = np.abs(np.diff(np.delete(peaks, at)))
     if (gaps == period).mean() < 0.6 or period * len(at) < len(peaks) / 3 or np.median(others) > height / 4:
         return
-    place, source = curves.place_of_peak(steps.where(at))
+    whole = curves.stages[curves.stage]  # the warm-up is traced, and may have a spike
+    place, source = curves.place_of_peak(whole.where(whole["peak_bytes"] >= peaks[at].min() - height / 2))
     first = steps.number(at[0])
     where = f"the code at {short_source(source)}" if source else f"what runs every {period} steps"
     yield curves.finding(
@@ -201,7 +212,9 @@ def reserved_growth(curves: Curves) -> Iterator[Finding]:
         return
     reserved, early = steps["reserved_bytes"], len(steps) // 8
     start, size = reserved[:early].max(), reserved[-early:].min() - reserved[:early].max()
-    needed = max(_highest(each["peak_bytes"]) for each in curves.stages.values() if len(each.knowing("peak_bytes")))
+    needed = max(
+        _highest(each["peak_bytes"]) for each in curves.stages.values() if len(each.knowing("peak_bytes"))
+    )
     if size < max(64 * MIB, 0.2 * start) or needed - steps["peak_bytes"][:early].max() > size / 4:
         return
     step = steps.number((reserved > start).argmax())
@@ -221,20 +234,31 @@ def outside_training(curves: Curves) -> Iterator[Finding]:
     if "train" not in curves.stages:
         return
     level = _highest(curves.stages["train"]["peak_bytes"])
-    is_growing = any(holder.verdict != "bounded" and holder.total_bytes > level / 20 for holder in curves.holders)
+    is_growing = any(
+        holder.verdict != "bounded" and holder.total_bytes > level / 20 for holder in curves.holders
+    )
     val = curves.stages.get("val")
     if val and not is_growing and _exceeds(peak := _highest(val["peak_bytes"]), level, _SOMEWHAT):
         step = val.number(np.nanargmax(val["peak_bytes"]))
         place, source = curves.place_of_peak(val)
-        message = f"Validation peaks at {format_bytes(peak)}, in step {step}; training needs {format_bytes(level)}."
+        message = (
+            f"Validation peaks at {format_bytes(peak)}, in step {step}; training needs {format_bytes(level)}."
+        )
         advice = "Use a smaller validation batch, and run validation under `torch.no_grad()`."
-        yield curves.finding("validation_peak", "info", message + place, advice, peak - level, step=step, source=source)
+        yield curves.finding(
+            "validation_peak", "info", message + place, advice, peak - level, step=step, source=source
+        )
 
     level = _highest(np.concatenate([steps["peak_bytes"] for steps in curves.stages.values()]))
-    numbers, gaps = (np.concatenate([steps[name] for steps in curves.stages.values()]) for name in ("step", "gap_peak_bytes"))
+    numbers, gaps = (
+        np.concatenate([steps[name] for steps in curves.stages.values()])
+        for name in ("step", "gap_peak_bytes")
+    )
     gaps[numbers.argmin()] = np.nan  # what comes before the first step is set-up
     peak, step = _highest(gaps), numbers[np.nan_to_num(gaps).argmax()]
-    for row in curves.records.log("epochs", curves.rank, ["fit", "device", "peak_bytes", "peak_step"]).to_pylist():
+    for row in curves.records.log(
+        "epochs", curves.rank, ["fit", "device", "peak_bytes", "peak_step"]
+    ).to_pylist():
         is_ours = (row["fit"], row["device"]) == (curves.fit, curves.device)
         if is_ours and (row["peak_step"] or 0) > numbers.min() and not (row["peak_bytes"] or 0) <= peak:
             peak, step = row["peak_bytes"] or 0, row["peak_step"]
