@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar
 import torch
 
 from memcallbacks.capture import ranks
+from memcallbacks.capture.diagnosis import diagnosis_watchers
 from memcallbacks.capture.nvtx import NvtxRanges
 from memcallbacks.capture.recordings import in_backward
 from memcallbacks.capture.schedule import Schedule
@@ -30,7 +31,7 @@ STATE_VERSION = 1
 
 
 def _watchers(fit: Fit) -> list[Watcher]:
-    return [NvtxRanges(fit)] if fit.options.nvtx else []
+    return [*diagnosis_watchers(fit), *([NvtxRanges(fit)] if fit.options.nvtx else [])]
 
 
 def _while_running(
