@@ -1,7 +1,7 @@
 """How good checkpoint plans are: `python -m benchmarks.planner [--models toy gpt2] [--repeats 3]`.
 
 Peaks are measured with torch's own profiler, in MiB above the start of one forward and backward pass.
-Work redone is counted in FLOPs, and timed as CPU time over a plain step's. It exits with 1 if a target is missed.
+Work redone is counted in FLOPs, and timed as CPU time over a plain step's. A missed target exits with 1.
 """
 
 import argparse
@@ -111,7 +111,7 @@ def every_block(case):
 
 
 def square_root(case):
-    """`checkpoint_sequential` with sqrt(n) segments: the chain's first module runs all, and the others nothing."""
+    """`checkpoint_sequential` with sqrt(n) segments: the first module runs all, the others nothing."""
 
     def run_all(x, *args, **kwargs):
         links = [lambda x, link=link: type(link).forward(link, x, *args, **kwargs) for link in case.chain]
@@ -150,7 +150,9 @@ def time_ratios(case, variants, repeats):
     for _ in range(repeats):
         seconds = {}
         for name, variant in variants.items():
-            with variant():
+            with variant() as handle:
+                if handle:
+                    step(case)  # a plan's first step also checks what it rebuilds
                 began = time.process_time()
                 step(case)
                 seconds[name] = time.process_time() - began
@@ -180,7 +182,7 @@ def report(name, repeats):
         seconds = time.process_time() - profiled_at
         capped = ", approximate" if plans[f"{level}, lowest"].approximate else ""
         print(
-            f"{name}, {level} level: profiled in {profiled_at - began:.1f} s, solved in {seconds:.1f} s{capped}"
+            f"{name} by {level}: profiled in {profiled_at - began:.1f} s, solved in {seconds:.1f} s{capped}"
         )
         yield f"solves at {level} level within {limit} s", seconds < limit
     for rival in ("every block", "sqrt(n)"):
@@ -212,8 +214,9 @@ def report(name, repeats):
             error, predicted = f"{share:+.3%}", f"{1 + plan.predicted_extra_time_fraction:.2f}x"
             yield f"{variant}: peak as predicted", abs(share) <= (0.05 if plan.estimated else 0.01)
             yield f"{variant}: budget met", measured <= (plan.budget_bytes or measured)
+        redone = (flops[variant] - flops["none"]) / forward
         print(
-            f"{variant:24}{rises[variant] / MIB:9.1f}{error:>9}{(flops[variant] - flops['none']) / forward:14.0%}"
+            f"{variant:24}{rises[variant] / MIB:9.1f}{error:>9}{redone:14.0%}"
             f"{predicted:>11}  {statistics.median(times):.2f}x ({min(times):.2f}-{max(times):.2f})"
         )
     for rival in ("every block", "sqrt(n)"):

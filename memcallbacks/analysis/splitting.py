@@ -21,7 +21,7 @@ _NEVER = np.iinfo(np.int64).max
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Split:
-    """`stages` has a row per device: `stage`, `first_layer`, `last_layer`, `layers`, `predicted_peak_bytes`."""
+    """`stages` has the columns stage, first_layer, last_layer, layers and predicted_peak_bytes."""
 
     stages: pd.DataFrame
 
@@ -78,7 +78,7 @@ def plan_split(
     names = _layers(forward, storages, n_devices) if layers is None else _checked(layers, forward)
     if len(names) < n_devices:
         raise UsageError(
-            f"{n_devices} devices need as many layers, and there are only {names}. Name finer ones in `layers=`."
+            f"{n_devices} devices need as many layers, but there are only {names}. Name more in `layers=`."
         )
     peaks = _Timeline(ops, storages, names).stage_peaks()
     rows = [
@@ -235,7 +235,7 @@ class _Timeline:
         return change.cumsum(axis=1)[:, :-1]
 
     def _border(self, border: int) -> tuple[int, int]:
-        """The bytes that cross a cut before this layer, and what the earlier stage holds for it in backward."""
+        """The bytes that cross a cut before this layer, and those that the earlier stage holds for it."""
         if border in (0, self.n):
             return 0, 0
         # An output that its own layer saves is not freed by a later one, but its gradient shows its size.

@@ -1,4 +1,4 @@
-"""Joins what the probe's passes saw with the allocator's events, into the solvers' plain description of a step."""
+"""Joins what the probe's passes saw with the allocator's events, into the solvers' plain `Step`."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

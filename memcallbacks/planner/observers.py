@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memcallbacks.planner.marks import Mark, Marker
@@ -32,7 +33,7 @@ class Observer(Interceptor):
 
 
 class Inspector(Observer):
-    """Finds the calls that cannot be run twice. It keeps their arguments alive, so its pass is not measured."""
+    """Finds the calls that cannot be run twice. It keeps arguments alive, so its pass is not measured."""
 
     def __init__(self, marker: Marker) -> None:
         super().__init__(marker)
@@ -113,7 +114,8 @@ class CallObserver(Observer):
             return result
         finally:
             self._siblings = siblings
-            with self.marker.pause(outputs := tensors_in(result)) as seen.end:
+            outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+            with self.marker.pause(outputs) as seen.end:
                 seen.outputs = [self._token(tensor) for tensor in outputs]
                 # A replay starts from the attributes as they were, so it keeps those that the call replaced.
                 replaced = seen.attributes.keys() - self._tensor_attributes(forward.module).keys()

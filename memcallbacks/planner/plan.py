@@ -72,7 +72,7 @@ class Plan:
         return Handle(recomputer(model, self._spans, calls), modules)
 
     def frontier(self) -> pd.DataFrame:
-        """One row for each best plan, by rising `peak_bytes` and falling `extra_time_s`; this one is `chosen`."""
+        """The best plans, by rising `peak_bytes` and falling `extra_time_s`. This one is `chosen`."""
         peaks, seconds = zip(*self._frontier, strict=True)
         table = pd.DataFrame({"peak_bytes": pd.array(peaks, dtype="Int64"), "extra_time_s": seconds})
         table["extra_time_fraction"] = table["extra_time_s"] / self.step_time_s
@@ -106,7 +106,7 @@ class Plan:
 
 def _misfit(reason: str) -> PlanError:
     return PlanError(
-        f"The plan does not fit this model: {reason}. Apply it to the object that it was made for, or plan again."
+        f"The plan does not fit this model: {reason}. Apply it to the one it was made for, or plan again."
     )
 
 

@@ -28,7 +28,7 @@ from memcallbacks.units import format_bytes, parse_size
 
 _LEVELS = {"module": module_problem, "op": op_problem}
 _SAFE_SHARE = 0.97  # of the budget is aimed for where a small error could otherwise break it
-_SCALARS_BYTES = 512  # room for what a loop keeps besides, such as the last step's loss
+_SPARE_BYTES = 6144  # for a passing copy of the random state, and for scalars such as the last loss
 
 
 def plan_checkpoints(
@@ -45,7 +45,7 @@ def plan_checkpoints(
 ) -> Plan:
     """Find the cheapest recomputation that keeps a training step within a budget.
 
-    It runs a few real steps, and then puts weights, gradients, buffers, optimizer state and random state back.
+    It runs a few real steps, then puts weights, gradients, buffers, optimizer state and random state back.
 
     Args:
         model: The model, on its device and in training mode.
@@ -89,9 +89,7 @@ def make_probe(model: nn.Module, loss: Any, optimizer: Any, level: str, zero_gra
     if not callable(loss):
         raise UsageError(f"`loss` must be a function from a batch to the loss, not {type(loss).__name__}.")
     if not any(module.training for module in model.modules()):
-        warn(
-            "the model is in eval mode, and a plan only suits the mode that it is made in. Call model.train()."
-        )
+        warn("the model is in eval mode, and a plan only suits the mode it is made in. Call model.train().")
     tensors = [*model.parameters(), *model.buffers()]
     if any(map(nn.parameter.is_lazy, tensors)):
         raise PlanError("The model has lazy modules that are not set up yet. Run one forward pass first.")
@@ -142,8 +140,8 @@ def profile(probe: Probe, batch: Any, probe_batches: Sequence[Any] | None = None
     sizes = _size_of(small), _size_of(large), _size_of(batch)
     if not 0 < sizes[0] < sizes[1] <= sizes[2]:
         raise UsageError(
-            f"probe_batches must differ in size and be no larger than `batch`, but their tensors have {sizes[0]} "
-            f"and {sizes[1]} elements, and those of `batch` {sizes[2]}."
+            f"probe_batches must differ in size and be no larger than `batch`, but their tensors have "
+            f"{sizes[0]} and {sizes[1]} elements, and those of `batch` {sizes[2]}."
         )
     with _kernels_of(batch, probe):
         (small_step, _), (large_step, calls) = probe.profile(small), probe.profile(large)
@@ -179,6 +177,7 @@ class Search:
     def __init__(self, profile: Profile, *, verbose: bool = False) -> None:
         self.profile = profile
         self.problem = _LEVELS[profile.probe.level](profile.step)
+        self._spare_bytes = min(_SPARE_BYTES, int(self.problem.floor.max()) // 200)
         console = Console(stderr=True)
         shown = verbose and (console.is_terminal or console.is_jupyter)
         bar = partial(track, description="Searching for a plan", console=console, transient=True)
@@ -193,7 +192,7 @@ class Search:
             finer = ' level="op" may go lower.' if self.profile.probe.level == "module" else ""
             raise BudgetError(
                 f"No plan meets the budget of {format_bytes(wanted)}. The lowest peak that can be met is "
-                f"{format_bytes(lowest)} ({lowest} bytes), and without a plan it is {format_bytes(baseline)}.{finer}",
+                f"{format_bytes(lowest)} ({lowest} bytes), down from {format_bytes(baseline)}.{finer}",
                 lowest,
             )
         # On a GPU a block's size depends on the cache, so there too the prediction is not exact.
@@ -201,10 +200,10 @@ class Search:
             wanted = max(lowest, int(wanted * _SAFE_SHARE))
         if wanted >= baseline:
             return self.describe(problem.plain(), budget_bytes)
-        return self.describe(frontier.cheapest(wanted - _SCALARS_BYTES) or frontier.plan(0), budget_bytes)
+        return self.describe(frontier.cheapest(wanted - self._spare_bytes) or frontier.plan(0), budget_bytes)
 
     def _peak(self, pieces: list[Piece]) -> int:
-        return self.problem.peak(pieces) + _SCALARS_BYTES * any(piece.span for piece in pieces)
+        return self.problem.peak(pieces) + self._spare_bytes * any(piece.span for piece in pieces)
 
     def describe(self, pieces: list[Piece], budget_bytes: int | None = None) -> Plan:
         profile, model = self.profile, self.profile.probe.model
@@ -214,7 +213,7 @@ class Search:
             names.add(next(iter(profile.calls)))  # the first module to be called shows where a step begins
         peak, seconds = self._peak(pieces), sum(piece.seconds for piece in pieces)
         points = zip(
-            (self.frontier.peaks + _SCALARS_BYTES).tolist(), self.frontier.seconds.tolist(), strict=True
+            (self.frontier.peaks + self._spare_bytes).tolist(), self.frontier.seconds.tolist(), strict=True
         )
         baseline = self.problem.peak(self.problem.plain())
         frontier = {p: s for p, s in points if s and p < baseline} | {baseline: 0.0, peak: seconds}

@@ -24,7 +24,11 @@ def state_of(model: nn.Module, optimizers: Sequence[Any]) -> list[torch.Tensor]:
     holders += [value for module in model.modules() for value in vars(module).values()]
     holders += [state for optimizer in _with_inner(optimizers) for state in optimizer.state.values()]
     holders += [value for optimizer in _with_inner(optimizers) for value in vars(optimizer).values()]
-    return [*parameters, *model.buffers(), *(tensor for holder in holders for _, tensor in tensors_in(holder, ""))]
+    return [
+        *parameters,
+        *model.buffers(),
+        *(tensor for holder in holders for _, tensor in tensors_in(holder, "")),
+    ]
 
 
 def storages_by_address(tensors: Any) -> dict[tuple[torch.device, int], torch.UntypedStorage]:

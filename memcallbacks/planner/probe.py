@@ -130,7 +130,7 @@ def _checked(loss: Any) -> torch.Tensor:
 
 
 class _Saver:
-    """Marks when each saved tensor is packed, first unpacked and released. Given `keep`, it drops all others."""
+    """Marks when each saved tensor is packed, first unpacked and released. With `keep`, it drops others."""
 
     def __init__(self, observer: Observer, *, keep: set[int] | None = None, sampled: bool = False) -> None:
         self.observer, self.keep, self.sampled = observer, keep, sampled

@@ -47,7 +47,8 @@ class ModuleRecomputer(Interceptor):
         recording = progress.recording and progress.recording()
         # Any grouping of calls gives the right gradients, so a pass that strays from the plan is no error.
         if not recording or recording.replayed or recording.next_place != (span, index):
-            self.check(span)  # the model may have been sharded since
+            if span not in self.proven:
+                self.check(span)  # the model may have been sharded since
             recording = _ModuleRecording(span, self.proven)
         progress.busy, progress.recording = True, None
         try:
@@ -89,7 +90,8 @@ class _RecordedCall:
         self.forward, self.leaves, self.structure = forward.__wrapped__, leaves, structure
         self.module = ModuleState(forward.module)
         devices = devices | self.module.devices
-        self.random = RandomState(generators_for(devices, (*leaves, *self.module.generators)))
+        generators = generators_for(devices, (*leaves, *self.module.generators))
+        self.random: RandomState | None = RandomState(generators)
         self.kernels = KernelState(devices)
         self.watches = [Watch(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
         self.objects = [
@@ -106,7 +108,9 @@ class _RecordedCall:
     def run(self, results: dict[_Result, torch.Tensor]) -> Any:
         leaves = [results[leaf] if type(leaf) is _Result else leaf for leaf in self.leaves]
         args, kwargs, attributes = tree_unflatten(leaves, self.structure)
-        with self.random.revisited(), self.kernels.revisited(), self.module.revisited(), ExitStack() as stack:
+        with self.kernels.revisited(), self.module.revisited(), ExitStack() as stack:
+            if self.random:
+                stack.enter_context(self.random.revisited())
             for place, values in attributes.items():
                 vars(leaves[place]).update(values)
                 stack.callback(vars(leaves[place]).clear)  # they may lead back to the tensor
@@ -131,6 +135,8 @@ class _ModuleRecording(Recording):
             result = forward.__wrapped__(*args, **kwargs)
         if reason := call.refusal():
             raise self.refusal(reason)
+        if call.random and not call.random.has_moved():
+            call.random = None  # most calls draw nothing, and putting the state back is slow
         for index, leaf in enumerate(tree_leaves(result)):
             if isinstance(leaf, torch.Tensor):
                 self._stand_ins[leaf] = version_of(leaf), _Result(len(self._calls) - 1, index)

@@ -48,8 +48,8 @@ class OpRecomputer(Interceptor):
         if mode.strayed and not self.warned:
             self.warned = True
             warn(
-                f"the model ran other operators than its plan expects ({mode.strayed}). Such a step keeps its "
-                'activations from there on, and may exceed the budget. Plan again, or use level="module".'
+                f"the model ran other operators than its plan expects ({mode.strayed}). Such a step keeps "
+                'its activations from there on, and may exceed the budget. Plan again, or use level="module".'
             )
         return result
 

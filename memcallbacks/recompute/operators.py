@@ -1,4 +1,4 @@
-"""Follows the operators of a forward pass. The probe and the recomputer count and judge them in the same way."""
+"""Follows the operators of a forward pass, in the same way for the probe and for the recomputer."""
 
 from functools import cache
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from memcallbacks.recompute.tensors import is_plain
 
@@ -43,7 +42,10 @@ def name_of(func: Any) -> str:
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    """Those in an operator's arguments or results, where lists and tuples are the only containers."""
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
 
 
 def storage_key(tensor: torch.Tensor) -> StorageWeakRef:
@@ -57,7 +59,7 @@ class Operation:
 
     def __init__(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> None:
         self.name = name_of(func)
-        self.inputs = tensors_in((args, kwargs))
+        self.inputs = tensors_in((*args, *kwargs.values()))
         self.reads_values = self.name not in _READS_ONLY_A_SHAPE
         schema = func._schema.arguments
         named = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs

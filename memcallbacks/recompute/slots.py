@@ -32,7 +32,7 @@ class Slot:
         # Autograd skips this check of its own for every tensor that goes through a hook.
         if self.watch.changed():
             raise RecomputeError(
-                f"A tensor needed for the gradient, of {self.layout[1]} and shape {list(self.layout[0])}, has "
+                f"A tensor needed for the gradient ({self.layout[1]}, shape {list(self.layout[0])}) has "
                 "been modified by an inplace operation. This fails without a plan too: make it out of place."
             )
         if self.recording:

@@ -41,6 +41,13 @@ class RandomState:
             self._states = [bytearray(generator.get_state().numpy().data) for generator in generators]
         self._python = (random.getstate(), np.random.get_state(legacy=False)) if python else None
 
+    def has_moved(self) -> bool:
+        present = RandomState(self._generators, python=self._python is not None)
+        return present._states != self._states or present._python_facts() != self._python_facts()
+
+    def _python_facts(self) -> Any:
+        return self._python and (self._python[0], _comparable(self._python[1]))
+
     def restore(self) -> None:
         with unobserved():
             for generator, state in zip(self._generators, self._states, strict=True):
@@ -59,10 +66,17 @@ class RandomState:
             present.restore()
 
 
+def _comparable(state: Any) -> Any:
+    if isinstance(state, dict):
+        return [_comparable(value) for value in state.values()]
+    return state.tobytes() if isinstance(state, np.ndarray) else state
+
+
 class KernelState:
     """What decides which kernels run: autocast, and the attention backends that `sdpa_kernel` allows."""
 
-    def __init__(self, devices: Iterable[torch.device]) -> None:
+    def __init__(self, devices: set[torch.device]) -> None:
+        self._devices = devices
         kinds = {"cpu", *(device.type for device in devices)}
         self._attention = [backend for backend, is_enabled in _ATTENTION.items() if is_enabled()]
         self._cached = torch.is_autocast_cache_enabled()
@@ -75,9 +89,10 @@ class KernelState:
     @contextmanager
     def revisited(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(sdpa_kernel(self._attention))
-            for kind, dtype, enabled in self._kinds:
-                stack.enter_context(torch.autocast(kind, dtype, enabled, self._cached))
+            if vars(self) != vars(KernelState(self._devices)):
+                stack.enter_context(sdpa_kernel(self._attention))
+                for kind, dtype, enabled in self._kinds:
+                    stack.enter_context(torch.autocast(kind, dtype, enabled, self._cached))
             yield
 
 

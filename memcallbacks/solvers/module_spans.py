@@ -1,46 +1,52 @@
 """The spans of module calls that can be recomputed, and what each holds, rebuilds and costs."""
 
+from collections import Counter
 from collections.abc import Iterator
+from itertools import combinations
 from math import isqrt
 
 from memcallbacks.solvers.pieces import ModuleSpan, Piece, Problem, first_unpack
 from memcallbacks.solvers.step import ModuleCall, Step
 
-_CALL_SECONDS = 2e-5  # recording a call is not free, so of two equal spans the shorter one wins
+_CALL_SECONDS = 3e-4  # about what it costs to record a call and to put its state back
 _MAX_SPANS = 5000  # per run of calls; a longer run gets its long spans on a coarser grid
+
+# A call, then the containers around it from the inside out: a span may call one in place of its parts.
+_Member = tuple[ModuleCall, ...]
 
 
 def module_problem(step: Step) -> Problem:
     runs = list(_runs(step, step.calls))
-    spans = [piece for run in runs for piece in _spans(step, run)]
+    spans = [piece for run in runs for calls in _spans(run) if (piece := _piece(step, calls))]
     return Problem(step, spans, capped=any(_grid(len(run)) > 1 for run in runs))
 
 
-def _runs(step: Step, calls: list[ModuleCall]) -> Iterator[list[ModuleCall]]:
+def _runs(step: Step, calls: list[ModuleCall]) -> Iterator[list[_Member]]:
     """At every depth, the longest runs of calls that have no loose operator between them."""
-    run: list[ModuleCall] = []
-    for call in _members(step, calls):
+    run: list[_Member] = []
+    for member in _members(step, calls):
+        call, last = member[0], run[-1][0] if run else None
         yield from _runs(step, call.children)
-        last = run[-1] if run else None
         if last and (call.refusal or call.unit != last.unit or not _adjoin(step, _end(last), _start(call))):
             yield run
             run = []
         if not call.refusal:
-            run.append(call)
+            run.append(member)
     if run:
         yield run
 
 
-def _members(step: Step, calls: list[ModuleCall]) -> Iterator[ModuleCall]:
+def _members(step: Step, calls: list[ModuleCall]) -> Iterator[_Member]:
     """Put its children in the place of a mere container, so that a span may begin or end inside it."""
     for call in calls:
         ends = [_start(call), *map(_end, call.children)]
         starts = [*map(_start, call.children), _end(call)]
         is_container = call.children and all(_adjoin(step, *gap) for gap in zip(ends, starts, strict=True))
         if is_container and not any(child.refusal for child in call.children):
-            yield from _members(step, call.children)
+            for member in _members(step, call.children):
+                yield member if call.refusal else (*member, call)
         else:
-            yield call
+            yield (call,)
 
 
 def _start(call: ModuleCall) -> tuple[int, int]:
@@ -60,34 +66,44 @@ def _grid(n_calls: int) -> int:
     return -(-n_calls // isqrt(2 * _MAX_SPANS))
 
 
-def _spans(step: Step, run: list[ModuleCall]) -> Iterator[Piece]:
+def _spans(run: list[_Member]) -> Iterator[list[ModuleCall]]:
+    """Each stretch call by call, which frees tensors sooner, and by whole containers, which is quicker."""
     grid = _grid(len(run))
-    for first in range(len(run)):
-        made: set[int | None] = set()
-        kept: set[int] = set()
-        last_use: dict[int, int] = {}
-        for last in range(first, len(run)):
-            call = run[last]
-            given = [value for value in call.inputs if value.token is None or value.token not in made]
-            if any(value.overwritten for value in given):
-                break
-            if any(call.start <= tick < call.end for tick in step.fixed_saves):
-                break
-            kept.update(value.block for value in given)
-            made.update(value.token for value in call.outputs)
-            last_use.update((value.block, call.end) for value in (*call.inputs, *call.outputs))
-            if last - first >= max(4, grid) and (first % grid or (last + 1) % grid):
-                continue
-            if piece := _piece(step, run[first : last + 1], kept, last_use):
-                yield piece
+    lengths = Counter(id(call) for member in run for call in member)  # a usable container is all in one run
+    for first, end in combinations(range(len(run) + 1), 2):
+        if end - first > max(4, grid) and (first % grid or end % grid):
+            continue
+        stretch = run[first:end]
+        yield [member[0] for member in stretch]
+        inside = Counter(id(call) for member in stretch for call in member)
+        whole = [next(c for c in reversed(member) if inside[id(c)] == lengths[id(c)]) for member in stretch]
+        if len(merged := list({id(call): call for call in whole}.values())) < len(stretch):
+            yield merged
 
 
-def _piece(step: Step, calls: list[ModuleCall], kept: set[int], last_use: dict[int, int]) -> Piece | None:
+def _kept_blocks(calls: list[ModuleCall]) -> set[int] | None:
+    """Those of the arguments that no earlier call of the span returned; None if one gets overwritten."""
+    made: set[int | None] = set()
+    kept: set[int] = set()
+    for call in calls:
+        for value in call.inputs:
+            if value.token not in made:
+                if value.overwritten:
+                    return None
+                kept.add(value.block)
+        made.update(value.token for value in call.outputs)
+    return kept
+
+
+def _piece(step: Step, calls: list[ModuleCall]) -> Piece | None:
     start, end = calls[0].start, calls[-1].end
     saves = step.saves_in(start, end)
     replayed = first_unpack(saves)
     rebuilt = [save for save in saves if save.block >= start]
     if replayed is None or not rebuilt or saves[-1].packed < calls[-1].start:
+        return None
+    kept = _kept_blocks(calls)
+    if kept is None or any(start <= tick < end for tick in step.fixed_saves):
         return None
 
     piece = Piece(start, end, span=ModuleSpan(tuple((call.name, call.occurrence) for call in calls)))
@@ -102,6 +118,7 @@ def _piece(step: Step, calls: list[ModuleCall], kept: set[int], last_use: dict[i
     # The replay stops at the last saved tensor, and drops a call's result after the last call that takes it.
     stop = saves[-1].packed + 1
     death = step.death[start:stop].copy()
+    last_use = {value.block: call.end for call in calls for value in (*call.inputs, *call.outputs)}
     for block, tick in last_use.items():
         if start <= block < stop:
             death[block - start] = min(death[block - start], tick + 1)

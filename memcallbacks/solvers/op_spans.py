@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 from memcallbacks.solvers.pieces import OpSpan, Piece, Problem, first_unpack
 from memcallbacks.solvers.step import NO_BLOCK, OpCall, Scope, Step
 
-_OP_SECONDS = 1e-5  # recording an operator is not free, so of two equal spans the shorter one wins
+_OP_SECONDS = 1e-4  # about what it costs to record an operator
 # A span is as many nodes long as keeps their number down, but may always reach across a transformer block.
 _MAX_SPANS, _MIN_REACH = 8000, 32
 

@@ -4,7 +4,7 @@ import numpy as np
 
 
 def best_partition(peaks: np.ndarray, n_stages: int) -> list[int]:
-    """The borders of the stages, from 0 to n. `peaks[i, j]` is that of items i to j - 1, and infinite if j <= i."""
+    """The borders of the stages, from 0 to n. `peaks[i, j]` is that of items i to j - 1, or infinite."""
     best, starts = peaks[0], []
     for _ in range(n_stages - 1):
         highest = np.maximum(best[:, None], peaks)

@@ -176,7 +176,7 @@ class _Levels:
 
 
 def _thinned(peaks: np.ndarray, seconds: np.ndarray, most: int) -> np.ndarray:
-    """Both ends of a frontier and, in each of equal bands of memory, the point that lies furthest below it."""
+    """Both ends of a frontier and, in each of equal bands of memory, the point furthest below it."""
     edges = np.linspace(peaks[0], peaks[-1] + 1, most - 1)
     bands = np.searchsorted(edges, peaks, side="right")
     excess = seconds - np.interp(peaks, edges, np.interp(edges, peaks, seconds))

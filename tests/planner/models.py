@@ -1,4 +1,4 @@
-"""Small models, each with something that recomputation can get wrong. A builder returns model, loss, batch."""
+"""Small models, each with something that a replay can get wrong. A builder returns model, loss, batch."""
 
 import random
 import warnings

@@ -89,7 +89,7 @@ def test_fastai(level, tmp_path):
         if plan:
             plan.apply(learn.model)
         gc.collect()
-        with learn.no_bar(), learn.no_logging():
+        with learn.no_logging():
             learn.fit(1, cbs=memory)
         return memory.results, weights_of(learn.model)
 

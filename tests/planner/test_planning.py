@@ -142,7 +142,7 @@ def test_ops_redo_a_cat_and_not_the_layer_that_it_feeds():
     assert [span.split()[0] for span in plan.recomputed] == ["cat"] * 5
     with plan.apply(model):
         assert step_peak(model, loss, batch) < baseline - 4.5 * wide_bytes
-    assert len(calls) == 6
+    assert len(calls) == 2 * 6  # two steps
 
 
 @pytest.mark.parametrize("level", ["module", "op"])

@@ -88,7 +88,7 @@ def test_the_peak_at_four_times_the_batch_is_foreseen(build, tmp_path):
 
 
 def test_the_peak_may_move_from_the_optimizer_to_backward(tmp_path):
-    """A line through two peaks would be flat here. One step each also leaves the optimizer's state to be added."""
+    """A line through two peaks would be flat here. And one step each shows no old optimizer state."""
     model = models.stack(nn.GELU, depth=4, width=256)
 
     def run(size, steps):
