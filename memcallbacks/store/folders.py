@@ -139,9 +139,3 @@ def read_manifest(folder: Folder) -> dict[str, Any]:
             f"{VERSION}. Upgrade memcallbacks to open it."
         )
     return manifest
-
-
-def find_run(path: Path) -> Path:
-    from memcallbacks.store.location import open_run
-
-    return Path(open_run(path).path or path)

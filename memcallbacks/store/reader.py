@@ -21,6 +21,7 @@ from memcallbacks.store.writer import NOTES, part_name
 
 _SILENCE_OF_THE_DEAD_S = 600  # a process on another host that has stored nothing for this long is gone
 _PART = re.compile(r"([0-9]{9,})\.(parquet|jsonl)")
+_JSON_TYPES = {pa.int64(): (int,), pa.float64(): (int, float), pa.bool_(): (bool,), pa.string(): (str,)}
 _UNREADABLE = (OSError, ValueError, TypeError, OverflowError, pa.ArrowException)
 
 
@@ -77,15 +78,12 @@ class FolderRecords(Records):
             return blank
 
     def _journal(self, name: str, rank: int, file: str) -> pa.Table:
-        schema = SCHEMAS[name]
+        schema, rows = SCHEMAS[name], []
         types = {field.name: _JSON_TYPES[field.type] for field in schema}
-        rows = []
         for number, row in self._lines(rank, file):
-            if "device" not in row or "global_rank" not in row:
+            if row.get("device") is None or row.get("global_rank") is None:
                 self._report(rank, file, f"line {number} is not a row of {name}")
-            elif wrong := [
-                key for key, value in row.items() if key in types and type(value) not in types[key]
-            ]:
+            elif wrong := [key for key, value in row.items() if key in types and not _is(value, types[key])]:
                 self._report(rank, file, f"line {number} has {row[wrong[0]]!r} for {wrong[0]}")
             else:
                 rows.append(row)
@@ -159,9 +157,6 @@ class FolderRecords(Records):
                     yield packed, self._read(rank, packed)
 
 
-_JSON_TYPES = {
-    pa.int64(): (int, type(None)),
-    pa.float64(): (int, float, type(None)),
-    pa.bool_(): (bool, type(None)),
-    pa.string(): (str, type(None)),
-}
+def _is(value: object, kinds: tuple[type, ...]) -> bool:
+    """Arrow would cut 1.5 down to 1 in silence, and refuse a whole file for one number that is too large."""
+    return value is None or (type(value) in kinds and not (isinstance(value, int) and abs(value) > 2**53))

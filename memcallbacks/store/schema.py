@@ -55,7 +55,7 @@ _EPOCHS = """
     fit epoch stage global_rank device step_count duration_s
     start_bytes allocated_bytes delta_bytes peak_bytes peak_step peak_exact rss_bytes rss_peak_bytes
     start_rss_bytes active_bytes reserved_bytes start_active_bytes start_reserved_bytes
-    peak_active_bytes peak_reserved_bytes heap_used_bytes heap_peak_bytes driver_peak_bytes
+    peak_active_bytes peak_reserved_bytes heap_used_bytes heap_peak_bytes driver_peak_bytes device_used_peak_bytes
 """
 _REGIONS = """
     step global_rank device region depth time_s duration_s

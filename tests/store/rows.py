@@ -1,0 +1,34 @@
+"""Runs that are written through the store alone, with figures that follow from the step's number."""
+
+from pathlib import Path
+
+from memcallbacks.store.location import Location
+
+
+def step_row(step, rank=0, fit=0):
+    return {
+        **{"step": step, "global_rank": rank, "device": "cpu", "stage": "train", "fit": fit, "epoch": 0},
+        **{"traced": False, "time_s": 1.5 * step, "duration_s": 0.25, "peak_exact": True},
+        **{"start_bytes": 100, "allocated_bytes": 100, "peak_bytes": 1000 + step + rank},
+    }
+
+
+def begin(location, place, rank=0, world_size=1, agree=lambda proposal: proposal):
+    return location.open(str(place), ".", agree, rank, world_size, {})
+
+
+def write_run(place="run", steps=5, location=None, close=True):
+    location = location or Location()
+    writer = begin(location, place)
+    writer.append("steps", [step_row(location.next_step + n, fit=location.next_fit) for n in range(steps)])
+    if close:
+        writer.close("finished")
+    return location, writer
+
+
+def steps_of(run):
+    return run.steps()["step"].tolist()
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
