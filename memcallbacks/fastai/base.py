@@ -38,6 +38,8 @@ class BaseCallback:
         ValueError: If an argument is not valid.
     """
 
+    _not_exported: tuple[str, ...] = ("_tracker", "_exported")
+
     def __init__(
         self,
         learn: Any = None,
@@ -81,13 +83,17 @@ class BaseCallback:
         return self._tracker.results
 
     def __getstate__(self) -> dict[str, Any]:
-        """Built-in types only, so that an export does not depend on our private classes."""
-        return {"options": vars(self._tracker.options), "run": self._exported or self._tracker.state()}
+        """The tracker goes as built-in types, so that an export does not depend on our private classes."""
+        return {
+            "options": vars(self._tracker.options),
+            "run": self._exported or self._tracker.state(),
+            "attributes": {key: value for key, value in vars(self).items() if key not in self._not_exported},
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         tracker = Tracker(Options(**state["options"]))
         tracker.resume(state["run"])
-        vars(self).update(_tracker=tracker, _exported=state["run"])
+        vars(self).update(state["attributes"], _tracker=tracker, _exported=state["run"])
 
     def __repr__(self) -> str:
         return type(self).__name__
@@ -100,6 +106,7 @@ class BaseCallback:
 
     # The first hook that a Trainer calls, and what it does to a callback that is not in a list.
     setup = __getitem__ = _refuse_lightning
+    state_key, on_exception = NAME, None  # it reads these around that hook
 
 
 def models_and_optimizers(learn: Any) -> tuple[list[Any], list[Any]]:

@@ -3,7 +3,9 @@
 import sys
 from typing import Any
 
+from memcallbacks.reports import dashboards
 from memcallbacks.reports.metrics import Metrics
+from memcallbacks.run import Run
 
 
 def _attached(learn: Any, class_name: str) -> list[Any]:
@@ -34,3 +36,13 @@ class Loggers:
         for callback in self._wandbs:
             # Without the callback's own step, W&B would move on, and drop what the callback logs next.
             sys.modules["wandb"].log(metrics, step=callback._wandb_step)
+
+    def publish(self, run: Run) -> None:
+        """After `after_fit`, where TensorBoard's callback has closed its writer. Writing opens it again."""
+        writers = [callback.writer for callback in self._tensorboards]
+        wandb_runs = [sys.modules["wandb"].run for _ in self._wandbs]
+        try:
+            dashboards.publish(run, writers + wandb_runs, self._learn.train_iter)
+        finally:
+            for writer in writers:
+                writer.close()

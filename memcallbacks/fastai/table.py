@@ -1,4 +1,4 @@
-"""Our columns of fastai's epoch table. Its epoch is training and validation, which the tracker keeps apart."""
+"""Our table columns. fastai's epoch is training and validation, which the tracker keeps apart."""
 
 import math
 from collections.abc import Iterable

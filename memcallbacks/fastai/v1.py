@@ -19,7 +19,9 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
     _learn: "weakref.ref[Any] | None" = None
     _table: Table | None = None  # only in a fit: `get_preds` and `validate` never say when they end
     _stage: str | None = None
-    _has_started = False
+    _recorder: Any = None
+    _has_started = _in_validate = False
+    _not_exported = (*BaseCallback._not_exported, "_learn", "_table", "_stage", "_recorder", "_has_started")
 
     def __getattr__(self, name: str) -> Any:
         """fastai would ask the learner, which an instance made for `callback_fns=` does not have yet."""
@@ -45,9 +47,10 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
     _state = property(fset=BaseCallback.__setstate__)
 
     def on_train_begin(self, pbar: Any, **_: Any) -> None:
-        self._table = None
-        if pbar is None:  # `validate`
+        self._in_validate = pbar is None  # it fires the events of one epoch, maybe in the middle of a fit
+        if self._in_validate:
             return
+        self._forget_fit()
         if self._learn is None:
             name = type(self).__name__
             raise UsageError(
@@ -64,7 +67,7 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
                 self(learn)
 
     def on_epoch_begin(self, epoch: int, **_: Any) -> None:
-        if self._table is None:
+        if self._table is None or self._in_validate:
             return
         # Not in `on_train_begin`: if another callback fails there, no `on_train_end` follows.
         with self._tracker.shielded():
@@ -97,7 +100,8 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
             self._tracker.end_step()
 
     def on_epoch_end(self, last_metrics: list[Any] | None, **_: Any) -> dict[str, Any] | None:
-        if self._table is not None:
+        in_validate, self._in_validate = self._in_validate, False
+        if self._table is not None and not in_validate:
             with self._tracker.shielded():
                 self._switch_to(None)
                 # The Recorder puts the epoch and the training loss in front.
@@ -106,12 +110,15 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
 
     def on_train_end(self, **_: Any) -> None:
         has_started = self._has_started
-        self._table, self._stage, self._has_started, self._recorder = None, None, False, None
+        self._forget_fit()
         if has_started:
             # This runs in a `finally`, and fastai's `exception` argument leaves out Ctrl-C.
             error = sys.exc_info()[1]
             error = None if id(error) == self._handled_before else error
             self._tracker.stop(error, summarize=error is None)
+
+    def _forget_fit(self) -> None:
+        self._table, self._stage, self._recorder, self._has_started = None, None, None, False
 
 
 class PeakMemMetric(MemoryTrackerCallback):

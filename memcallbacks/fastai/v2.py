@@ -21,19 +21,15 @@ class MemoryTrackerCallback(BaseCallback, Callback):
     order = Recorder.order + 0.5  # after it makes the headings, and before anything reads them
     _followed: FollowedFit | None = None
     _table: Table | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "learn": self.learn}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        vars(self)["learn"] = state["learn"]
+    _not_exported = (*BaseCallback._not_exported, "_followed", "_table")
 
     def before_fit(self) -> None:
         learn, self._table = self.learn, None
         if self is not [cb for cb in learn.cbs if isinstance(cb, MemoryTrackerCallback)][-1]:
             return  # only one can measure, and `fit(cbs=...)` comes after the learner's own
         setattr(learn, NAME, self)  # removing the other one took this attribute along
+        if self._followed and self._followed.learn is not learn:
+            self._followed.close()
         with self._tracker.shielded():
             self._table = table = Table(self._tracker.options, learn.model)
             # Monitors assert that their column exists, even where they do not run.

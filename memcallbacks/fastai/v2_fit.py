@@ -48,7 +48,7 @@ class FollowedFit:
     """The tracker starts with the first epoch or stage, when the other callbacks have set everything up."""
 
     def __init__(self, learn: Any, tracker: Tracker, table: Table, *, evaluations: bool) -> None:
-        self._learn, self._tracker, self._table, self._evaluations = learn, tracker, table, evaluations
+        self.learn, self._tracker, self._table, self._evaluations = learn, tracker, table, evaluations
         self.is_training = self._has_started = False
         self._depth = 0  # of our overrides on the call stack
         self._inner_fits = 0  # a callback that calls `validate` fires the fit and epoch events again
@@ -74,7 +74,10 @@ class FollowedFit:
         if self._has_started:
             self._has_started = False
             self._tracker.stop(error, summarize=self.is_training and error is None)
-        self._learn = self._loggers = None
+            if self._loggers and error is None:
+                with self._tracker.shielded():
+                    self._loggers.publish(self._tracker.results)
+        self.learn = self._loggers = None
 
     def _guard(self, body: Body, *, fit_goes_on: tuple[type, ...] = ()) -> None:
         """An exception that leaves our outermost call leaves the fit."""
@@ -119,7 +122,7 @@ class FollowedFit:
                 self._tracker.look()
 
     def _begin_epoch(self) -> None:
-        learn, tracker = self._learn, self._tracker
+        learn, tracker = self.learn, self._tracker
         with tracker.shielded():
             if self._has_started:
                 tracker.watch(*models_and_optimizers(learn))
@@ -136,7 +139,7 @@ class FollowedFit:
         run()
 
     def _stage(self, run: Body, kind: str) -> None:
-        learn = self._learn
+        learn = self.learn
         if not self.is_training and not self._stages:
             if not self._evaluations or _is_sample(learn.dl):
                 return run()
@@ -149,7 +152,7 @@ class FollowedFit:
             self._stages.pop()
 
     def _step(self, run: Body) -> None:
-        learn = self._learn
+        learn = self.learn
         global_step = getattr(learn, "train_iter", None) if self.is_training else None
         self._tracker.begin_step(self._stages[-1], {"xb": learn.xb, "yb": learn.yb}, learn.iter, global_step)
         self._run_to_end(run, self._end_step)
@@ -182,7 +185,7 @@ class FollowedFit:
                     self._loggers.log(self._unlogged.take(stage) | epoch_metrics(rows))
 
     def _fill_table(self) -> None:
-        recorder = getattr(self._learn, "recorder", None)
+        recorder = getattr(self.learn, "recorder", None)
         if recorder is not None and "log" in vars(recorder):
             with self._tracker.shielded():
                 row = self._table.filled(recorder.log, list(recorder.metric_names))
