@@ -3,14 +3,14 @@
 import pandas as pd
 
 from memcallbacks.analysis.selection import select, table_of
-from memcallbacks.analysis.tensors import _moment, alive_at
+from memcallbacks.analysis.tensors import alive_at, moment_of
 from memcallbacks.store.records import Records, Where
 
 
 def streams(records: Records, where: Where, step: int | None = None, at: int | str = "peak") -> pd.DataFrame:
-    """One row per stream, largest first. What is on no known stream has a null one, so the sizes sum to the level."""
+    """One row per stream, largest first. A null stream has the rest, so that the sizes sum to the level."""
     selected = select(records, where, step)
-    moment, level = _moment(table_of(records, "ops", selected), selected, at)
+    moment, level = moment_of(table_of(records, "ops", selected), selected, at)
     sizes = alive_at(table_of(records, "storages", selected), moment).groupby("stream")["size_bytes"].sum()
     rows: list[tuple[int | None, int]] = list(sizes.sort_values(ascending=False, kind="stable").items())
     if (rest := level - int(sizes.sum())) > 0:

@@ -1,4 +1,4 @@
-"""The counters of the accelerators that the process uses. Reading them makes no context and waits for nothing."""
+"""The counters of the accelerators in use. Reading them makes no context and waits for nothing."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,7 +13,6 @@ from memcallbacks.capture.backends import EXPANDABLE, Backend, Counters, Cuda, b
 from memcallbacks.capture.driver import Driver
 from memcallbacks.capture.gauges import PROCESS, UNKNOWN, Gauge, HighWater, Sample
 from memcallbacks.capture.intercept import intercept
-from memcallbacks.errors import warn
 from memcallbacks.events.history import held_blocks
 from memcallbacks.events.model import Levels, Trace
 from memcallbacks.events.workspaces import DEFAULT_SIZE, Workspaces
@@ -48,9 +47,7 @@ class _Device:
 class AcceleratorMeter:
     """Gauges `allocated`, `active` and `reserved` of each device, and the extras that rows.py names."""
 
-    def __init__(
-        self, options: Options, *, reset_peaks: bool, say: Callable[[str, str], None] = lambda _, m: warn(m)
-    ) -> None:
+    def __init__(self, options: Options, *, reset_peaks: bool, say: Callable[[str, str], None]) -> None:
         self.devices: list[str] = []  # those seen in use so far
         self._wanted, self._wants_driver_peak = options.devices, options.driver_peak
         self._reset_peaks, self._say = reset_peaks, say
@@ -124,7 +121,7 @@ class AcceleratorMeter:
         return device
 
     def _keep_peaks(self, reset: Callable[[int], Any], index: int) -> Any:
-        """The user's code, or torch.compile, resets the counter within a step: its peak so far must not be lost."""
+        """Someone else resets the counter within a step, whose peak so far must not be lost."""
         if not self._is_resetting and (device := self._watched.get(("cuda", index))) and (cuda := self._cuda):
             with suppress(Exception):
                 for name, (_, mark) in cuda.counters(index).levels.items():
@@ -185,8 +182,8 @@ class AcceleratorMeter:
         if any(tuple(segment.get("segment_pool_id", ())) not in ((), (0, 0)) for segment in segments):
             self._say(
                 "graphs",
-                "CUDA graphs or other private memory pools are in use. A graph's replay allocates nothing, so its "
-                "ops are missing from traces, and its memory shows in reserved bytes, not in allocated.",
+                "CUDA graphs or other private memory pools are in use. A graph's replay allocates nothing, "
+                "so its ops are missing from traces, and its memory is in reserved bytes, not in allocated.",
             )
 
     def _lose_history(self, error: Exception) -> None:

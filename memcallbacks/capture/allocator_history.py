@@ -1,4 +1,4 @@
-"""The CUDA allocator's own history over a traced step. It adds active bytes and streams to the profiler's events."""
+"""The CUDA allocator's own history over a traced step, which adds active bytes and streams to its events."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ _SLOW_READ_S = 1.0  # the user's history may be of any length, with stacks whose
 
 
 class AllocatorHistory:
-    """There is one history in a process. If the user has it on we only read, and if they want it we let go."""
+    """A process has one history. If the user has it on we only read, and if they want it we let go."""
 
     def __init__(self, say: Callable[[str, str], None]) -> None:
         self._say = say
@@ -28,7 +28,8 @@ class AllocatorHistory:
         """CUDA must be initialised, with the native allocator."""
         if not _C._cuda_isHistoryEnabled():
             torch.cuda.memory._record_memory_history("all", None, "python", _MAX_ENTRIES)
-            self._undo = [intercept(_C, name, self._hand_over) for name in _THEIR_CALLS]
+            self._undo.append(lambda: torch.cuda.memory._record_memory_history(None, None, "python"))
+            self._undo.extend(intercept(_C, name, self._hand_over) for name in _THEIR_CALLS)
 
     def _hand_over(self, their_call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.end()
@@ -51,15 +52,12 @@ class AllocatorHistory:
         return snapshot
 
     def end(self) -> None:
-        undo, self._undo = self._undo, []
-        for each in undo:
-            each()
-        if undo:
-            torch.cuda.memory._record_memory_history(None, None, "python")
+        while self._undo:
+            self._undo.pop()()
 
 
 def add_history(trace: Trace, device: str, entries: Sequence[Entry], blocks: list[HeldBlock]) -> None:
-    """Give a device's events their streams and active levels, and sight the `blocks` that it holds at the end."""
+    """Give a device's events their streams and active levels, and sight the `blocks` held at the end."""
     events = sorted((event for event in trace.allocations if event.device == device), key=lambda e: e.time)
     end = max((event.time for event in events), default=0) + 1
     trace.sightings += [

@@ -107,7 +107,7 @@ class Cuda(Backend):
         """All that the host allocator holds, its cache included. Torch 2.6 does not count it."""
         stats = getattr(torch.cuda, "host_memory_stats_as_nested_dict", dict)()
         held = stats.get("reserved_bytes") or stats.get("allocated_bytes")  # the name depends on the release
-        return held["current"] if held else None
+        return held.get("current") if held else None
 
 
 class Xpu(Backend):
@@ -134,23 +134,24 @@ class Mps(Backend):
         self._has_peaks: bool | None = None
 
     def indices(self) -> Iterable[int]:
-        if self._has_peaks is None:
-            self._has_peaks = False
-            with suppress(AttributeError, RuntimeError, KeyError):  # older torch keeps none for MPS
-                self._has_peaks = "peak" in _C._accelerator_getDeviceStats(0)["allocated_bytes"]["all"]
-            self.shortfall = "MPS reports no single allocations. " + (
-                _NO_TRACES
-                if self._has_peaks
-                else "This torch keeps no peak for it either, so steps have only their levels at both ends."
-            )
         return (0,)
 
+    def _learn_mode(self, allocated: int) -> None:
+        self._has_peaks = False
+        with suppress(AttributeError, RuntimeError, KeyError):  # older torch keeps no peaks for MPS
+            self._has_peaks = _C._accelerator_getDeviceStats(0)["allocated_bytes"]["all"]["peak"] >= allocated
+        self.shortfall = "MPS reports no single allocations. " + (
+            _NO_TRACES
+            if self._has_peaks
+            else "This torch keeps no peak for it either, so steps have only their levels at both ends."
+        )
+
     def counters(self, index: int) -> Counters:
-        driver = torch.mps.driver_allocated_memory()
+        allocated, driver = torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
+        if allocated and self._has_peaks is None:
+            self._learn_mode(allocated)
         if not self._has_peaks:
-            return Counters(
-                {"allocated": (torch.mps.current_allocated_memory(), None), "reserved": (driver, None)}, {}
-            )
+            return Counters({"allocated": (allocated, None), "reserved": (driver, None)}, {})
         counters = _counters(_C._accelerator_getDeviceStats(index), ("allocated", "reserved"))
         if (outside := driver - counters.levels["reserved"][0]) >= 0:
             counters.extras["outside"] = outside

@@ -59,18 +59,16 @@ class Driver:
 
     def _handle(self, index: int) -> Any:
         """NVML numbers devices in its own order, and knows nothing of `CUDA_VISIBLE_DEVICES`."""
-        if self._nvml is None:
-            try:
+        with suppress(Exception):  # it is not installed, or there is no driver library to load
+            if self._nvml is None:
                 import pynvml
 
                 pynvml.nvmlInit()
-            except Exception:  # not installed, or there is no driver library to load
-                return None
-            self._nvml = pynvml
-        uuid = torch.cuda.get_device_properties(index).uuid
-        for prefix in ("GPU", "MIG"):
-            with suppress(self._nvml.NVMLError):
-                return self._nvml.nvmlDeviceGetHandleByUUID(f"{prefix}-{uuid}")
+                self._nvml = pynvml
+            uuid = torch.cuda.get_device_properties(index).uuid
+            for prefix in ("GPU", "MIG"):
+                with suppress(self._nvml.NVMLError):
+                    return self._nvml.nvmlDeviceGetHandleByUUID(f"{prefix}-{uuid}")
         return None
 
     def read(self, index: int, reserved: int) -> dict[str, Gauge]:

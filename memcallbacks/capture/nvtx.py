@@ -1,7 +1,7 @@
 """Marks steps, phases and regions as NVTX ranges, for Nsight Systems.
 
-It puts no hook on the model, which would make a compiled one recompile. Its ranges are started and ended, not
-pushed and popped, so that they need not nest with the user's own.
+It puts no hook on the model or the optimizer, which would make a compiled one recompile. Its ranges are
+started and ended, not pushed and popped, so that they need not nest with the user's own.
 """
 
 from collections.abc import Callable
@@ -9,13 +9,15 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.autograd.profiler import record_function
 
 from memcallbacks.capture.intercept import intercept
 from memcallbacks.capture.recordings import in_backward
 from memcallbacks.capture.watchers import Fit, Watcher
 from memcallbacks.events.decoder import Decoded
 from memcallbacks.store.schema import Row
+
+_OPTIMIZER_STEP = "Optimizer.step#"  # the range that torch opens around each one
 
 
 class NvtxRanges(Watcher):
@@ -35,11 +37,11 @@ class NvtxRanges(Watcher):
 
         cleanup = ExitStack()
         cleanup.callback(intercept(torch.autograd, "_engine_run_backward", self._around_backward))
-        cleanup.callback(register_optimizer_step_pre_hook(self._before_optimizer).remove)
-        cleanup.callback(register_optimizer_step_post_hook(self._after_optimizer).remove)
+        cleanup.callback(intercept(record_function, "__enter__", self._around_enter))
+        cleanup.callback(intercept(record_function, "__exit__", self._around_exit))
         # After a graph break in a compiled function, these would be compiled as frames of their own.
-        methods = (self._around_backward, self._before_optimizer, self._after_optimizer, self._switch)
-        for function in (torch.autograd._engine_run_backward, *methods, self._start, _end):
+        methods = (self._around_backward, self._around_enter, self._around_exit, self._switch)
+        for function in (torch.autograd._engine_run_backward, *methods, self._start, _end, in_backward):
             skip_code(function.__code__)
         return cleanup
 
@@ -57,7 +59,7 @@ class NvtxRanges(Watcher):
         self._phase = self._start(phase) if phase and self._step is not None else None
 
     def _around_backward(self, run_backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or in_backward():
+        if in_backward():
             return run_backward(*args, **kwargs)
         self._switch("backward")
         try:
@@ -65,17 +67,20 @@ class NvtxRanges(Watcher):
         finally:
             self._switch("optimizer" if self._is_optimizing else None)
 
-    def _before_optimizer(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not torch.compiler.is_compiling():
+    def _around_enter(self, enter: Callable[..., Any], scope: record_function) -> Any:
+        if scope.name.startswith(_OPTIMIZER_STEP):
             self._is_optimizing = True
-            # A closure runs forward and backward first, as Lightning's does.
-            if not any(map(callable, (*args[1:], kwargs.get("closure")))):
+            if (
+                self._phase is None
+            ):  # or else a closure is about to run forward and backward, as Lightning's does
                 self._switch("optimizer")
+        return enter(scope)
 
-    def _after_optimizer(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
+    def _around_exit(self, exit: Callable[..., Any], scope: record_function, *error: Any) -> Any:
+        if scope.name.startswith(_OPTIMIZER_STEP):
             self._is_optimizing = False
             self._switch(None)
+        return exit(scope, *error)
 
     def step_began(self, step: Row) -> None:
         self._cleanup = self._cleanup or self._install()

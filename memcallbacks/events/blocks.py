@@ -92,7 +92,7 @@ def follow_blocks(
 
 
 def _that_fit(bystanders: list[Block], room: int) -> list[Block]:
-    """Blocks that outlast the step are known from sightings alone, which may be of memory that is not counted."""
+    """Blocks that outlast the step are known from sightings alone, which may be of uncounted memory."""
     kept = []
     for block in sorted(bystanders, key=lambda block: (not block.size, block.identity is None)):
         seen = [block.identity] if block.identity else block.looks
@@ -117,7 +117,7 @@ def _categorize(blocks: list[Block], calls: list[Call]) -> None:
 
 
 def _category_by_lifetime(block: Block) -> str:
-    """An imported file has no addresses of tensors, so its only sign is the side of backward that a block lives on."""
+    """An imported file has no addresses of tensors, so only a block's life around backward can tell."""
     maker, freer = block.maker, block.freer
     dies_in_backward = freer is not None and freer.phase in ("backward", "recompute")
     if maker and maker.phase == "backward" and not dies_in_backward and (maker.place.node or not maker.is_op):

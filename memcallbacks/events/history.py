@@ -11,7 +11,7 @@ _SAME_CALL_US = 10
 
 
 class HeldBlock(NamedTuple):
-    """A block that is not free in a snapshot. One that is `waiting` was freed, and waits for another stream."""
+    """A snapshot's block that is not free. One that is `waiting` was freed, and waits for another stream."""
 
     device: int
     address: int
@@ -45,8 +45,8 @@ def waiting_bytes(
 ) -> list[int | None]:
     """The bytes that are freed but still active: before the first entry, and after each one.
 
-    `waiting_at_end` has the sizes of such blocks by address, when the history ends. `size_at(index)` is the size
-    of an entry's block; while a block of unknown size waits, so is the sum.
+    `waiting_at_end` has the sizes of such blocks by address, when the history ends. `size_at(index)` is the
+    size of an entry's block. While a block of unknown size waits, the sum is None.
     """
     end = len(entries)
     waits: list[tuple[int, int, int | None]] = []
@@ -72,7 +72,7 @@ def waiting_bytes(
 
 
 def _is_in_later_call(entries: Sequence[Entry], index: int) -> bool:
-    """Whether a completion that comes right after its request is in truth the start of the next allocation."""
+    """Whether a completion right after its request is in truth the start of the next allocation."""
     if index + 1 == len(entries) or (following := entries[index + 1]["action"]) == "free_requested":
         return False
     before, now, after = (entry.get("time_us", 0) for entry in entries[index - 1 : index + 2])

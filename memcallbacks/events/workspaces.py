@@ -1,4 +1,4 @@
-"""Tells cuBLAS workspaces from tensors. Each thread's first matrix product makes one, which then looks like a leak."""
+"""Tells cuBLAS workspaces from tensors. A thread's first matrix product makes one, which seems a leak."""
 
 from collections import defaultdict
 from operator import attrgetter

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from memcallbacks.errors import FormatError, MemcallbacksError
+from memcallbacks.errors import FormatError
 from memcallbacks.importers.assembly import assemble
 from memcallbacks.importers.files import parse_json, read_bytes
 from memcallbacks.importers.pickles import is_pickle, parse_pickle
@@ -32,8 +32,6 @@ def open_file(path: Path) -> Records:
     except MemoryError:
         raise FormatError(f"{path} does not fit in this machine's memory. Record fewer steps.") from None
     except _SIGNS_OF_DAMAGE as error:
-        if isinstance(error, MemcallbacksError):
-            raise
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise FormatError(
             f"{path} is damaged: a field is not as torch writes it ({cause[:200]}). Export it again."

@@ -1,4 +1,4 @@
-"""Reads a file that may be huge, packed or damaged. Errors are the rest of a sentence that begins with its path."""
+"""Reads a file that may be huge, packed or damaged. An error is a sentence that lacks its path in front."""
 
 import gzip
 import json
@@ -56,8 +56,8 @@ def _unpacked(path: Path) -> bytes:
             _check_size(size := size + len(chunk))
             if size > max(_RATIO_FROM, MAX_RATIO * file.tell()):
                 raise FormatError(
-                    f"unpacks to more than {MAX_RATIO} times its size, which is past the limit and unlike any "
-                    "recording. If you trust it, unpack it first."
+                    f"unpacks to more than {MAX_RATIO} times its size, which is past the limit and unlike "
+                    "any recording. If you trust it, unpack it first."
                 )
     return b"".join(chunks)
 

@@ -27,8 +27,8 @@ _BARE = (
     *(pickle.NEWFALSE, pickle.APPEND, pickle.APPENDS, pickle.SETITEM, pickle.SETITEMS),
 )
 _FRAME = b"(?:\x95.{8})?"
-# Refusing globals stops code, but not a crash: hashing nested tuples recurses, and a memo index or a length is
-# trusted with an allocation. So a tuple holds only integers, and the two kinds of number are checked below.
+# Refusing globals stops code, but not a crash: hashing nested tuples recurses, and a memo index or a length
+# is trusted with an allocation. So a tuple may hold only integers, and large numbers are checked below.
 _PLAIN_RUN = re.compile(
     b"(?:%b){0,4096}"
     % b"|".join(
@@ -51,8 +51,8 @@ _PLAIN_RUN = re.compile(
 class _PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
         raise FormatError(
-            f"refers to the global {f'{module}.{name}'[:100]!r}, and a snapshot is plain data. Loading it could "
-            f"run code, so it was refused. {WHAT_OPENS}"
+            f"refers to the global {f'{module}.{name}'[:100]!r}, and a snapshot is plain data. Loading it "
+            f"could run code, so it was refused. {WHAT_OPENS}"
         )
 
 
@@ -63,8 +63,10 @@ def is_pickle(data: bytes) -> bool:
 
 def parse_pickle(data: bytes) -> Any:
     _check_opcodes(data)
+    # With all of it in view, a wrong frame length cannot make the unpickler skip bytes that were checked.
+    stream = io.BufferedReader(io.BytesIO(data), len(data))
     try:
-        return _PlainUnpickler(io.BytesIO(data)).load()
+        return _PlainUnpickler(stream).load()
     except (pickle.UnpicklingError, EOFError) as error:
         is_short = isinstance(error, EOFError) or "truncated" in str(error)
         raise FormatError(_TRUNCATED if is_short else f"is a damaged pickle ({error}).") from None

@@ -71,7 +71,8 @@ def _allocations(memory: list[Event], clock: Clock) -> tuple[Trace, dict[str, st
     by_device: dict[str, list[Event]] = defaultdict(list)
     for event in sorted(memory, key=lambda event: (event["ts"], event["args"].get("Ev Idx", 0))):
         arguments = event["args"]
-        if (kind := _DEVICE_TYPES.get(arguments["Device Type"])) and arguments["Bytes"] != 0:
+        kind = _DEVICE_TYPES.get(whole(arguments["Device Type"], "a device's type"))
+        if kind and arguments["Bytes"] != 0:
             index = whole(arguments["Device Id"], "a device's index", -1, MAX_DEVICES - 1)
             by_device[kind if kind == "cpu" else f"{kind}:{max(index, 0)}"].append(event)
 
@@ -83,8 +84,8 @@ def _allocations(memory: list[Event], clock: Clock) -> tuple[Trace, dict[str, st
             if trace.start and max(levels) < MIB:  # only the scalars of a program that runs on a GPU
                 continue
             messages["cpu"] = (
-                "on the CPU a profiler counts only what was allocated while it ran, so those levels leave out "
-                "older tensors such as weights."
+                "on the CPU a profiler counts only what was allocated while it ran, so those levels leave "
+                "out older tensors such as weights."
             )
         elif any(level + e.size != e.levels.allocated for level, e in zip(levels, allocations, strict=False)):
             messages["unseen"] = (

@@ -104,7 +104,7 @@ class SpanReader:
             self._spans.append(span._replace(kind=Kind.COMPILED))
 
     def _add_call(self, span: Span, caller: str | None) -> None:
-        """Older torch gives only the line that a function starts on; newer also gives the line of each call."""
+        """Older torch gives only a function's first line; newer also gives the line of each call."""
         self._has_stacks = True
         if caller and is_users(caller.rpartition(":")[0]):
             self._spans.append(span._replace(kind=Kind.SOURCE, name=caller))
@@ -141,7 +141,7 @@ def _nested_names(modules: list[Span]) -> list[Span]:
 
 
 def _after_closures(optimizer_steps: list[Span], spans: list[Span]) -> list[Span]:
-    """Lightning runs forward and backward inside the optimizer's step, whose own work follows the last node."""
+    """Lightning runs forward and backward in the optimizer's step, whose own work follows the last node."""
     node_ends = sorted(span.end for span in spans if span.kind is Kind.NODE)
     trimmed = []
     for step in optimizer_steps:
@@ -151,7 +151,7 @@ def _after_closures(optimizer_steps: list[Span], spans: list[Span]) -> list[Span
 
 
 def _made_by(span: Span, inputs: list[str], trace: Trace) -> list[Sighting]:
-    """A trace has no addresses of tensors, so a block has a shape only where its allocation was given one."""
+    """A trace has no addresses of tensors, so a block's shape is known only from its allocation."""
     position = _DTYPE_INPUT[span.name]
     text = inputs[0] if position is not None else inputs[1]
     first = bisect_left(trace.allocations, span.start, key=_time)

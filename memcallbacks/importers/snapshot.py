@@ -54,8 +54,8 @@ def read_snapshot(document: Any, file_size: int) -> Imported:
     step.trace.allocations.sort(key=lambda event: event.time)
 
     messages = {
-        "requested": "a snapshot's history holds requested bytes, not block sizes, so these sizes and levels are "
-        f"requested bytes too, a little below torch's allocated. At the end {'; '.join(endings)}."
+        "requested": "a snapshot's history holds requested bytes, not block sizes, so these sizes and "
+        f"levels are requested bytes too, a little below torch's allocated. At the end {'; '.join(endings)}."
     }
     if not step.trace.allocations:
         messages["history"] = (
@@ -108,7 +108,7 @@ class _Device:
         at_end = {block.address: block.requested for block in self._blocks if block.waiting}
         waiting = waiting_bytes(entries, at_end, sizes.__getitem__)
         actions = {entry["action"] for entry in entries}
-        # `skip_actions` can leave out the entries that tell of these two.
+        # `skip_actions` can leave out the entries that tell active from allocated.
         knows_active = "free_completed" in actions or "free_requested" not in actions
 
         def levels(index: int) -> Levels:
@@ -149,7 +149,7 @@ def _checked(block: HeldBlock) -> HeldBlock:
 
 
 def _with_requests(entries: Sequence[Entry]) -> Sequence[Entry]:
-    """`skip_actions=["free_requested"]` is a common way to shorten a history: completions then stand for both."""
+    """In a history shortened with `skip_actions=["free_requested"]`, completions stand for both."""
     if any(entry["action"] == "free_requested" for entry in entries):
         return entries
     return [{**e, "action": "free_requested"} if e["action"] == "free_completed" else e for e in entries]

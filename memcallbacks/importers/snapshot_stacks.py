@@ -40,7 +40,7 @@ class Stacks:
         self._stacks: dict[int, _Stack] = {}
 
     def identity(self, frames: Sequence[Entry], is_older: bool) -> tuple[str | None, str | None]:
-        """The category and name of a block that is alive at the end. One older than the history has no op row."""
+        """The category and name of a block alive at the end. One older than the history has no op row."""
         stack = self._stack(frames)
         if stack.is_workspace:
             return "workspace", workspaces.NAME

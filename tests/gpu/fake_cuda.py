@@ -271,7 +271,7 @@ class _Product(torch.autograd.Function):
 
 
 class FakeLayer(torch.nn.Module):
-    """It keeps `output` bytes for backward, which needs as much again. A CPU scalar carries autograd's graph."""
+    """It keeps `output` bytes for backward, which needs as much again. A CPU scalar carries the graph."""
 
     def __init__(self, device, weight=2 * MIB, output=4 * MIB, scratch=2 * MIB):
         super().__init__()

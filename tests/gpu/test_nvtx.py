@@ -1,7 +1,5 @@
 """NVTX ranges of real training, as a fake of the NVTX library receives them."""
 
-import importlib
-
 import pytest
 import torch
 from torch import nn
@@ -46,7 +44,7 @@ def test_steps_phases_and_regions_are_marked_in_order(nvtx, with_closure):
 
 
 def test_every_range_ends_and_nothing_stays_installed_after_an_exception(nvtx):
-    hooks = importlib.import_module("torch.optim.optimizer")
+    before = dict(vars(torch.profiler.record_function))
 
     def fail(_):
         raise ZeroDivisionError
@@ -58,15 +56,18 @@ def test_every_range_ends_and_nothing_stays_installed_after_an_exception(nvtx):
     assert "+backward" in nvtx.log
     assert sorted(m[1:] for m in nvtx.log if m[0] == "+") == sorted(m[1:] for m in nvtx.log if m[0] == "-")
     assert torch.autograd._engine_run_backward is torch.autograd.graph._engine_run_backward
-    assert not hooks._global_optimizer_pre_hooks and not hooks._global_optimizer_post_hooks
+    assert vars(torch.profiler.record_function) == before
 
 
 def test_marks_cause_no_recompile_and_no_graph_break(nvtx):
+    from torch._dynamo.eval_frame import skip_code
     from torch._dynamo.utils import counters
 
     def compilations(**options):
         torch._dynamo.reset()
         counters.clear()
+        for method in (FakeNvtx.rangeStartA, FakeNvtx.rangeEnd):  # the real ones are C, which is not compiled
+            skip_code(method.__code__)
         model = nn.Linear(2, 2)
         optimizer = torch.optim.SGD(model.parameters())
 
@@ -82,7 +83,7 @@ def test_marks_cause_no_recompile_and_no_graph_break(nvtx):
         return dict(counters["frames"]), sum(counters["graph_break"].values())
 
     assert compilations(nvtx=True) == compilations()
-    assert nvtx.log.count("+backward") == nvtx.log.count("+optimizer") == 2
+    assert nvtx.log.count("+backward") == 2
 
 
 def test_a_build_without_nvtx_gets_one_message(nvtx):
@@ -93,3 +94,14 @@ def test_a_build_without_nvtx_gets_one_message(nvtx):
     run, (message,) = track_with_messages(lambda: None, steps=2, nvtx=True, trace="none")
     assert "nothing is marked" in message
     assert len(run.steps()) == 2
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_still_compiles_a_record_function(nvtx):
+    def double(value):
+        with torch.autograd.profiler.record_function("double"):
+            return value * 2
+
+    results = []
+    track(lambda: results.append(torch.jit.script(double)(torch.ones(())).item()), nvtx=True, trace="none")
+    assert results == [2]

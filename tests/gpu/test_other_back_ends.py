@@ -71,7 +71,7 @@ def test_xpu_reads_its_counters(fake_counters, fake_cuda, monkeypatch):
     monkeypatch.setattr(torch.xpu, "device_count", lambda: 2)
     monkeypatch.setattr(torch.xpu, "get_device_properties", torch.cuda.get_device_properties)
     for name, function in {
-        "_xpu_memoryStats": lambda index: {name: fake_cuda[index].stats()[name] for name in names},
+        "_xpu_memoryStats": lambda index: {key: fake_cuda[index].stats()[key] for key in names},
         "_xpu_resetPeakMemoryStats": torch._C._cuda_resetPeakMemoryStats,
     }.items():
         monkeypatch.setattr(torch._C, name, function, raising=False)

@@ -68,7 +68,7 @@ def frames(op, line):
 
 
 def snapshot():
-    """1,000 bytes from before the history, a segment that comes and goes, and a free that waits for a stream."""
+    """1,000 bytes older than the history, a segment that comes and goes, and a free that has to wait."""
     history = [
         ("segment_alloc", 9000, 2 * MIB, 7, []),
         ("alloc", 9000, 5000, 7, frames("sum_dim_IntList", 10)),

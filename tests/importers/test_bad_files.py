@@ -44,7 +44,7 @@ BAD = {
     "cut gzip": (gzip.compress(TRACE)[:-20], "truncated"),
     "damaged gzip": (gzip.compress(TRACE)[:-8] + bytes(8), "damaged gzip"),
     "deep json": (b"[" * 10**6, "nested past the limit of 100"),
-    "size as text": (TRACE.replace(b": 4194304", b': "big"', 1), "a block's size is 'big'"),
+    "size as text": (TRACE.replace(b": 4194304,", b': "big",', 1), "a block's size is 'big'"),
     "missing field": (TRACE.replace(b'"Addr"', b'"A"'), "'Addr' is missing"),
     "other pickle": (pickle.dumps({"epoch": 3}), "not an allocator snapshot"),
     "deep tuples": (b"\x80\x04})" + b"\x85" * 10**6 + b"Ns.", "TUPLE1"),

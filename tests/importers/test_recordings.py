@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="the public recordin
 
 
 def allocated_in_all(run):
-    """In these files no op frees a workspace and then takes another, so this is the sum of all allocations."""
+    """In these files no op frees a workspace and then takes another, so this sums all allocations."""
     return run.ops()[["alloc_bytes", "workspace_bytes"]].sum().sum()
 
 
