@@ -35,9 +35,9 @@ Place = str | os.PathLike[str]
 class Run:
     """The results of tracking: get one from a tracker's `results` or from `memcallbacks.load`.
 
-    Tables are new pandas DataFrames, read from the run's files on each call. Sizes are in bytes, and unknown is
-    null. Every table takes `global_rank` and `device` as filters. A method about one step takes `step`, and by
-    default uses the traced step with the highest peak; it raises ValueError for a step that was not traced.
+    Tables are new pandas DataFrames, read from the run's files on each call. Sizes are in bytes, and unknown
+    is null. Every table takes `global_rank` and `device` as filters. A method about one step takes `step`,
+    and by default uses the traced step with the highest peak; one that was not traced raises ValueError.
     """
 
     def __init__(self, records: Records) -> None:
@@ -74,7 +74,7 @@ class Run:
     def regions(
         self, *, step: int | None = None, global_rank: int | None = None, device: Any = None
     ) -> pd.DataFrame:
-        """One row per device for each time that a `region` ran, traced or not, in the order that they began."""
+        """One row per device each time that a `region` ran, traced or not, in the order that they began."""
         table = self._records.frame("regions", Where(global_rank, device))
         table = table if step is None else table[(table["step"] == step).fillna(False)]
         return table.sort_values(["global_rank", "time_s", "depth"], kind="stable", ignore_index=True)
@@ -109,7 +109,7 @@ class Run:
         """The `n` op calls with the highest `alloc_bytes`, or another column named in `by`.
 
         With `category`, only ops that make that kind of storage, and only those bytes in `alloc_bytes`;
-        "workspace" ranks by `workspace_bytes`. With `epoch`, each label's highest over that epoch's traced steps.
+        "workspace" ranks by `workspace_bytes`. With `epoch`, each label's highest in its traced steps.
         """
         return ops.top_ops(self._records, Where(global_rank, device), n, by, category, step, epoch)
 
@@ -121,7 +121,7 @@ class Run:
         global_rank: int | None = None,
         device: Any = None,
     ) -> pd.DataFrame:
-        """One row per module and device, down to `depth`. Children are included, except in `self_` columns."""
+        """One row per module and device, down to `depth`. Children count, except in `self_` columns."""
         return modules.modules(self._records, Where(global_rank, device), step, depth)
 
     def tensors(
@@ -161,7 +161,7 @@ class Run:
         return streams(self._records, Where(global_rank, device), step, at)
 
     def findings(self, *, global_rank: int | None = None, device: Any = None) -> pd.DataFrame:
-        """One row per thing that is wrong or could be better, with its evidence and a fix; the worst first."""
+        """One row per thing that is wrong or could be better, with evidence and a fix; the worst first."""
         return findings(self._records, Where(global_rank, device))
 
     def peak(self, *, global_rank: int | None = None, device: Any = None) -> Peak:
@@ -226,7 +226,7 @@ class Run:
         return target
 
     def save(self, path: Place) -> Path | str:
-        """Copy the run so far to a new or empty folder, local or at a URL, which `memcallbacks.load` opens."""
+        """Copy the run so far to a new or empty folder, local or at a URL, which `load` opens."""
         return self._records.save(_checked(path))
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""The conditions of `memcallbacks check`. What a run cannot show to hold does not pass."""
+"""The conditions of `memcallbacks check`."""
 
 from dataclasses import dataclass
 from fractions import Fraction
@@ -7,10 +7,12 @@ from memcallbacks.analysis.findings import findings
 from memcallbacks.analysis.peak import Peak, peak
 from memcallbacks.errors import UsageError
 from memcallbacks.reports.overview import describe_endings, ranks_by_ending
+from memcallbacks.reports.text import counted
 from memcallbacks.store.records import ANYWHERE, Records
 from memcallbacks.units import format_bytes
 
 _TOLERANCE = Fraction(5, 100)
+_TELLING_STEPS = 25
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,8 @@ def run_checks(
     baseline: Records | None,
     tolerance: Fraction | None,
 ) -> list[Check]:
-    if not any(len(records.log("steps", rank, ["step"])) for rank in records.ranks()):
+    counts = (len(records.log("steps", rank, ["step"])["step"].unique()) for rank in records.ranks())
+    if not (step_count := next(filter(None, counts), 0)):
         raise UsageError(f"{records.path} has no steps, so there is nothing to check.")
     checks = []
     if endings := ranks_by_ending(records):
@@ -44,7 +47,7 @@ def run_checks(
             reason = f" (the baseline's {format_bytes(earlier)} and {float(tolerance * 100):g}%)"
             checks.append(_within("baseline", found, int(earlier * (1 + tolerance)), reason))
     if no_leaks:
-        checks.append(_no_leaks(records))
+        checks.append(_no_leaks(records, step_count))
     return checks
 
 
@@ -60,16 +63,19 @@ def _known_peak(records: Records) -> Peak:
 def _within(name: str, found: Peak, limit: int, reason: str) -> Check:
     size = found.peak_bytes or 0
     margin = f"{format_bytes(abs(size - limit))} {'over' if size > limit else 'under'}"
-    detail = f"{margin} the limit of {format_bytes(limit)}{reason}. {found}"
-    if size <= limit and not found.exact:
+    detail = f"{format_bytes(size)} is {margin} the limit of {format_bytes(limit)}{reason}."
+    if size > limit:
+        detail += f" {found}"
+    elif not found.exact:
         detail += " That is only a lower bound; track with reset_peaks=True and no other profiler."
     return Check(name, size <= limit and found.exact, detail, size, limit)
 
 
-def _no_leaks(records: Records) -> Check:
+def _no_leaks(records: Records, step_count: int) -> Check:
     table = findings(records, ANYWHERE)
     leaks = table[table["kind"] == "leak"]
     if leaks.empty:
-        return Check("no-leaks", True, "No leak was found.")
+        doubt = " A run this short may hide one." if step_count < _TELLING_STEPS else ""
+        return Check("no-leaks", True, f"No leak was found in {counted(step_count, 'step')}.{doubt}")
     more = f" The summary has {len(leaks) - 1} more." if len(leaks) > 1 else ""
     return Check("no-leaks", False, f"{leaks['message'].iloc[0]}{more}")

@@ -88,7 +88,7 @@ class _Process:
     def _traced(self, detail: Detail, start: int) -> Iterator[Event]:
         ops, device = detail.ops, detail.device
         yield from _levels(device, start, {"allocated_bytes": detail.start_bytes})
-        # Slices of one track must nest, but ops of two threads can overlap: each ends by the next one's start.
+        # Slices of a track must nest, but two threads' ops can overlap: each ends by the next one's start.
         starts = np.maximum.accumulate(start + _nanoseconds(ops["start_s"]))
         ends = starts + _nanoseconds(ops["duration_s"])
         ends[:-1] = np.minimum(ends[:-1], starts[1:])

@@ -43,7 +43,7 @@ class Detail:
 
     @cached_property
     def ops(self) -> pd.DataFrame:
-        """With `spike_bytes`: the op's peak if that passes the levels before and after it, else the latter."""
+        """With `spike_bytes`: the op's peak if it is above the level before, else the level after."""
         table = ops(self._records, self._where, categories=True)
         after = table["allocated_bytes"]
         inside = table["peak_bytes"] > after.shift(fill_value=self.start_bytes)
@@ -100,7 +100,7 @@ def floats(column: pd.Series) -> np.ndarray:
 
 
 def thinned(most: int, *series: np.ndarray) -> np.ndarray:
-    """At most `most` positions: both ends, and each series' highest and lowest in every stretch of the rest."""
+    """At most `most` positions: both ends, and each series' highest and lowest in every stretch."""
     length = len(series[0])
     if length <= most:
         return np.arange(length)

@@ -1,4 +1,4 @@
-"""A run's tables as CSV, Parquet or JSON. They are written rank by rank, so many ranks need no more memory."""
+"""A run's tables as CSV, Parquet or JSON. Written rank by rank, many ranks need no more memory."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator

@@ -1,6 +1,7 @@
 """One device's memory over the whole run, as the plot and the page show it."""
 
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 import pandas as pd
@@ -21,9 +22,16 @@ class History:
     steps: pd.DataFrame
 
     def curves(self, most: int) -> dict[str, Curve]:
-        """The steps and the values of each column that is known, thinned to `most` points each."""
+        """The steps and the values of each column that is known, thinned to `most` points each.
+
+        Thinning leaves only the extremes of step time, so it then gets a `median_s` that shows its trend.
+        """
         curves = {name: curve(self.steps, name, most) for name in _LEVELS}
-        curves["duration_s"] = curve(self._timed(), "duration_s", most)
+        timed = self._timed()[["step", "duration_s"]].dropna()
+        curves["duration_s"] = curve(timed, "duration_s", most)
+        if len(timed) > most:
+            medians = timed.groupby(np.arange(len(timed)) * min(most // 4, 200) // len(timed)).median()
+            curves["median_s"] = medians["step"].to_numpy(np.int64), floats(medians["duration_s"])
         if self.device == "cpu":  # which has no cache
             del curves["reserved_bytes"]
         return {name: found for name, found in curves.items() if len(found[0])}
@@ -41,7 +49,8 @@ class History:
         firsts = self.steps.dropna(subset="epoch").drop_duplicates(["fit", "epoch"])
         if len(firsts) < 2:
             return []
-        firsts = firsts.iloc[:: -(-len(firsts) // most)]
+        strides = (digit * 10**power for power in count() for digit in (1, 2, 5))
+        firsts = firsts.iloc[:: next(stride for stride in strides if len(firsts) <= stride * most)]
         return list(zip(firsts["step"].tolist(), firsts["epoch"].tolist(), strict=True))
 
     def marks(self, findings: pd.DataFrame) -> pd.DataFrame:

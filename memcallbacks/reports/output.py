@@ -20,7 +20,7 @@ def silently(items: Sequence[Any], work: str) -> Iterable[Any]:
 
 @contextmanager
 def replacing(path: Path, records: Records) -> Iterator[Path]:
-    """A path to write to. It becomes `path` once it is whole, so a failure leaves an earlier file as it was."""
+    """A path to write to. It becomes `path` once it is whole, so a failure leaves an earlier file be."""
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Name a file to write.")
     if isinstance(records.path, Path) and _is_part_of(path.resolve(), records.path.resolve()):

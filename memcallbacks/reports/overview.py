@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import pandas as pd
 
@@ -62,8 +63,18 @@ class Overview:
 
     @cached_property
     def other_findings(self) -> pd.DataFrame:
-        """Without the one that `oom` tells in full."""
-        return self.findings[self.findings["kind"] != "oom"] if self.oom else self.findings
+        """Without the one that `oom` tells in full, and with their place where the run has several."""
+        table = self.findings[self.findings["kind"] != "oom"] if self.oom else self.findings
+        return table.assign(message=[self._placed(finding) for finding in table.itertuples()])
+
+    def _placed(self, finding: Any) -> str:
+        places = []
+        if len(self.ranks) > 1 and pd.notna(finding.global_rank):
+            places.append(f"rank {finding.global_rank}")
+        if self.steps["device"].nunique() > 1 and pd.notna(finding.device):
+            places.append(finding.device)
+        unsaid = [place for place in places if place not in finding.message.lower()]
+        return f"({', '.join(unsaid)}) {finding.message}" if unsaid else finding.message
 
     @cached_property
     def steps(self) -> pd.DataFrame:
@@ -107,7 +118,10 @@ class Overview:
 
     @cached_property
     def endings(self) -> str:
-        return describe_endings(ranks_by_ending(self.records))
+        endings = ranks_by_ending(self.records)
+        if self.ranks and self.records.status(self.ranks[0]) == "finished":
+            endings.pop("running", None)  # rank 0 prints its summary while the others are closing
+        return describe_endings(endings)
 
     @cached_property
     def notes(self) -> list[str]:

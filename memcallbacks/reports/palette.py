@@ -1,4 +1,4 @@
-"""The colours that plots and the page share. Those of categories are Paul Tol's, made for colour-blind readers."""
+"""The colours that plots and the page share. Categories use Paul Tol's, made for colour-blind readers."""
 
 LEVELS = {
     "allocated_bytes": "#2563a8",
@@ -7,6 +7,7 @@ LEVELS = {
     "peak_bytes": "#d9642c",
     "rss_bytes": "#7a4b94",
     "duration_s": "#3d8c7e",
+    "median_s": "#1f5c52",
 }
 # In stacking order: what lives longest lies lowest, so that the bands stay flat.
 CATEGORIES = {

@@ -36,7 +36,8 @@ def _sections(overview: Overview, rows: int) -> Iterator[str]:
     yield _epochs(overview.epochs, rows)
     if not overview.oom and (detail := overview.detail):  # the error's account has its own breakdown
         halves = Table.grid(padding=(0, 3))
-        halves.add_row(_breakdown(detail, rows), _modules(detail, rows))
+        title = "At the peak" if overview.peak.traced else f"Step {detail.step}"
+        halves.add_row(_breakdown(detail, title, rows), _modules(detail, rows))
         yield _rendered(halves)
         yield _top_ops(detail, rows)
     yield _findings(overview.other_findings, rows)
@@ -82,13 +83,13 @@ def _epochs(epochs: pd.DataFrame, rows: int) -> str:
     return _rendered(_table([headers[column] for column in useful], cells, names=sum(c < 2 for c in useful)))
 
 
-def _breakdown(detail: Detail, rows: int) -> Table:
+def _breakdown(detail: Detail, title: str, rows: int) -> Table:
     parts = list(detail.breakdown[["category", "size_bytes", "share"]].itertuples(index=False, name=None))
     if len(parts) > rows + 1:
         rest = parts[rows:]
         parts[rows:] = [(f"{len(rest)} more", sum(part[1] for part in rest), sum(part[2] for part in rest))]
     cells = [(name, _size(size), f"{share:.0%}" if share >= 0.005 else "<1%") for name, size, share in parts]
-    return _table([f"Step {detail.step} peak", "Size", ""], cells)
+    return _table([title, "Size", ""], cells)
 
 
 def _modules(detail: Detail, rows: int) -> RenderableType:

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 import pandas as pd
+from rich.cells import cell_len
 
 from memcallbacks.units import GIB, KIB, MIB
 
@@ -31,9 +32,11 @@ def for_terminal(text: Any) -> str:
 
 def shortened(text: str, width: int) -> str:
     """A name's end says more than its start. The cut is at a dot, if one is near."""
-    if len(text) <= width:
+    if cell_len(text) <= width:
         return text
     end = text[2 - width :]
+    while cell_len(end) > width - 2:  # some characters take two columns
+        end = end[1:]
     return ".." + (end.partition(".")[2] if "." in end[: width // 3] else end)
 
 

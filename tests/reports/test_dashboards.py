@@ -61,7 +61,7 @@ def test_a_fit_reaches_all_three():
             WandbLogger(offline=True, save_dir="logger"),
         ]
         memory = MemoryTrackerCallback()
-        trainer = L.Trainer(logger=loggers, callbacks=[memory], max_epochs=1, enable_checkpointing=False, devices=1)
+        trainer = L.Trainer(logger=loggers, callbacks=[memory], max_epochs=1, devices=1)
         trainer.fit(Net(), torch.utils.data.DataLoader(torch.ones(3 * 512, 16), batch_size=512))
         wandb.finish()
         assert "matplotlib.pyplot" not in sys.modules or not sys.modules["matplotlib.pyplot"].get_fignums()

@@ -57,10 +57,14 @@ def column(page, table, number):
     return page.locator(f"#{table} td:nth-child({number})").all_inner_texts()
 
 
-def hover_over_op(page, op_index):
+def point_at_op(page, op_index):
     page.locator("#step-chart").scroll_into_view_if_needed()
     box = page.locator("#step-chart .nsewdrag").bounding_box()
     page.mouse.move(box["x"] + box["width"] * (op_index + 0.5) / 5, box["y"] + box["height"] / 2)
+
+
+def hover_over_op(page, op_index):
+    point_at_op(page, op_index)
     return page.locator("#step-chart .hovertext").text_content()
 
 
@@ -100,7 +104,7 @@ def test_hover_zoom_sort_and_filter(made, show):
     page = show(made(), step=0)
     assert "allocates 4.0 MiB, workspace 3.0 MiB" in hover_over_op(page, 0)
     page.mouse.down()
-    hover_over_op(page, 2)
+    point_at_op(page, 2)
     page.mouse.up()
     page.wait_for_function("() => byId('step-chart').layout.xaxis.range[1] < 3")
 

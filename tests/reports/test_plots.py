@@ -22,7 +22,7 @@ def texts_of(ax):
 def test_a_step_has_its_levels_phases_and_peak(made):
     (ax,) = made(devices=["cuda:0"]).plot(step=0).axes
     lines = lines_of(ax)
-    assert lines["allocated"][:-1] == lines["active"][:-1] == LEVELS_AFTER_OPS
+    assert lines["allocated = active"][:-1] == LEVELS_AFTER_OPS
     assert lines["reserved"][:-1] == [level + 64 for level in LEVELS_AFTER_OPS]
     assert texts_of(ax) == ["forward", "backward", "optimizer", "Peak 23.0 MiB in aten::mm of encoder"]
     assert ax.get_ylabel() == "Memory (MiB)"
@@ -67,7 +67,9 @@ def test_two_runs_overlaid(made, kind):
 
 
 def test_a_million_steps_keep_their_one_spike(million_steps):
-    peaks = lines_of(million_steps.plot("run").axes[0])["peak"]
+    memory, _, time = million_steps.plot("run").axes
+    assert time.lines[1].get_ydata() == pytest.approx([100] * 200)  # the median, over the extremes
+    peaks = lines_of(memory)["peak"]
     assert len(peaks) <= 4000
     assert max(peaks) == 127
 

@@ -74,6 +74,17 @@ def test_names_stay_text(made, name):
     assert name in " ".join(made(module=name).summary().split())
 
 
+def test_a_wide_name_is_cut_and_no_number_is(made):
+    rows = rows_of(made(module="層" * 60).summary())
+    assert ["activation", "12.0 MiB", "33%", ".." + "層" * 9, "12.0 MiB", "10.0 MiB"] in rows
+    assert [row[3:] for row in rows if row[0] == "linear"] == [["8.0 MiB", "6.0 MiB"]]
+
+
+def test_a_finding_names_its_rank_and_device(made):
+    words = " ".join(made(steps=300, leak=MIB, ranks=2, devices=["cuda:0", "cuda:1"]).summary().split())
+    assert re.search(r"Warning: \(rank [01], cuda:[01]\) Tensor memory grows by 1.0 MiB a step", words)
+
+
 @pytest.mark.parametrize("encoding", ["ascii", "cp1252", "utf-8"])
 def test_prints_in_any_encoding_and_cannot_drive_the_terminal(made, monkeypatch, encoding):
     run = made("dossier_é層", module=ODD_NAMES[4])

@@ -31,7 +31,7 @@ function drawRun(run, steps, chosen) {
   const panels = [
     { title: "Tensors", names: Object.keys(words), height: 240 },
     { title: "RSS", names: ["rss_bytes"], height: 125 },
-    { title: "Step time", names: ["duration_s"], height: 125 },
+    { title: "Step time", names: ["duration_s", "median_s"], height: 125 },
   ].map((panel) => ({ ...panel, names: panel.names.filter((name) => run.curves[name]) }))
     .filter((panel) => panel.names.length);
   byId("run-chart").closest("section").hidden = !panels.length || (run.stepCount < 2 && steps.length > 0);
@@ -50,9 +50,11 @@ function drawRun(run, steps, chosen) {
     layout.xaxis = { ...countAxis("Step", run.stepCount), anchor: `y${number}` };
     for (const name of panel.names) {
       const [x, y] = run.curves[name];
+      const isBackdrop = name === "duration_s" && "median_s" in run.curves;
       traces.push({
-        x, y: y.map((value) => value / unit), yaxis: `y${number}`, name: words[name] ?? panel.title,
-        mode: name === "duration_s" ? "markers" : x.length < 30 ? "lines+markers" : "lines",
+        x, y: y.map((value) => value / unit), yaxis: `y${number}`, name: words[name] ?? (name === "median_s" ? "median" : panel.title),
+        mode: name === "duration_s" && !isBackdrop ? "markers" : x.length < 30 ? "lines+markers" : "lines",
+        opacity: isBackdrop ? 0.3 : 1,
         marker: { size: 4, color: colours.levels[name] }, showlegend: name in words,
         line: { color: colours.levels[name], width: 1.6, dash: name === "reserved_bytes" ? "dash" : "solid" },
         hovertemplate: `%{y:,.2f} ${unitName}`,

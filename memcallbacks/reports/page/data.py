@@ -1,4 +1,4 @@
-"""What the page's script draws. Every part has a ceiling, so the file stays small however large the run is."""
+"""What the page's script draws. Every part has a ceiling, so the file stays small for any run."""
 
 import json
 from typing import Any
@@ -19,7 +19,7 @@ from memcallbacks.units import short_source
 
 # With plotly.js, which is under 5 MB, these stay under 15 MB.
 _BYTES_OF_STEPS = 5_000_000
-_POINTS_OF_HISTORIES = 30_000  # shared by all ranks and devices; a point is five curves of 18 bytes each
+_POINTS_OF_HISTORIES = 30_000  # shared by all ranks and devices; a point is up to 100 bytes, over all curves
 _ROWS_OF_HISTORIES = 6_000
 _MOST_STEPS, _MOST_OPS, _MOST_ROWS = 40, 10_000, 1_000
 
@@ -67,7 +67,7 @@ def _history(history: History, overview: Overview, points: int) -> dict[str, Any
         "stepCount": len(history.steps),
         **{name: None if pd.isna(size) else int(size) for name, size in highest.items()},
         "curves": {
-            name: [x.tolist(), (y.round(6) if name == "duration_s" else y.astype(np.int64)).tolist()]
+            name: [x.tolist(), (y.round(6) if name.endswith("_s") else y.astype(np.int64)).tolist()]
             for name, (x, y) in history.curves(points).items()
         },
         "epochStarts": history.epoch_starts(12),

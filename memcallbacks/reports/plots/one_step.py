@@ -19,8 +19,9 @@ _X_TITLE = "Operators, in the order that they ran"
 def plot_step(detail: Detail, stacked: bool, name_rank: bool, ax: Axes | None) -> Figure:
     x, levels = _levels(detail)
     ax, peak = ax or panels(1)[0], detail.peak
-    cached = [] if stacked or detail.device == "cpu" else list(_OF_CACHE)
-    cached = [name for name in cached if not np.isnan(levels[name]).all()]
+    known = [] if stacked else [name for name in _OF_CACHE if not np.isnan(levels[name]).all()]
+    same = [name for name in known if np.array_equal(levels[name], levels["allocated"])]
+    cached = [name for name in known if name not in same]
     highest = max([peak.peak_bytes or 0, *(np.nanmax(levels[name]) for name in cached)])
     unit = size_axis(ax, detail.quantity, highest)
     levels = {name: values / unit for name, values in levels.items()}
@@ -29,7 +30,7 @@ def plot_step(detail: Detail, stacked: bool, name_rank: bool, ax: Axes | None) -
     if stacked:
         _draw_categories(ax, x, levels)
     else:
-        label = "allocated = active = reserved" if detail.device == "cpu" else "allocated"
+        label = " = ".join(["allocated", *same])
         colour = palette.LEVELS["allocated_bytes"]
         ax.fill_between(x, levels["allocated"], step="post", lw=0, color=palette.UNDER_CURVE)
         ax.step(x, levels["allocated"], where="post", lw=1.2, color=colour, label=label, zorder=3)

@@ -15,7 +15,7 @@ from memcallbacks.store.records import Records, Where
 _PANELS = {
     "Tensors": ("reserved_bytes", "peak_bytes", "allocated_bytes"),
     "RSS": ("rss_bytes",),
-    "Step time": ("duration_s",),
+    "Step time": ("duration_s", "median_s"),
 }
 _LABELS = {"peak_bytes": "peak", "allocated_bytes": "after the step", "reserved_bytes": "reserved"}
 _STYLES = {"reserved_bytes": "--", "duration_s": "."}
@@ -27,7 +27,8 @@ def plot_run(runs: list[Records], names: list[str], where: Where, ax: Axes | Non
     curves = [history.curves(canvas.POINTS) for history in shown]
     if len(runs) > 1:
         curves = [
-            {c: each[c] for c in ("peak_bytes", "rss_bytes", "duration_s") if c in each} for each in curves
+            {c: each[c] for c in ("peak_bytes", "rss_bytes", *_PANELS["Step time"]) if c in each}
+            for each in curves
         ]
     titles = [title for title, columns in _PANELS.items() if any(set(columns) & set(each) for each in curves)]
     if not titles:
@@ -73,7 +74,11 @@ def _draw_panel(ax: Axes, title: str, curves: list[dict[str, Curve]], names: lis
             (palette.RUNS[run], names[run]) if names[1:] else (palette.LEVELS[name], _LABELS.get(name))
         )
         style = _STYLES.get(name, ".-" if len(x) < 30 else "-")
-        ax.plot(x, y / unit, style, lw=1.2, ms=4 if len(x) < 500 else 2, color=colour, label=label)
+        is_backdrop = name == "duration_s" and "median_s" in curves[run]
+        style, alpha = ("-", 0.3) if is_backdrop else (style, 1)
+        ax.plot(
+            x, y / unit, style, alpha=alpha, lw=1.2, ms=4 if len(x) < 500 else 2, color=colour, label=label
+        )
     if title == "RSS":  # most of it is libraries, so from 0 its growth would not show
         ax.margins(y=0.25)
         ax.autoscale(axis="y")
