@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from memcallbacks.analysis.selection import Selected, table_of
 from memcallbacks.store.records import Records, Where
@@ -64,7 +66,7 @@ class Peak:
 
 
 def peak(records: Records, where: Where) -> Peak:
-    steps = records.frame("steps", where, _COLUMNS)
+    steps = records.frame("steps", where, _COLUMNS, keep=_contenders)
     rank_count = len(records.ranks())
     in_step = _highest(steps, "peak_bytes")
     in_traced = _highest(steps[steps["traced"].fillna(False)], "peak_bytes")
@@ -82,6 +84,16 @@ def peak(records: Records, where: Where) -> Peak:
     if highest_traced and highest_traced.peak_bytes == best.peak_bytes:
         return highest_traced
     return replace(best, highest_traced=highest_traced)
+
+
+def _contenders(steps: pa.Table) -> pa.Table:
+    """The few of one rank's rows that `peak` can choose."""
+    traced = steps.filter(steps["traced"])
+    searches = [(steps, "peak_bytes"), (steps, "gap_peak_bytes"), (traced, "peak_bytes")]
+    firsts = [(table, pc.index(table[name], pc.max(table[name])).as_py()) for table, name in searches]
+    return pa.concat_tables(
+        [steps.schema.empty_table(), *(table.take([at]) for table, at in firsts if at >= 0)]
+    )
 
 
 def _highest(table: pd.DataFrame, column: str) -> "pd.Series[Any] | None":

@@ -32,8 +32,8 @@ class Selected(NamedTuple):
 
 def traced(records: Records, where: Where, step: int | None = None, epoch: int | None = None) -> pd.DataFrame:
     """The rows of the traced steps that fit. Raises, and says what there is, if `step` or `epoch` has none."""
-    steps = records.frame("steps", where, _COLUMNS)
-    steps = steps[steps["traced"].fillna(False) & steps["peak_bytes"].notna()]
+    steps = records.frame("steps", where, _COLUMNS, keep=lambda table: table.filter(table["traced"]))
+    steps = steps[steps["peak_bytes"].notna()]
     chosen = steps
     for column, wanted in (("step", step), ("epoch", epoch)):
         if wanted is None:

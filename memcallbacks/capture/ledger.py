@@ -90,13 +90,17 @@ class CpuLedger:
                     self._counted[counted.address] = counted
                     self.level += size
 
-    def drop_resized(self) -> bool:
-        """A storage that is resized in place, as FSDP's are, lets go of its block and lives on. Had any?"""
-        level = self.level
-        for counted in list(self._counted.values()):
-            if (storage := counted()) is not None and storage.data_ptr() != counted.address:
-                self.level -= self._counted.pop(counted.address).size
-        return self.level != level
+    def drop_resized(self) -> None:
+        self.level += sum(event.size for event in self._resized())
+
+    def _resized(self) -> list[_Event]:
+        """A storage that is resized in place, as FSDP's are, lets go of its block unreported and lives on."""
+        moved = [
+            counted
+            for counted in list(self._counted.values())
+            if (storage := counted()) is not None and storage.data_ptr() != counted.address
+        ]
+        return [_Event(time.time_ns(), -self._counted.pop(each.address).size, each.address) for each in moved]
 
     def _died(self, counted: _Counted) -> None:
         if self._counted.get(counted.address) is counted:
@@ -106,9 +110,7 @@ class CpuLedger:
     def follow_light(self, recording: LightRecording, opened_at: int, cuts: list[int]) -> list[Gauge]:
         """One gauge for each piece of the recording: those that end at `cuts`, and the rest."""
         if isinstance(recording, TotalsRecording):
-            events = self._followed(recording.allocations(), [])
-            self._exact &= not self.drop_resized()
-            return self._gauges(events, cuts)
+            return self._gauges(self._followed(recording.allocations(), []), cuts)
         sizes = recording.sizes()
         if cuts or self._deaths:
             events = [
@@ -153,7 +155,10 @@ class CpuLedger:
     def _followed(self, reported: list[Allocation], sightings: list[Sighting]) -> list[_Event]:
         if self._totals:
             reported = self._totals.complete(reported, sightings)
-        return self._with_deaths([_Event(e.time, e.size, e.address, e.thread) for e in reported])
+        events = self._with_deaths([_Event(e.time, e.size, e.address, e.thread) for e in reported])
+        if resized := self._resized():
+            self._exact = False  # when it happened is unknown
+        return events + resized
 
     def _with_deaths(self, reported: list[_Event]) -> list[_Event]:
         """The events that truly change the level: with the census's deaths, and without frees it has no part in."""

@@ -153,6 +153,8 @@ class _Reader:
             return False
         kind, name = _classify(fields.name) or (Kind.FUNCTION, fields.name)
         sequence = fields.sequence_number
+        if kind is Kind.NODE and sequence < 0:
+            sequence = self._inner_sequence(event)
         if kind is not Kind.FUNCTION or sequence >= 0:
             self._add_span(event, kind, name, sequence)
         if kind is not Kind.OP:
@@ -163,6 +165,13 @@ class _Reader:
             frame.position = operator_line(frame.path, frame.first_line, name, frame.position)
             self._add_span(event, Kind.SOURCE, f"{frame.path}:{frame.position[0]}")
         return True
+
+    def _inner_sequence(self, node: Any) -> int:
+        """Torch copies the number to the engine's event only if no hook, such as FSDP's, ran an op first."""
+        inner = (child.extra_fields for child in node.children)
+        return next(
+            (f.sequence_number for f in inner if type(f) is self._op and f.scope == self._inner_node), -1
+        )
 
     def _add_inputs(self, time: int, inputs: list[Any]) -> None:
         for value in inputs:

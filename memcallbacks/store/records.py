@@ -3,7 +3,7 @@
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -80,17 +80,24 @@ class Records(ABC):
             )
         return [int(where.global_rank)]
 
-    def frame(self, name: str, where: Where = ANYWHERE, columns: Sequence[str] | None = None) -> pd.DataFrame:
-        """A table of `LOGS` over the wanted ranks. `columns` must include `device` to filter by it."""
-        tables = [self.log(name, rank, columns) for rank in self.ranks_in(where)]
+    def frame(
+        self,
+        name: str,
+        where: Where = ANYWHERE,
+        columns: Sequence[str] | None = None,
+        keep: Callable[[pa.Table], pa.Table] = lambda table: table,
+    ) -> pd.DataFrame:
+        """A table of `LOGS` over the wanted ranks. `columns` must include `device` to filter by it.
+
+        `keep` picks from each rank's rows as they are read, so that all ranks' are never held at once.
+        """
+        tables = [keep(_on(where, self.log(name, rank, columns))) for rank in self.ranks_in(where)]
         return self.joined(tables or [empty(name, columns)], where)
 
     def joined(self, tables: list[pa.Table], where: Where = ANYWHERE) -> pd.DataFrame:
-        table = pa.concat_tables(tables)
-        if where.device is not None:
-            table = table.filter(pc.field("device") == where.device_name)
-            if not len(table):
-                self._check_device(where)
+        table = _on(where, pa.concat_tables(tables))
+        if where.device is not None and not len(table):
+            self._check_device(where)
         return to_frame(table)
 
     def _check_device(self, where: Where) -> None:
@@ -157,6 +164,10 @@ class MemoryRecords(Records):
 
     def notes(self, rank: int) -> list[Row]:
         return self.facts
+
+
+def _on(where: Where, table: pa.Table) -> pa.Table:
+    return table if where.device is None else table.filter(pc.equal(table["device"], where.device_name))
 
 
 def empty(name: str, columns: Sequence[str] | None = None) -> pa.Table:

@@ -93,6 +93,9 @@ def recorded(step):
     """The ops of a real step: as the CPU reports them, and with no frames inside nodes."""
     torch.manual_seed(0)
     model = nn.Sequential(Residual(), Residual())
+    step(
+        model, torch.randn(4, 2, 8, requires_grad=True)
+    )  # a first call imports much, which is slow to record
     recording = DetailedRecording()
     step(model, torch.randn(4, 2, 8, requires_grad=True))
     recording.close()

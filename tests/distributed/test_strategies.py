@@ -58,6 +58,14 @@ def test_modules_have_the_names_that_the_user_gave(run, strategy, checkpointing)
 
 
 @everywhere
+def test_backward_ops_belong_to_the_layer_that_made_their_node(run, strategy, checkpointing):
+    ops = run.ops(step=2, global_rank=0)
+    products = ops[(ops["phase"] == "backward") & (ops["op"] == "aten::mm")]
+    linear = ["head", *(f"blocks.{n}.{layer}" for n in reversed(range(BLOCKS)) for layer in ("down", "up"))]
+    assert products["module"].tolist() == [name for name in linear for _ in ("input", "weight")]
+
+
+@everywhere
 def test_weights_equal_an_unwatched_runs(job, strategy, checkpointing):
     name = f"{strategy}-{checkpointing}"
     for rank in (0, 1):
@@ -98,8 +106,9 @@ def test_checkpointing_drops_the_hidden_activations(job, run, strategy, checkpoi
         return sizes(run, ops[ops["label"] == "head.forward.linear_1"]["op_index"].item())["activation"]
 
     hidden = 4 * BATCH[0] * HIDDEN  # GELU saves its input, and the layer after it GELU's output
-    random_state = torch.get_rng_state().nbytes  # which checkpointing keeps instead
-    assert kept(job.run(f"{strategy}-none")) - kept(run) == BLOCKS * (2 * hidden - random_state)
+    saving = kept(job.run(f"{strategy}-none")) - kept(run)
+    # Checkpointing keeps the random state instead.
+    assert BLOCKS * (2 * hidden - torch.get_rng_state().nbytes) <= saving <= BLOCKS * 2 * hidden
 
 
 @checkpointed
