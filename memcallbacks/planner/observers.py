@@ -1,11 +1,13 @@
 """Watch one forward pass: its module calls, or its operators. What they note refers to marks."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -46,11 +48,6 @@ class Inspector(Observer):
         module, leaves = forward.module, flatten_arguments(args, kwargs)[0]
         if reason := refusal_of(module):
             self.refusals[call] = reason
-        if any(buffer is not None for buffer in module._buffers.values()):
-            for caller, outer in self._stack:
-                if not call[0].startswith(f"{caller[0]}.") and caller[0] and module not in outer.modules():
-                    self.refusals[caller] = f"it calls {call[0]}, whose buffers are not its own to put back"
-
         inputs = [Watch(leaf, keep=False) for leaf in leaves if isinstance(leaf, torch.Tensor)]
         objects = [Contents(leaf) for leaf in leaves if Contents.apply_to(leaf)]
         values = [value for name, value in vars(module).items() if name not in _MODULE_INTERNALS and call[0]]
@@ -72,9 +69,18 @@ class Inspector(Observer):
         self._checks.append(check)
         self._stack.append((call, module))
         try:
-            return forward.__wrapped__(*args, **kwargs)
+            with register_module_forward_pre_hook(self._check_owner) if len(calls) == 1 else nullcontext():
+                return forward.__wrapped__(*args, **kwargs)
         finally:
             self._stack.pop()
+
+    def _check_owner(self, module: nn.Module, _: tuple) -> None:
+        """Sees every module that is called, those outside the model too."""
+        if any(buffer is not None for buffer in module._buffers.values()):
+            for caller, outer in reversed(self._stack):
+                if caller[0] and module not in outer.modules():
+                    kind = type(module).__name__
+                    self.refusals[caller] = f"it calls a {kind} whose buffers are not its own to put back"
 
     def after_forward(self) -> None:
         checks, self._checks = self._checks, []

@@ -59,8 +59,8 @@ def plan_checkpoints(
         probe_batches: Two smaller batches of different sizes to run in place of `batch`, for a step that
             does not fit yet. The plan is then `estimated`.
         zero_grad: When the loop frees the last step's gradients: "before_forward", "before_backward", or
-            "never" if it accumulates them. The default is "before_backward" for a LightningModule, as that is
-            what Lightning does, and otherwise "before_forward".
+            "never" if it accumulates them or fills them with zeros. The default is "before_backward" for a
+            LightningModule, "never" for a fastai optimizer, and otherwise "before_forward".
         verbose: Show a progress bar on a terminal.
 
     Raises:
@@ -80,9 +80,8 @@ def plan_checkpoints(
 def make_probe(model: nn.Module, loss: Any, optimizer: Any, level: str, zero_grad: str | None) -> Probe:
     model = bare_model(model)
     check_unplanned(model)
-    if zero_grad is None:
-        is_lightning = any(kind.__name__ == "LightningModule" for kind in type(model).__mro__)
-        zero_grad = "before_backward" if is_lightning else "before_forward"
+    optimizers = _optimizers(optimizer)
+    zero_grad = _usual_zero_grad(model, optimizers) if zero_grad is None else zero_grad
     for option, value, choices in (("level", level, tuple(_LEVELS)), ("zero_grad", zero_grad, ZERO_GRAD)):
         if value not in choices:
             raise UsageError(f"{option}={value!r} is not one of {', '.join(map(repr, choices))}.")
@@ -99,7 +98,15 @@ def make_probe(model: nn.Module, loss: Any, optimizer: Any, level: str, zero_gra
         raise PlanError(
             f"A plan is for a model on the CPU or on one CUDA device, and this one is on {names}."
         )
-    return Probe(model, loss, _optimizers(optimizer), devices.pop(), level, zero_grad)
+    return Probe(model, loss, optimizers, devices.pop(), level, zero_grad)
+
+
+def _usual_zero_grad(model: nn.Module, optimizers: list[Any]) -> str:
+    """What the framework does. Its classes are known by name, so that it need not be installed."""
+    kinds = {(kind.__module__, kind.__name__) for each in (model, *optimizers) for kind in type(each).__mro__}
+    if ("fastai.optimizer", "Optimizer") in kinds:
+        return "never"  # it fills gradients with zeros
+    return "before_backward" if any(name == "LightningModule" for _, name in kinds) else "before_forward"
 
 
 def _optimizers(given: Any) -> list[Any]:

@@ -67,7 +67,7 @@ def plot_frontier(frontier: pd.DataFrame, budget_bytes: int | None, ax: "Axes | 
     axes.set(
         xlabel=f"Predicted peak ({unit_name})", ylabel="Extra time per step", title="Memory against time"
     )
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0 if extra.max() > 0.1 else None))
     axes.grid(alpha=0.3)
     axes.legend()
     return axes.figure

@@ -306,7 +306,7 @@ def test_modules_that_cannot_run_twice_are_planned_around_and_named():
     plan = plan_checkpoints(model, loss, batch)
 
     assert "1: 1 changes its own state" in str(plan)
-    assert "2: it calls 3, whose buffers" in str(plan)
+    assert "2: it calls a BatchNorm1d whose buffers" in str(plan)
     assert "4: it talks to other ranks" in str(plan)
     model[1].tally.count = 0
     with plan.apply(model):
