@@ -56,7 +56,7 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
             raise UsageError(
                 f"{name} has no learner. Pass it in `callback_fns=`, or make it as {name}(learn)."
             )
-        learn = self._learn()
+        learn = self.learn
         with self._tracker.shielded():
             self._recorder, self._handled_before = learn.recorder, id(sys.exc_info()[1])
             table = Table(self._tracker.options, learn.model)
@@ -83,8 +83,9 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
         self, train: bool, last_input: Any, last_target: Any, iteration: int, **_: Any
     ) -> None:
         if self._has_started:
-            self._switch_to("train" if train else "val")
-            self._tracker.begin_step(self._stage, {"xb": last_input, "yb": last_target}, None, iteration)
+            stage = "train" if train else "val"
+            self._switch_to(stage)
+            self._tracker.begin_step(stage, {"xb": last_input, "yb": last_target}, None, iteration)
 
     def _switch_to(self, stage: str | None) -> None:
         if self._table and self._stage not in (None, stage):

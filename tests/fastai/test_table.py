@@ -98,8 +98,8 @@ def test_python_heap(users_own):
     kept = []
     learn = learner(
         PeakMemMetric(python_heap=True),
-        At("after_pred", lambda _: kept.append(bytearray(5 * MIB)), nth=7),
-        At("after_pred", lambda _: bytearray(20 * MIB), nth=10),
+        At("after_pred", lambda _: kept.append(bytearray(40 * MIB)), nth=7),
+        At("after_pred", lambda _: bytearray(80 * MIB), nth=10),
     )
     if users_own:
         tracemalloc.start()
@@ -108,8 +108,8 @@ def test_python_heap(users_own):
         assert tracemalloc.is_tracing() == users_own
     finally:
         tracemalloc.stop()
-    assert table(learn)[1]["heap_used_mib"] == pytest.approx(5, abs=1)
-    assert table(learn)[1]["heap_peaked_mib"] == pytest.approx(25, abs=1)
+    assert table(learn)[1]["heap_used_mib"] == pytest.approx(40, abs=2)
+    assert table(learn)[1]["heap_peaked_mib"] == pytest.approx(120, abs=2)
 
 
 def fake_gpu_rows(**levels):
