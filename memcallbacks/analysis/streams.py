@@ -1,5 +1,7 @@
 """A traced step's memory by the accelerator stream that it was allocated on."""
 
+from typing import Any
+
 import pandas as pd
 
 from memcallbacks.analysis.selection import select, table_of
@@ -12,7 +14,7 @@ def streams(records: Records, where: Where, step: int | None = None, at: int | s
     selected = select(records, where, step)
     moment, level = moment_of(table_of(records, "ops", selected), selected, at)
     sizes = alive_at(table_of(records, "storages", selected), moment).groupby("stream")["size_bytes"].sum()
-    rows: list[tuple[int | None, int]] = list(sizes.sort_values(ascending=False, kind="stable").items())
+    rows: list[tuple[Any, int]] = list(sizes.sort_values(ascending=False, kind="stable").items())
     if (rest := level - int(sizes.sum())) > 0:
         rows.append((None, rest))
     return pd.DataFrame(

@@ -105,7 +105,7 @@ class Cuda(Backend):
 
     def pinned_bytes(self) -> int | None:
         """All that the host allocator holds, its cache included. Torch 2.6 does not count it."""
-        stats = getattr(torch.cuda, "host_memory_stats_as_nested_dict", dict)()
+        stats: dict[str, Any] = getattr(torch.cuda, "host_memory_stats_as_nested_dict", dict)()
         held = stats.get("reserved_bytes") or stats.get("allocated_bytes")  # the name depends on the release
         return held.get("current") if held else None
 

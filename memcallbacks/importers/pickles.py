@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from memcallbacks.errors import FormatError
 from memcallbacks.importers.files import WHAT_OPENS
 
+_OPCODES = {ord(opcode.code): opcode for opcode in pickletools.opcodes}
 _TRUNCATED = "is truncated: its pickle ends early. Copy or dump it again."
 
 
@@ -95,7 +96,7 @@ def _check_opcodes(data: bytes) -> None:
 
 
 def _refuse(data: bytes, position: int) -> NoReturn:
-    opcode, rest = pickletools.code2op.get(chr(data[position])), data[position + 1 : position + 258]
+    opcode, rest = _OPCODES.get(data[position]), data[position + 1 : position + 258]
     if opcode and opcode.arg and len(rest) <= 256:
         try:
             opcode.arg.reader(io.BytesIO(rest))

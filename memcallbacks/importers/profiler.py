@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import replace
+from itertools import pairwise
 from operator import itemgetter
 from typing import Any
 
@@ -24,6 +25,7 @@ from memcallbacks.units import MIB
 
 # c10's device types. ROCm's allocator says HIP, although its tensors say `cuda`.
 _DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "cuda", 12: "xpu", 13: "mps"}
+_LIGHTNING_BATCH = "[pl][profile]run_training_batch"
 _HOST_CATEGORIES = ("cpu_op", "user_annotation", "python_function", "Operator")
 
 
@@ -133,6 +135,7 @@ def _steps(trace: Trace, annotations: list[Annotation]) -> list[ImportedStep]:
         start = min([trace.allocations[0].time, *(span.start for span in trace.spans)])
         end = max([trace.allocations[-1].time, *(span.end for span in trace.spans)])
         steps = [ImportedStep(Trace(), start, end)]
+    _rejoin_forward_passes(steps, annotations)
     cuts = [step.start for step in steps[1:]]
     for event in trace.allocations:
         steps[bisect_right(cuts, event.time)].trace.allocations.append(event)
@@ -147,3 +150,12 @@ def _steps(trace: Trace, annotations: list[Annotation]) -> list[ImportedStep]:
         step.trace.start = dict(levels)
         levels.update({event.device: event.levels for event in step.trace.allocations})
     return steps
+
+
+def _rejoin_forward_passes(steps: list[ImportedStep], annotations: list[Annotation]) -> None:
+    """Lightning marks its steps between forward and backward, in the middle of a batch."""
+    batches = sorted(each for each in annotations if each.name == _LIGHTNING_BATCH)
+    for earlier, later in pairwise(steps):
+        begun = bisect_right(batches, later.start, key=itemgetter(0))
+        if begun and earlier.start < batches[begun - 1].start and later.start < batches[begun - 1].end:
+            earlier.end = later.start = batches[begun - 1].start

@@ -19,7 +19,7 @@ Event = dict[str, Any]
 
 STEP_MARK = "ProfilerStep#"
 
-_MODULE = "nn.Module: "
+_MODULE, _LIGHTNING_MODULE = "nn.Module: ", "[pl][module]"
 _FRAME = re.compile(r"(.*)\((\d+)\): ([^():]*)")
 _SHAPE = re.compile(r"\[[\d, ]{0,400}\]")
 # Ops whose inputs are the shape of the block that they allocate, and which of the inputs is its dtype.
@@ -36,7 +36,7 @@ _DTYPES = {
     "11": ("bool", 1),
     "15": ("bfloat16", 2),
 }
-_time = attrgetter("time")
+_time, _place = attrgetter("time"), attrgetter("thread", "start")
 _classify = lru_cache(maxsize=4096)(classify)
 
 
@@ -60,6 +60,8 @@ class SpanReader:
         self._clock = clock
         self._spans: list[Span] = []
         self._modules: list[Span] = []
+        self._named_modules: list[Span] = []
+        self._inner_nodes: list[Span] = []
         self._optimizer_steps: list[Span] = []
         self._empties: list[tuple[Span, list[str]]] = []
         self._has_stacks = False
@@ -77,7 +79,8 @@ class SpanReader:
                 self._add_annotation(span)
             else:
                 self._add_torch_event(span, event.get("args") or {})
-        self._spans += _nested_names(self._modules)
+        self._spans = _numbered(self._spans, self._inner_nodes)
+        self._spans += self._named_modules or _nested_names(self._modules)
         if not self._has_stacks:  # with them, the closure has a span of its own
             self._spans += _after_closures(self._optimizer_steps, self._spans)
         trace.spans = self._spans
@@ -88,6 +91,7 @@ class SpanReader:
         kind, name = _classify(span.name) or (Kind.FUNCTION, span.name)
         # A node's own event repeats the engine's around it, and is the only other one with a forward thread.
         if kind is not Kind.NODE and kind is not Kind.OP and arguments.get("Fwd thread id"):
+            self._inner_nodes.append(span._replace(sequence=sequence))
             return
         if kind is not Kind.FUNCTION or sequence >= 0:
             self._spans.append(Span(span.start, span.end, span.thread, kind, name, sequence))
@@ -100,6 +104,8 @@ class SpanReader:
             self._optimizer_steps.append(span._replace(kind=Kind.PHASE, name="optimizer"))
         elif span.name.startswith("Optimizer.zero_grad#"):
             self._spans.append(span._replace(kind=Kind.PHASE, name="other"))
+        elif span.name.startswith(_LIGHTNING_MODULE):  # its profiler gives `path.of.Class: name`
+            self._named_modules.append(span._replace(kind=Kind.MODULE, name=span.name.partition(": ")[2]))
         elif span.name.startswith("Torch-Compiled Region"):
             self._spans.append(span._replace(kind=Kind.COMPILED))
 
@@ -122,6 +128,19 @@ def _frame_spans(name: str) -> list[tuple[Kind, str]]:
     spans = [(Kind.SOURCE, f"{path}:{line}")] if is_users(path) else []
     phase = phase_of(path, function)
     return spans if phase is None else [*spans, (Kind.PHASE, phase)]
+
+
+def _numbered(spans: list[Span], inner_nodes: list[Span]) -> list[Span]:
+    """The engine's event has no number if a tensor hook ran an op first, but the node's own event has."""
+    inner_nodes = sorted(inner_nodes, key=_place)
+    numbered = []
+    for span in spans:
+        if span.kind is Kind.NODE and span.sequence < 0:
+            first = bisect_left(inner_nodes, _place(span), key=_place)
+            if first < len(inner_nodes) and _place(inner_nodes[first]) < (span.thread, span.end):
+                span = span._replace(sequence=inner_nodes[first].sequence)
+        numbered.append(span)
+    return numbered
 
 
 def _nested_names(modules: list[Span]) -> list[Span]:

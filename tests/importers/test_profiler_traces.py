@@ -1,6 +1,7 @@
 import gzip
 import json
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -103,6 +104,33 @@ def test_stacks_give_modules_and_sources_and_shapes_give_shapes():
     assert all(f"test_profiler_traces.py{ending}" in source for source in products["source"])
     state = run.tensors("end", step=2).query("category == 'optimizer' and size_bytes > 4")
     assert sorted(state["tensor_shape"]) == [(16, 128), (16, 128), (128, 64), (128, 64)]
+
+
+def test_a_node_whose_tensor_hook_runs_an_op_keeps_its_module():
+    first, second = nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False)
+    with torch.profiler.profile(profile_memory=True, with_stack=True) as profiler:
+        hidden = first(torch.ones(2, 4))
+        hidden.register_hook(lambda gradient: gradient * 2)
+        second(hidden).sum().backward()
+    profiler.export_chrome_trace("trace.json")
+    products = memcallbacks.load("trace.json").ops().query("op == 'aten::mm'")
+    assert list(products["module"]) == ["Linear_1", "Linear_1", "Linear_0"]
+
+
+def test_a_trace_from_lightnings_profiler_has_whole_steps_and_real_module_names():
+    lightning = pytest.importorskip("lightning.pytorch")
+    from lightning.pytorch.demos.boring_classes import BoringModel
+
+    profiler = lightning.profilers.PyTorchProfiler(".", "fit", profile_memory=True)
+    quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
+    options = {"accelerator": "cpu", "max_steps": 6, "limit_val_batches": 0, "logger": False}
+    lightning.Trainer(profiler=profiler, **options, **quiet).fit(BoringModel())
+    ops = memcallbacks.load(next(Path().glob("*.json"))).ops(step=1)
+    named = ops[ops["op"].isin(["aten::linear", "aten::mm", "aten::add_"])].fillna({"module": ""})
+    assert list(zip(named["phase"], named["module"], strict=True)) == [
+        *(("forward", "layer"), ("backward", "layer")),
+        *[("optimizer", "")] * 2,
+    ]
 
 
 def test_an_import_can_be_saved_and_needs_no_torch():
