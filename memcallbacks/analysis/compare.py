@@ -49,7 +49,10 @@ class Comparison:
     diverges_at: int | None
 
     def __str__(self) -> str:
-        lines = [_change(f"Peak {row.quantity}", row) for row in self.peak.dropna().itertuples()]
+        lines = [
+            _change(f"Peak {row.quantity.replace('rss', 'RSS')}", row)
+            for row in self.peak.dropna().itertuples()
+        ]
         for row in self.step_time.dropna().itertuples():
             lines.append(
                 f"Step time ({row.stage}): {row.a_s * 1e3:.1f} ms -> {row.b_s * 1e3:.1f} ms ({row.ratio:.2f}x)"

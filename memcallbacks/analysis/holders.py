@@ -70,8 +70,8 @@ class Holder:
         cost = f"{saved} of saved tensors" if self.saved_bytes_per_step else "nodes in host memory"
         if self.form == "graph":
             return (
-                f"{name} is not detached, so it gains an autograd graph {step}, with its {cost}{made}. It holds "
-                f"the graphs of about {self.graphs:,} steps.{outlook(self.steps_left, self.fills)}"
+                f"{name} is not detached, so it gains an autograd graph {step}{made}. It holds the "
+                f"graphs of {self.graphs:,} steps, each with its {cost}.{outlook(self.steps_left, self.fills)}"
             )
         sentences = f"{name} gains {self._gain(step)}{made}."
         if self._pins_storage:

@@ -29,15 +29,11 @@ def findings(records: Records, where: Where) -> pd.DataFrame:
     if where.device is not None:
         records.frame("steps", where, ["device"])  # raises if the run has no such device
     devices = None if where.device is None else (None, where.device_name)
-    return to_table(
-        each
-        for each in _of_ranks(records, wanted)
-        if each.global_rank in wanted and (devices is None or each.device in devices)
-    )
+    return to_table(each for each in _of_ranks(records, wanted) if devices is None or each.device in devices)
 
 
 def _of_ranks(records: Records, wanted: list[int]) -> Iterator[Finding]:
-    levels = ranks.rank_levels(records) if len(records.ranks()) > 1 else None
+    levels = ranks.rank_levels(records) if len(wanted) > 1 else None
     if levels is not None:
         yield from ranks.imbalance(levels)
     read = ranks.worth_reading(wanted, levels)

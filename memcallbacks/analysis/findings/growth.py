@@ -22,8 +22,12 @@ class Rise(NamedTuple):
 
 
 def held(rank: int, notes: list[Row]) -> Iterator[Finding]:
-    for holder in holders(notes):
-        if holder.verdict in ("leak", "accumulation"):
+    found = holders(notes)
+    # Backpropagation through several steps ties every variable of the loop to the same graphs.
+    tied = [holder for holder in found if holder.form == "graph" and holder.verdict == "accumulation"]
+    repeats = sorted(tied, key=lambda holder: -holder.graphs)[1:]
+    for holder in found:
+        if holder.verdict != "bounded" and holder not in repeats:
             yield Finding(
                 holder.verdict,
                 "warning" if holder.is_leak else "info",
@@ -42,24 +46,16 @@ def rise_of(levels: np.ndarray, least: float) -> Rise | None:
     """The rise of at least `least` that the levels end with, if their floor climbs evenly to a new height."""
     length = len(levels)
     while length >= _FEWEST_STEPS:
-        before, tail = levels[:-length], levels[-length:]
-        floors = np.array([block.min() for block in np.array_split(tail, _BLOCKS)])
+        floors = np.array([block.min() for block in np.array_split(levels[-length:], _BLOCKS)])
         rises, size = np.diff(floors), floors[-1] - floors[0]
-        is_even = size >= least and rises.min() >= _EVEN_SHARE * rises.mean()
-        # The last tooth of a saw rises too, but no higher than the teeth before it.
-        if is_even and (not len(before) or floors[-1] > np.quantile(before, 0.9) + size / 4):
-            start = int(np.flatnonzero(levels <= _base(levels, length))[-1])
-            return Rise(start, floors[-1] + rises.mean() - levels[start]) if start < len(levels) - 1 else None
+        if size >= least and rises.min() >= _EVEN_SHARE * rises.mean():
+            # It began somewhere after the start of the longer stretch that was tried last.
+            start = len(levels) - 1 - int(levels[-length * 3 // 2 :][::-1].argmin())
+            # The last tooth of a saw rises too, but no higher than the teeth before it.
+            is_new = not start or floors[-1] > np.quantile(levels[:start], 0.9) + size / 4
+            return Rise(start, levels[-3:].min() - levels[start]) if is_new else None
         length = length * 2 // 3
     return None
-
-
-def _base(levels: np.ndarray, length: int) -> float:
-    """The level that a rise over the last `length` values set out from, which may be well before them."""
-    tail = levels[-length:]
-    slope = (tail[-1] - tail[0]) / length
-    reach = levels[-min(2 * length, len(levels)) :]
-    return max(float(reach.min()), float(tail[0] - slope * length)) if slope > 0 else float(reach.min())
 
 
 def unheld_tensors(curves: Curves) -> Iterator[Finding]:
@@ -130,7 +126,7 @@ def unheld_host(curves: Curves) -> Iterator[Finding]:
     if rise is None or any(holder.is_leak or holder.host_bytes >= rise.size / 3 for holder in named):
         return
     first = steps.number(rise.start + 1)
-    rate = rise.size / (steps.number(-1) - steps.number(rise.start))
+    rate = rise.size / (steps.number(-3) - steps.number(rise.start))
     yield curves.finding(
         "leak",
         "warning",

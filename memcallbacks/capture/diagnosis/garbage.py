@@ -3,7 +3,6 @@
 import gc
 import sys
 from collections import Counter
-from collections.abc import Iterator
 from itertools import chain
 from types import FrameType, FunctionType
 from typing import Any
@@ -16,17 +15,16 @@ _NEWEST_OBJECTS = 20_000  # what the last steps left is among them
 _MOST_REFERENCES = 1000
 
 
-def garbage_tensors() -> Iterator[tuple[str, torch.Tensor]]:
-    """Each with the name of what holds it."""
-    garbage = _garbage()
-    holder_of = {
-        id(held): holder
-        for holder in reversed(garbage)
-        for held in gc.get_referents(holder)[:_MOST_REFERENCES]
-    }
-    for each in garbage:
-        if issubclass(type(each), torch.Tensor):
-            yield _name(each, holder_of), each
+def garbage_tensors() -> list[tuple[str, torch.Tensor]]:
+    """The tensors that garbage refers to, each with the name of what holds it."""
+    holder_of: dict[int, Any] = {}
+    tensors: dict[int, torch.Tensor] = {}
+    for holder in _garbage():
+        for held in gc.get_referents(holder)[:_MOST_REFERENCES]:
+            holder_of.setdefault(id(held), holder)
+            if issubclass(type(held), torch.Tensor):
+                tensors[id(held)] = held
+    return [(_name(tensor, holder_of), tensor) for tensor in tensors.values()]
 
 
 def _garbage() -> list[Any]:

@@ -12,7 +12,7 @@ from memcallbacks.events.decoder import Decoded
 from memcallbacks.store.schema import Row
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_FREE_S, _TIME_SHARE = 0.1, 0.002  # the kernel walks every page of a worker to answer
+_FREE_S, _TIME_SHARE = 0.15, 0.002  # the kernel walks every page of a worker to answer
 
 
 def host_capacity() -> int:
@@ -51,20 +51,20 @@ class HostWatcher(Watcher):
             self._sample()
 
     def _sample(self) -> None:
-        now = time.monotonic()
+        began = time.thread_time()
         # Pages of mapped files count as RSS, but the kernel takes them back at need.
         facts = {"mapped_bytes": getattr(psutil.Process().memory_info(), "shared", None)}
         workers = sorted(
             child.pid for child in multiprocessing.active_children() if child.daemon and child.pid
         )
-        if workers and self._spent < _FREE_S + _TIME_SHARE * (now - self._began):
+        if workers and self._spent < _FREE_S + _TIME_SHARE * (time.monotonic() - self._began):
             with suppress(psutil.Error):
                 facts |= {
                     "worker_bytes": _own_bytes(workers[0]),
                     "worker_pid": workers[0],
                     "workers": len(workers),
                 }
-            self._spent += time.monotonic() - now
+            self._spent += time.thread_time() - began
         self._fit.writer.note("host", fit=self._fit.number, step=self._step, **facts)
 
 

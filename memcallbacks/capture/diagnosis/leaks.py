@@ -10,14 +10,14 @@ from collections import Counter
 from dataclasses import asdict, replace
 
 from memcallbacks.analysis.holders import Holder, outlook
-from memcallbacks.capture.diagnosis.graphs import nodes_made
+from memcallbacks.capture.diagnosis.graphs import StepMarks
 from memcallbacks.capture.diagnosis.host import host_room
 from memcallbacks.capture.diagnosis.survey import CYCLE, Survey
 from memcallbacks.capture.diagnosis.trends import Moment, Point, Trend
 from memcallbacks.capture.watchers import Fit, Watcher
 from memcallbacks.events.decoder import Decoded
 from memcallbacks.store.schema import Row
-from memcallbacks.units import MIB, format_bytes
+from memcallbacks.units import KIB, MIB, format_bytes
 
 _FIRST_LOOKS, _THEN_EVERY = frozenset({1, 2, 4, 8, 16, 64, 256}), 1024  # in steps of one stage
 _SMALL, _DEEP = 1000, 40_000  # objects that a survey visits, at a few microseconds each
@@ -53,7 +53,7 @@ class LeakWatcher(Watcher):
         self._count = self._work = 0
         self._pass: tuple[str, int] | None = None
         self._marks_epochs = False
-        self._nodes_at, self._nodes_per_step = nodes_made(), 0.0
+        self._marks = StepMarks()
         self._tensors, self._rss = _Climb(1), _Climb(MIB)
         self._climbed_from: tuple[int, int] | None = None
         self._trends: dict[tuple[str, str], Trend] = {}
@@ -75,9 +75,7 @@ class LeakWatcher(Watcher):
         if opens_pass := self._pass != (stage, row["epoch"]):
             self._pass = (stage, row["epoch"])
             self._passes[stage] += 1
-        if nodes := nodes_made() - self._nodes_at:
-            self._nodes_at += nodes
-            self._nodes_per_step = (3 * (self._nodes_per_step or nodes) + nodes) / 4
+        self._marks.end_step()
 
         is_routine = count in _FIRST_LOOKS or count % _THEN_EVERY == 0
         tensors_climb = self._tensors.is_due(stage, self._allocated())
@@ -124,7 +122,7 @@ class LeakWatcher(Watcher):
         survey = Survey(
             self._fit.subjects.named_modules(),
             _DEEP if self._is_deep else _SMALL,
-            max(self._nodes_per_step, 1),
+            self._marks,
             decoded.survivors if decoded else {},
             with_garbage=(tensors_climb and not is_explained) or any(t.form == "cycle" for t in trends),
         )
@@ -148,6 +146,7 @@ class LeakWatcher(Watcher):
             self._passes.copy(),
             self._allocated(),
             row["rss_bytes"],
+            frozenset(each["device"] for each in self._rows if each["allocated_bytes"] is not None),
         )
         for key, trend in list(self._trends.items()):
             if key in survey.holdings or (key[1] == CYCLE and CYCLE not in survey.scopes):
@@ -182,6 +181,7 @@ class LeakWatcher(Watcher):
             self._sources[key] = _line_that_names(word.holder, decoded)
         source = (trend.origin and trend.origin.source) or self._sources.get(key)
         word = replace(word, fit=self._fit.number, source=source, module=trend.origin and trend.origin.module)
+        word = replace(word, saved_bytes_per_step=self._saved_rate(trend, word))
         if word != self._noted.get(key):
             self._noted[key] = word
             self._fit.writer.note("holder", **asdict(self._with_outlook(word)))
@@ -190,6 +190,12 @@ class LeakWatcher(Watcher):
             is_urgent = word.steps_left is not None and word.steps_left < _URGENT * trend.steps
             if is_last or is_urgent or self._is_sure(trend) or word.form == "cycle":
                 self._warn(f"{word.message()} {word.advice()}")
+
+    def _saved_rate(self, trend: Trend, word: Holder) -> float:
+        """The level's rise is put down to a variable's graphs only as far as no other variable explains it."""
+        others = (other.word for other in self._trends.values() if other is not trend and other.word)
+        rate = word.saved_bytes_per_step - sum(other.tensor_bytes_per_step for other in others)
+        return rate if rate >= 4 * KIB else 0
 
     def _is_sure(self, trend: Trend) -> bool:
         """Until an epoch has ended, its end may yet clear the variable."""
@@ -237,7 +243,7 @@ class LeakWatcher(Watcher):
     def _plan(self, is_last: bool) -> None:
         watched = {key: trend for key, trend in self._trends.items() if trend.is_open}
         undecided = [trend for trend in watched.values() if not (trend.word and self._is_sure(trend))]
-        self._next_look = min((self._count + max(trend.steps // 4, 1) for trend in undecided), default=None)
+        self._next_look = min((self._count + trend.steps_to_next_look for trend in undecided), default=None)
         self._is_deep &= bool(watched)
         unplaced = [
             key

@@ -1,17 +1,18 @@
 """The user's variables: the locals of their running functions, and the globals of their modules."""
 
+import dis
 import inspect
 import sys
 import sysconfig
 from collections.abc import Iterator
 from functools import lru_cache
-from types import FrameType, ModuleType
+from itertools import pairwise
+from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from memcallbacks.capture.sources import user_path
 from memcallbacks.units import short_source
 
-_USERS_OF_LOCALS = frozenset({"locals", "vars", "exec", "eval"})
 _namespace = vars(ModuleType)["__dict__"].__get__  # `vars()` would wake a lazy module
 
 
@@ -27,12 +28,20 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
         return dict(frame.f_locals)
     # Here `f_locals` fills a dict that the frame keeps, which would pin every value. It is the very dict that
     # `locals()` returns, so where the function may have kept that, it is not ours to fill or to empty.
-    if _USERS_OF_LOCALS.intersection(code.co_names):
+    if _asks_for_locals(code):
         return {}
     snapshot = frame.f_locals
-    variables = dict(snapshot)
-    snapshot.clear()
-    return variables
+    names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+    return {name: snapshot.pop(name) for name in names if name in snapshot}
+
+
+@lru_cache(maxsize=256)
+def _asks_for_locals(code: CodeType) -> bool:
+    """Whether it calls `locals()`, or `vars()` with no argument."""
+    return bool({"locals", "vars"} & set(code.co_names)) and any(
+        load.opname == "LOAD_GLOBAL" and load.argval in ("locals", "vars") and "CALL" in then.opname
+        for load, then in pairwise(dis.get_instructions(code))
+    )
 
 
 def user_scopes() -> Iterator[Scope]:

@@ -18,7 +18,7 @@ from torch import nn
 from memcallbacks.capture.census import storages_of
 from memcallbacks.capture.diagnosis import references
 from memcallbacks.capture.diagnosis.garbage import garbage_tensors
-from memcallbacks.capture.diagnosis.graphs import node_of, steps_spanned
+from memcallbacks.capture.diagnosis.graphs import StepMarks, node_of
 from memcallbacks.capture.diagnosis.roots import user_scopes
 from memcallbacks.capture.tree import device_name
 from memcallbacks.events.decoder import StorageRow
@@ -41,12 +41,14 @@ class Holding:
     extent: int  # a container's length, the steps in a graph, or a tensor's bytes
     parent: "Holding | None" = None
     is_bounded: bool = False
+    is_cut: bool = False  # a graph that is too long to follow to its end
     is_metric: bool = False
+    is_foreign: bool = False  # has memory that torch's allocator did not hand out
     tensors: float = 0
     graphs: float = 0
     tensor_bytes: float = 0
     host_bytes: float = 0
-    identity: Any = None  # stays the same for as long as it only grows
+    identity: Any = None  # a container's first item, a graph's last node, or the shape of a tensor's rows
     oldest: "weakref.ref[Any] | None" = None
     device: str | None = None
     view_bytes: int | None = None
@@ -79,14 +81,14 @@ class Survey:
         self,
         modules: Iterable[tuple[str, nn.Module]],
         budget: int,
-        nodes_per_step: float,
+        marks: StepMarks,
         made: Mapping[tuple[str, int], StorageRow],
         with_garbage: bool = False,
     ) -> None:
         self.holdings: dict[tuple[str, str], Holding] = {}
         self.scopes = {""}
         self.work = 0
-        self._nodes_per_step, self._made = nodes_per_step, made
+        self._marks, self._made = marks, made
         self._visits: dict[int, Callable[[Any, _Way], None] | None] = {}
         self._waiting: deque[tuple[Callable[[Any, _Way], None], Any, _Way]] = deque()
         self._seen: set[int] = set()
@@ -218,6 +220,7 @@ class Survey:
                 place, size = (device_name(storage.device), storage.data_ptr()), storage.nbytes()
                 holding.tensor_bytes += holding.added_bytes(place, size, way.weight)
                 holding.oldest = holding.oldest or weakref.ref(storage)
+                holding.is_foreign |= not storage.resizable()
                 if size >= (holding.storage_bytes or 0):
                     holding.device, holding.storage_bytes = place[0], size
                     holding.view_bytes = view_bytes or part.numel() * part.element_size()
@@ -225,10 +228,11 @@ class Survey:
                     holding.origin = origin
             holding = holding.parent
         if own and node is not None:
-            steps, work = steps_spanned(node, self._nodes_per_step)
-            self.work += work // 8
+            steps, is_cut, nodes_seen = self._marks.reach(node)
+            self.work += nodes_seen // 2
             if steps >= _CHAIN:
-                own.form, own.extent, own.graphs, own.identity = "graph", steps, steps, None
+                own.form, own.extent, own.graphs, own.is_cut = "graph", steps, steps, is_cut
+                own.identity = node._sequence_nr()
 
     def _visit_array(self, array: np.ndarray, way: _Way) -> None:
         owner: Any = array

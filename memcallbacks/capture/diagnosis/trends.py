@@ -1,12 +1,11 @@
 """Follows one variable from survey to survey, and judges it: a leak, an accumulation, bounded, or nothing."""
 
 from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import replace
-from statistics import median
 from typing import NamedTuple
 
 from memcallbacks.analysis.holders import Holder
-from memcallbacks.capture.diagnosis.graphs import MOST_STEPS
 from memcallbacks.capture.diagnosis.survey import Holding
 from memcallbacks.events.decoder import StorageRow
 from memcallbacks.units import KIB, MIB
@@ -27,6 +26,7 @@ class Moment(NamedTuple):
     passes: Counter[str]
     allocated: int | None
     rss: int | None
+    devices: frozenset[str]  # those that `allocated` is the sum over
 
 
 class Point(NamedTuple):
@@ -73,13 +73,17 @@ class Trend:
         return self.risen.moment.step - self.first.moment.step
 
     @property
+    def steps_to_next_look(self) -> int:
+        return max(self.steps // 4, 1)
+
+    @property
     def outlived_an_epoch(self) -> bool:
         return self.risen.moment.epoch > self.first.moment.epoch
 
     @property
     def is_open(self) -> bool:
         """Whether another look soon would help."""
-        if self.word and (self.word.verdict != "leak" or self.form == "cycle"):
+        if self.word and (self.word.verdict == "bounded" or self._clearings or self.form == "cycle"):
             return False
         if self.form == "tensor":
             return self.rises >= 2 and not self._clearings and not self._has_stalled()
@@ -93,10 +97,10 @@ class Trend:
 
     def follow(self, point: Point) -> None:
         now, before = point.holding, self.last.holding
-        if now.form == before.form == "graph" and now.extent >= MOST_STEPS:  # too long to follow to its end
-            now.extent = now.graphs = (
-                before.extent + self._clock(point.moment) - self._clock(self.last.moment)
-            )
+        if now.is_cut and before.form == "graph":  # it grows on at its pace for as long as it is renewed
+            steps = self._clock(point.moment) - self._clock(self.last.moment)
+            gain = steps * (self._rate("extent") or 1) * (now.identity != before.identity)
+            now.extent = now.graphs = before.extent + round(gain)
         if not self.is_there or not _continues(before, now):
             slides = now.form == "container" and now.extent >= before.extent and not self._clearings
             if self.is_there and (now.form == before.form or before.form == "graph"):
@@ -126,10 +130,9 @@ class Trend:
             self._stages = ran if self._stages is None else self._stages & ran
         then, now = self.risen.moment, point.moment
         if steps := self._clock(now) - self._clock(then):
-            allocated, rss = (
-                (a - b) / steps if a and b else 0 for a, b in zip(now[-2:], then[-2:], strict=True)
+            self._level_rates.append(
+                (_gain(then.allocated, now.allocated) / steps, _gain(then.rss, now.rss) / steps)
             )
-            self._level_rates.append((allocated, rss))
         self.rises, self.risen = self.rises + 1, point
 
     def end(self, moment: Moment, *, is_queue: bool = False, at_epoch_end: bool = False) -> None:
@@ -139,8 +142,8 @@ class Trend:
             and self.rises >= _RISES[self.form] - 1
             and self._matters(word := self._measured())
         ):
-            if at_epoch_end:  # it grew on from the last look until now
-                more = self._clock(moment) - self._clock(self.risen.moment)
+            more = self._clock(moment) - self._clock(self.risen.moment)
+            if at_epoch_end and more <= self.steps_to_next_look:  # it grew on from the last look until now
                 grown = {name: getattr(word, name) + round(more * self._rate(name)) for name in _AMOUNTS}
                 word = replace(word, **grown)
             self._settle(replace(word, verdict="bounded" if is_queue else "accumulation"))
@@ -159,14 +162,14 @@ class Trend:
         """Of several accumulations, or heaps of garbage, the largest counts."""
         old = self.word
         is_repeat = old and old.verdict == word.verdict and (word.verdict != "leak" or self.form == "cycle")
-        if not (old and is_repeat and (old.total_bytes, old.graphs) > (word.total_bytes, word.graphs)):
+        if not (old and is_repeat and _held(old) > _held(word)):
             self.word = word
 
     def _judge(self) -> None:
         if self.rises < _RISES[self.form]:
             return
         if not self._matters(word := self._measured()):
-            if self.form == "tensor" and self.word and self.word.is_leak:  # a trace has shown what makes it
+            if self.form != "cycle" and self.word and self.word.is_leak:  # a trace, or time, has shown better
                 self._settle(replace(word, verdict="bounded"))
             return
         if self.form == "cycle":
@@ -197,7 +200,7 @@ class Trend:
     def _matters(self, word: Holder) -> bool:
         """A number a step, even as a tensor, is a log."""
         if self.form == "cycle":
-            return word.tensor_bytes >= 64 * KIB
+            return word.tensor_bytes >= 64 * KIB and word.tensor_bytes_per_step > 64
         if self.form == "tensor" and not self._is_concatenated():
             return False
         has_tensors = word.tensor_bytes_per_step > 64 or (
@@ -206,7 +209,14 @@ class Trend:
         has_host = word.host_bytes_per_step >= 4 * KIB and (
             word.host_bytes >= MIB or self.steps < _FEWEST_STEPS
         )
-        return has_tensors or has_host or word.graphs_per_step > 0
+        return (has_tensors and not self._is_borrowed()) or has_host or word.graphs_per_step > 0
+
+    def _is_borrowed(self) -> bool:
+        """A list of tensors that were there before, such as a dataset's, takes no memory."""
+        (then, first), (now, holding) = self.first, self.risen
+        if self.origin or holding.is_foreign or holding.device not in now.devices & then.devices:
+            return False
+        return _gain(then.allocated, now.allocated) < (holding.tensor_bytes - first.tensor_bytes) / 4
 
     def _is_concatenated(self) -> bool:
         """Batches that are sorted by size make variables grow as well, so it takes more than growth."""
@@ -223,7 +233,7 @@ class Trend:
         began = moment.step + 1 - holding.extent / per_step if per_step else moment.step + 1 - holding.graphs
         amounts = {name: round(getattr(holding, name)) for name in _AMOUNTS}
         rates = {f"{name}_per_step": self._rate(name) for name in _AMOUNTS}
-        allocated, rss = map(median, zip(*self._level_rates, strict=True)) if self._level_rates else (0, 0)
+        allocated, rss = (_steady(pair[side] for pair in self._level_rates) for side in (0, 1))
         # What a graph has saved for a backward pass that never came shows only in the device's level.
         saved = allocated - rates["tensor_bytes_per_step"] if rates["graphs_per_step"] else 0
         return Holder(
@@ -238,21 +248,33 @@ class Trend:
             is_metric=holding.is_metric,
             source=origin and origin.source,
             module=origin and origin.module,
-            saved_bytes_per_step=saved if saved >= 4 * KIB else 0,
-            rss_per_step=max(rss, 0),
+            saved_bytes_per_step=max(saved, 0),
+            rss_per_step=rss,
             **amounts,  # type: ignore[arg-type]
             **rates,  # type: ignore[arg-type]
         )
+
+
+def _held(word: Holder) -> tuple[int, int]:
+    return word.tensor_bytes + word.host_bytes, word.graphs
+
+
+def _gain(before: int | None, now: int | None) -> int:
+    return 0 if before is None or now is None else now - before
+
+
+def _steady(rates: Iterable[float]) -> float:
+    """A low one of some rates, as batches of changing size move the levels both ways."""
+    ordered = sorted(rates)
+    return max(ordered[len(ordered) // 4], 0) if ordered else 0
 
 
 def _continues(before: Holding, now: Holding) -> bool:
     """Whether it still has all that it had."""
     if now.form != before.form:
         return False
-    if now.form == "graph":
-        return now.extent >= 0.75 * before.extent  # the count is an estimate
-    if now.extent < before.extent:
-        return False
+    if now.form == "graph" or now.extent < before.extent:
+        return now.extent >= before.extent
     if now.form == "container" and before.oldest is not None:
         return before.oldest() is not None
     return now.identity == before.identity
