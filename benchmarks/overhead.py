@@ -22,7 +22,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from benchmarks import workloads
 from memcallbacks import MemoryTracker
 from memcallbacks.capture.quiet import quiet_kineto
-from memcallbacks.capture.recordings import LightRecording
+from memcallbacks.capture.recordings import LightRecording, standalone_recording
 
 TRACED_STEPS = 15
 
@@ -61,7 +61,7 @@ def mem_tracker(workload, steps):
 
 def profiler(workload, steps):
     for _ in steps:
-        with quiet_kineto(), torch.profiler.profile(profile_memory=True, record_shapes=True) as profile:
+        with quiet_kineto(), torch.profiler.profile(profile_memory=True) as profile:
             workload.step()
         profile.key_averages()
 
@@ -163,6 +163,8 @@ def main():
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    with standalone_recording():  # Kineto complains unless its first use is on the main thread
+        pass
 
     for device in arguments.device:
         for name in arguments.workloads:

@@ -54,6 +54,3 @@ def moment_of(ops: pd.DataFrame, selected: Selected, at: int | str) -> tuple[int
         row = ops.loc[ops["peak_bytes"].idxmax()]
         return int(row["peak_moment"]), int(row["peak_bytes"])
     return int(ops["moment"].iloc[-1]), int(ops["allocated_bytes"].iloc[-1])
-
-
-_moment = moment_of

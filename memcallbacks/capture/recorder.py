@@ -13,7 +13,13 @@ import torch
 import torch.autograd.profiler as kineto
 import torch.autograd.profiler_legacy as legacy
 
-from memcallbacks.capture.recordings import DetailedRecording, LightRecording, in_backward, profiler_is_on
+from memcallbacks.capture.recordings import (
+    DetailedRecording,
+    LightRecording,
+    close_whatever_is_open,
+    in_backward,
+    profiler_is_on,
+)
 from memcallbacks.errors import UsageError
 
 Recording = LightRecording | DetailedRecording
@@ -36,6 +42,7 @@ class Recorder:
     def __init__(self, on_step_aside: Callable[[], None]) -> None:
         self._on_step_aside = on_step_aside
         self._recording: Recording | None = None
+        self._may_be_on = False  # from before a recording opens until it has closed: Ctrl-C can come any time
         self._thread = threading.get_ident()
         self._theirs_is_on = _profiler_in_warm_up()
         self._originals = [(module, name, getattr(module, name)) for module, name, _ in _THEIR_CALLS]
@@ -53,12 +60,8 @@ class Recorder:
             if Recorder.installed is self:
                 Recorder.installed = None
 
-    @property
-    def can_close(self) -> bool:
-        return self._recording is None or (threading.get_ident() == self._thread and not in_backward())
-
     def is_free(self) -> bool:
-        if self._recording or in_backward():
+        if self._may_be_on or in_backward():
             return False
         if self._theirs_is_on or profiler_is_on():
             self._on_step_aside()
@@ -67,14 +70,19 @@ class Recorder:
 
     def open(self, kind: Callable[[], Recording]) -> None:
         """Start a recording. Ask `is_free` first."""
-        self._recording, self._thread = kind(), threading.get_ident()
+        self._may_be_on, self._thread = True, threading.get_ident()
+        self._recording = kind()
 
     def close(self) -> Recording | None:
         """The recording that was open all the time since `open`, if any."""
-        if self._recording is None or not self.can_close:
+        if not self._may_be_on or threading.get_ident() != self._thread or in_backward():
             return None
         recording, self._recording = self._recording, None
-        recording.close()
+        if recording:
+            recording.close()
+        else:
+            close_whatever_is_open()
+        self._may_be_on = False
         return recording
 
     def _yielding(self, their_call: Callable[..., Any], starts: bool) -> Callable[..., Any]:

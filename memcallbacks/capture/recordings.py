@@ -28,6 +28,7 @@ _NEEDED = (
     "_disable_profiler_legacy",
     "_enable_record_function",
     "_profiler_enabled",
+    "_profiler_type",
     "_ExtraFields_Allocation",
 )
 # The Python tracer reads `.grad` of each module's parameters, and FSDP's are no leaves.
@@ -46,6 +47,17 @@ def in_backward() -> bool:
 
 def profiler_is_on() -> bool:
     return bool(_autograd._profiler_enabled())
+
+
+def close_whatever_is_open() -> None:
+    """For a recording of ours that Ctrl-C caught half opened or half closed."""
+    _autograd._enable_record_function(True)
+    kind = _autograd._profiler_type().name
+    if kind == "LEGACY":
+        _autograd._disable_profiler_legacy()
+    elif kind == "KINETO":
+        with quiet_kineto():
+            _autograd._disable_profiler()
 
 
 def check_private_calls() -> str | None:

@@ -301,6 +301,24 @@ def test_a_fault_of_ours_warns_once_and_training_goes_on(owner, name, monkeypatc
     assert all(map(torch.equal, expected, model.parameters()))
 
 
+@pytest.mark.parametrize("call", ["_enable_profiler", "_enable_profiler_legacy", "_disable_profiler"])
+def test_ctrl_c_just_as_a_recording_opens_or_closes_leaves_nothing_on(call, monkeypatch):
+    real, before = getattr(torch._C._autograd, call), installed()
+
+    def interrupted(*arguments):
+        monkeypatch.setattr(torch._C._autograd, call, real)
+        real(*arguments)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), MemoryTracker(trace=[1]) as watching:
+        with watching.step():
+            monkeypatch.setattr(torch._C._autograd, call, interrupted)
+        with watching.step():
+            pass
+    assert installed() == before
+    assert watching.results.status == {0: "interrupted"}
+
+
 def test_a_broken_watcher_costs_no_step_even_when_warnings_are_errors(monkeypatch, capsys):
     class Broken(watchers.Watcher):
         def step_ended(self, rows, decoded):
