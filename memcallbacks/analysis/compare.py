@@ -1,6 +1,7 @@
 """The differences between two runs."""
 
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -27,8 +28,8 @@ _APART_SHARE, _APART_BYTES = 0.01, 4 * KIB
 class Comparison:
     """How run `b` differs from run `a`. It prints as a short account.
 
-    In each table `a_` and `b_` columns stand beside `delta_` ones, which are `b` minus `a`. A run is represented
-    by the rank and device that have its peak, and by its highest traced step there.
+    In each table `a_` and `b_` columns stand beside `delta_` ones, which are `b` minus `a`. A run is
+    represented by the rank and device that have its peak, and by its highest traced step there.
 
     Attributes:
         peak: The peaks of allocated, reserved and RSS bytes.
@@ -49,16 +50,16 @@ class Comparison:
     diverges_at: int | None
 
     def __str__(self) -> str:
-        lines = [
-            _change(f"Peak {row.quantity.replace('rss', 'RSS')}", row)
-            for row in self.peak.dropna().itertuples()
-        ]
-        for row in self.step_time.dropna().itertuples():
-            lines.append(
-                f"Step time ({row.stage}): {row.a_s * 1e3:.1f} ms -> {row.b_s * 1e3:.1f} ms ({row.ratio:.2f}x)"
-            )
-        if changed := [row for row in _by_change(self.categories.dropna()).itertuples() if row.delta_bytes]:
-            lines += ["At the peak:", *(_change(f"  {row.category}", row) for row in changed[:5])]
+        peaks, times, categories = (
+            table.dropna().to_dict("records")
+            for table in (self.peak, self.step_time, _by_change(self.categories))
+        )
+        lines = [_change(f"Peak {row['quantity'].replace('rss', 'RSS')}", row) for row in peaks]
+        for row in times:
+            before, after = (f"{row[name] * 1e3:.1f} ms" for name in ("a_s", "b_s"))
+            lines.append(f"Step time ({row['stage']}): {before} -> {after} ({row['ratio']:.2f}x)")
+        if changed := [_change(f"  {row['category']}", row) for row in categories if row["delta_bytes"]]:
+            lines += ["At the peak:", *changed[:5]]
         if self.diverges_at is not None:
             lines.append(f"The curves part at step {self.diverges_at}.")
         elif compared := len(self.steps.dropna(subset="delta_peak_bytes")):
@@ -68,10 +69,10 @@ class Comparison:
     __repr__ = __str__
 
 
-def _change(title: str, row: pd.Series) -> str:
-    share = f", {row.delta_bytes / row.a_bytes:+.0%}" if row.a_bytes else ""
-    delta = format_bytes(row.delta_bytes, signed=True)
-    return f"{title}: {format_bytes(row.a_bytes)} -> {format_bytes(row.b_bytes)} ({delta}{share})"
+def _change(title: str, row: dict[Any, Any]) -> str:
+    before, after, delta = row["a_bytes"], row["b_bytes"], row["delta_bytes"]
+    change = format_bytes(delta, signed=True) + (f", {delta / before:+.0%}" if before else "")
+    return f"{title}: {format_bytes(before)} -> {format_bytes(after)} ({change})"
 
 
 def compare(a: Records, b: Records) -> Comparison:
@@ -127,7 +128,7 @@ def _beside(
     keys: list[str],
     sizes: list[str],
     absent: int | None = None,
-    how: str = "outer",
+    how: Literal["inner", "outer"] = "outer",
 ) -> pd.DataFrame:
     a, b = (
         table[keys].join(table[sizes].astype("Int64").add_prefix(prefix))

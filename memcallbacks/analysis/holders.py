@@ -11,10 +11,10 @@ _PINNED = 4  # a storage this many times larger than the tensor that is kept of 
 
 @dataclass(frozen=True)
 class Holder:
-    """`verdict` is "leak", "accumulation" (it is let go now and then) or "bounded" (it cannot go on, or did not).
+    """`verdict` is "leak", "accumulation" (it is let go at times) or "bounded" (it cannot or did not go on).
 
-    `form` is "container", "graph" (one tensor whose graph reaches further and further back), "tensor" (one that
-    is made longer and longer) or "cycle" (garbage). Rates are per step of `stage`, or of any if that is None.
+    `form` is "container", "graph" (one tensor whose graph reaches ever further back), "tensor" (one that is
+    made ever longer) or "cycle" (garbage). Rates are per step of `stage`, or of any if that is None.
     """
 
     holder: str = ""
@@ -71,7 +71,8 @@ class Holder:
         if self.form == "graph":
             return (
                 f"{name} is not detached, so it gains an autograd graph {step}{made}. It holds the "
-                f"graphs of {self.graphs:,} steps, each with its {cost}.{outlook(self.steps_left, self.fills)}"
+                f"graphs of {self.graphs:,} steps, each with its {cost}."
+                + outlook(self.steps_left, self.fills)
             )
         sentences = f"{name} gains {self._gain(step)}{made}."
         if self._pins_storage:

@@ -24,13 +24,14 @@ _VERDICTS = {
 _CAUSE_ADVICE = {
     "request": "Check the shapes at that line: a broadcast, or a size that is squared, makes such requests. "
     "If they are right, use a smaller batch or work in chunks.",
-    "fragmentation": "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, and pad batches to a few fixed shapes.",
+    "fragmentation": "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, and pad batches to a "
+    "few fixed shapes.",
     "outside": "See with nvidia-smi what else runs on this device, and that each rank uses only its own.",
 }
 _WEIGHTS_ADVICE = "The model itself is too large: use 16-bit weights, freeze layers, or shard it with FSDP."
 _CATEGORY_ADVICE = {
-    "activation": "Use a smaller batch with gradient accumulation, or mixed precision; or recompute activations "
-    "with `memcallbacks.plan_checkpoints`.",
+    "activation": "Use a smaller batch with gradient accumulation, or mixed precision; or recompute "
+    "activations with `memcallbacks.plan_checkpoints`.",
     "optimizer": "Use an optimizer with less state, or shard it with ZeroRedundancyOptimizer or FSDP.",
     "parameter": _WEIGHTS_ADVICE,
     "gradient": _WEIGHTS_ADVICE,
@@ -42,8 +43,9 @@ class OutOfMemory:
     """An out-of-memory error. It prints as the whole explanation. What is unknown is None.
 
     `step` is None if it happened between steps. `cause` is "use", "request" (one that could never fit),
-    "fragmentation" or "outside" (memory that torch's allocator does not hold). `breakdown` has the categories of
-    what was alive, and `tensors` the largest storages. `snapshot` names a file in the rank's folder.
+    "fragmentation" or "outside" (memory that torch's allocator does not hold). `breakdown` has the
+    categories of what was alive, and `tensors` the largest storages. `snapshot` names a file in the rank's
+    folder.
     """
 
     global_rank: int = 0
@@ -70,7 +72,8 @@ class OutOfMemory:
     def __str__(self) -> str:
         lines = [_wrapped(headline(self)), _wrapped(self._levels()), _wrapped(_VERDICTS[self.cause])]
         if len(self.breakdown):
-            shares = (f"{row.category} {format_bytes(row.size_bytes)}" for row in self.breakdown.itertuples())
+            sizes = zip(self.breakdown["category"], self.breakdown["size_bytes"], strict=True)
+            shares = (f"{category} {format_bytes(size)}" for category, size in sizes)
             lines.append(_wrapped(f"Alive: {', '.join(shares)}."))
         if len(self.tensors):
             largest = self.tensors.head(_SHOWN_TENSORS).to_dict("records")
@@ -169,7 +172,7 @@ def _cause(error: Row) -> str:
         return "request"
     if error.get("device") == "cpu" or requested is None or allocated is None or reserved is None:
         return "use"
-    # A full device always has some slack in its cache, and a context: they are at fault only if they are large.
+    # A full device always has some slack in its cache, and a context: only large ones are at fault.
     if reserved - allocated >= max(requested, 0.05 * reserved):
         return "fragmentation"
     if capacity and free is not None and capacity - free - reserved >= max(requested, 0.25 * capacity):

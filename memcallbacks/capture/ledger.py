@@ -154,7 +154,8 @@ class CpuLedger:
 
     def _followed(self, reported: list[Allocation], sightings: list[Sighting]) -> list[_Event]:
         if self._totals:
-            reported = self._totals.complete(reported, sightings)
+            census = {*self._counted, *(counted.address for _, counted in list(self._deaths))}
+            reported = self._totals.complete(reported, sightings, census)
         events = self._with_deaths([_Event(e.time, e.size, e.address, e.thread) for e in reported])
         if resized := self._resized():
             self._exact = False  # when it happened is unknown
@@ -164,35 +165,39 @@ class CpuLedger:
         """The events that truly change the level: with the census's deaths, and without frees it has no part in."""
         events: list[_Event] = []
         deaths, recorded = self._deaths, self._recorded
+        # A census block that was born under an earlier recording also reports its free: it must count once.
+        # Where events have addresses, the first at a census block's is its free, or shows that it is gone.
+        dying = {counted.address: counted for _, counted in list(deaths)}
+        gone: dict[int, _Counted] = {}
 
-        def die() -> tuple[int, _Counted]:
-            moment, counted = death = deaths.popleft()
-            events.append(_Event(moment, -counted.size, counted.address))
-            return death
+        def end(counted: _Counted, moment: int) -> None:
+            if id(counted) not in gone:
+                gone[id(counted)] = counted
+                events.append(_Event(moment, -counted.size, counted.address))
 
         for event in reported:
             death = None
             while deaths and deaths[0][0] <= event.time:
-                death = die()
-            if event.address in self._counted:  # its storage lives on, so it was resized
-                resized = self._counted.pop(event.address)
-                events.append(event._replace(size=-resized.size))
+                death = deaths.popleft()
+                end(death[1], death[0])
+            # One whose storage lives on was resized.
+            if event.address and (older := dying.pop(event.address, None) or self._counted.pop(event.address, None)):
+                end(older, event.time)
                 if event.size < 0:
                     continue
             if event.size > 0:
                 recorded[event.size] += 1
-            elif death and _is_free_of(event, *death):
+            elif death and event.address is None and _is_free_of(event, *death):
                 continue
             elif recorded.get(-event.size):
                 recorded[-event.size] -= 1
-            elif (
-                not self._totals
-            ):  # a block from before the census: if that missed it, the level was too low until now
+            elif not self._totals:  # from before the census: if that missed it, the level was too low until now
                 self._exact &= death is not None
                 continue
             events.append(event)
         while deaths:
-            die()
+            moment, counted = deaths.popleft()
+            end(counted, moment)
         return events
 
     def _gauges(self, events: list[_Event], cuts: list[int]) -> list[Gauge]:
@@ -218,9 +223,5 @@ class CpuLedger:
 
 
 def _is_free_of(event: _Event, died_at: int, counted: _Counted) -> bool:
-    """A census block that was born under an earlier recording also reports its free: it must count once."""
-    if counted.twin:
-        return False
-    if event.address is not None:
-        return event.address == counted.address
-    return event.size == -counted.size and event.time - died_at < _SAME_FREE_NS
+    """Without addresses, the signs are its size and its time."""
+    return not counted.twin and event.size == -counted.size and event.time - died_at < _SAME_FREE_NS

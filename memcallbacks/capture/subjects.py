@@ -109,7 +109,8 @@ class Subjects:
             if (gradient := gradient_of(owner.tensor)) is not None:
                 yield Named(gradient, "gradient", owner.name and f"{owner.name}.grad", owner.module)
         for optimizer in self.optimizers:
-            for parameter, state in getattr(optimizer, "state", {}).items():
+            local = getattr(optimizer, "optim", optimizer)  # ZeroRedundancyOptimizer keeps its shard there
+            for parameter, state in getattr(local, "state", {}).items():
                 if id(parameter) in owners and isinstance(state, dict):
                     _, _, name, module_name = owners[id(parameter)]  # type: ignore[assignment]
                     for key, value in state.items():

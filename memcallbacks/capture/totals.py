@@ -10,6 +10,7 @@ import math
 import os
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -82,6 +83,8 @@ class Totals:
         # Shared memory reports a total of 0, so the true total must never be.
         self._floor: torch.UntypedStorage | None = torch.UntypedStorage(1, device="cpu")
         self._unseen = count(-1, -1)  # addresses for blocks that other threads make
+        self._born: set[int] = set()
+        self._held = self._foreign = 0  # live bytes that were born since now; at most so many on other threads
         recording = TotalsRecording()
         recording.close()
         self._total = recording.allocations()[-1].levels.allocated or 0
@@ -92,25 +95,53 @@ class Totals:
             _open.remove(self)
             self._switch.value, self._floor = self._was_on, None
 
-    def complete(self, reported: list[Allocation], sightings: list[Sighting]) -> list[Allocation]:
-        """One recording's events, in order, with those of other threads put in where the total shows them."""
+    def complete(
+        self, reported: list[Allocation], sightings: list[Sighting], census: Container[int]
+    ) -> list[Allocation]:
+        """One recording's events, in order, with those of other threads put in where the total shows them.
+
+        The frees of older blocks that the `census` missed are left out: those never were in the level.
+        """
         unfreed = _orphans(reported, sightings)
         events: list[Allocation] = []
         orphans: list[_Orphan] = []
         for index, event in enumerate(reported):
+            counts = event.size != 0
             if total := event.levels.allocated:
                 gap, self._total = total - event.size - self._total, total
                 unseen = self._explain(gap, event.time, orphans) if gap else []
                 events += [Allocation(event.time, event.thread, "cpu", *block, Levels()) for block in unseen]
+                counts = counts and (self._follow(event) or event.address in census or self._is_foreign(event))
             if index in unfreed:
                 orphans.append(unfreed[index])
-            if event.size:
+            if counts:
                 events.append(event)
         return events
 
+    def _follow(self, event: Allocation) -> bool:
+        """Whether a recording saw this block born."""
+        if event.size > 0:
+            self._born.add(event.address)
+        elif event.address in self._born:
+            self._born.remove(event.address)
+        else:
+            return False
+        self._held += event.size
+        return True
+
+    def _is_foreign(self, free: Allocation) -> bool:
+        if -free.size > self._foreign:
+            return False
+        self._foreign += free.size
+        self._held += free.size
+        return True
+
     def _explain(self, gap: int, time: int, orphans: list[_Orphan]) -> list[tuple[int, int]]:
         """Addresses and sizes that add up to `gap`. Which blocks died is a guess; how many bytes did is not."""
+        gap = max(gap, -self._held)  # any more was in older blocks
+        self._held += gap
         if gap > 0:
+            self._foreign += gap
             orphans.append(_Orphan(next(self._unseen), gap, time))
             return [(orphans[-1].address, gap)]
         freed = []
@@ -120,6 +151,7 @@ class Totals:
                 orphans.remove(orphan)
                 freed.append((orphan.address, -orphan.size))
                 gap += orphan.size
+        self._foreign = min(self._foreign, self._held)
         return [*freed, (next(self._unseen), gap)] if gap else freed
 
 

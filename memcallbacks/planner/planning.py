@@ -28,7 +28,7 @@ from memcallbacks.units import format_bytes, parse_size
 
 _LEVELS = {"module": module_problem, "op": op_problem}
 _SAFE_SHARE = 0.97  # of the budget is aimed for where a small error could otherwise break it
-_SPARE_BYTES = 6144  # for a passing copy of the random state, and for scalars such as the last loss
+_SPARE_BYTES = 256  # for the scalars that a loop keeps besides, such as the last loss
 
 
 def plan_checkpoints(
@@ -184,7 +184,6 @@ class Search:
     def __init__(self, profile: Profile, *, verbose: bool = False) -> None:
         self.profile = profile
         self.problem = _LEVELS[profile.probe.level](profile.step)
-        self._spare_bytes = min(_SPARE_BYTES, int(self.problem.floor.max()) // 200)
         console = Console(stderr=True)
         shown = verbose and (console.is_terminal or console.is_jupyter)
         bar = partial(track, description="Searching for a plan", console=console, transient=True)
@@ -207,10 +206,10 @@ class Search:
             wanted = max(lowest, int(wanted * _SAFE_SHARE))
         if wanted >= baseline:
             return self.describe(problem.plain(), budget_bytes)
-        return self.describe(frontier.cheapest(wanted - self._spare_bytes) or frontier.plan(0), budget_bytes)
+        return self.describe(frontier.cheapest(wanted - _SPARE_BYTES) or frontier.plan(0), budget_bytes)
 
     def _peak(self, pieces: list[Piece]) -> int:
-        return self.problem.peak(pieces) + self._spare_bytes * any(piece.span for piece in pieces)
+        return self.problem.peak(pieces) + _SPARE_BYTES * any(piece.span for piece in pieces)
 
     def describe(self, pieces: list[Piece], budget_bytes: int | None = None) -> Plan:
         profile, model = self.profile, self.profile.probe.model
@@ -220,7 +219,7 @@ class Search:
             names.add(next(iter(profile.calls)))  # the first module to be called shows where a step begins
         peak, seconds = self._peak(pieces), sum(piece.seconds for piece in pieces)
         points = zip(
-            (self.frontier.peaks + self._spare_bytes).tolist(), self.frontier.seconds.tolist(), strict=True
+            (self.frontier.peaks + _SPARE_BYTES).tolist(), self.frontier.seconds.tolist(), strict=True
         )
         baseline = self.problem.peak(self.problem.plain())
         frontier = {p: s for p, s in points if s and p < baseline} | {baseline: 0.0, peak: seconds}

@@ -96,7 +96,7 @@ class _Process:
 
         for phase, first, after in stretches(ops["phase"]):
             yield self._slice(f"{device} phases", phase, starts[first], ends[after - 1])
-        paths = [name.split(".") if name else [] for name in ops["module"].fillna("")]
+        paths: list[list[str]] = [name.split(".") if name else [] for name in ops["module"].fillna("")]
         passes = ops["phase"].tolist()
         for depth in count(1):
             names = [".".join(path[:depth]) if len(path) >= depth else None for path in paths]

@@ -14,7 +14,15 @@ from rich.text import Text
 
 from memcallbacks.reports.detail import Detail
 from memcallbacks.reports.overview import Overview
-from memcallbacks.reports.text import Shown, counted, for_terminal, module_name, printable, shortened
+from memcallbacks.reports.text import (
+    Shown,
+    counted,
+    for_terminal,
+    module_name,
+    plain_rows,
+    printable,
+    shortened,
+)
 from memcallbacks.units import format_bytes, short_source
 
 WIDTH, HEIGHT = 80, 45
@@ -102,15 +110,15 @@ def _modules(detail: Detail, rows: int) -> RenderableType:
     table = table[table["total"] > 0].sort_values("total", ascending=False, kind="stable")
     cells = [
         (_name(module_name(row.module), 20, row.alike), _size(row.self_activation_bytes), _size(row.state))
-        for row in _folded(table, ["state", "total"]).head(rows + 1).itertuples()
+        for row in _folded(table, ["state", "total"])[: rows + 1]
     ]
     return _table(["Heaviest modules", "Activations", "Model state"], cells)
 
 
 def _top_ops(detail: Detail, rows: int) -> str:
-    top = _folded(detail.top_ops(), ["op", "phase", "source", "alloc_bytes", "workspace_bytes"]).head(rows)
-    ops = [_name(row.op.removeprefix("aten::"), 31, row.alike) for row in top.itertuples()]
-    room = WIDTH - 28 - max([9, *map(len, top["phase"])]) - max([13, *map(len, ops)])
+    top = _folded(detail.top_ops(), ["op", "phase", "source", "alloc_bytes", "workspace_bytes"])[:rows]
+    ops = [_name(row.op.removeprefix("aten::"), 31, row.alike) for row in top]
+    room = WIDTH - 28 - max([9, *(len(row.phase) for row in top)]) - max([13, *map(len, ops)])
     cells = [
         (
             op,
@@ -119,7 +127,7 @@ def _top_ops(detail: Detail, rows: int) -> str:
             _size(row.alloc_bytes),
             _size(row.workspace_bytes),
         )
-        for op, row in zip(ops, top.itertuples(), strict=True)
+        for op, row in zip(ops, top, strict=True)
     ]
     headers = ["Top operators", "Phase", "Where", "Allocates", "Workspace"]
     return _rendered(_table(headers, cells, names=3)) if cells else ""
@@ -129,13 +137,14 @@ def _outside_modules(op: Any) -> str:
     return "(compiled)" if op.compiled else "-" if pd.isna(op.source) else short_source(op.source)
 
 
-def _folded(table: pd.DataFrame, same: list[str]) -> pd.DataFrame:
+def _folded(table: pd.DataFrame, same: list[str]) -> list[Any]:
     """One row for those that differ only in a layer's number, as `h.*.attn`, and how many were `alike`."""
     names = table["module"].fillna("").astype(str)
     pattern = names.str.replace(r"(^|\.)\d+\b", r"\1*", regex=True)
     groups = table.assign(module=names, pattern=pattern).groupby(["pattern", *same], dropna=False)
     merged = groups["module"].transform(lambda alike: _common_name(alike.unique()))
-    return table.assign(module=merged, alike=groups["module"].transform("size"))[groups.cumcount() == 0]
+    table = table.assign(module=merged, alike=groups["module"].transform("size"))
+    return list(table[groups.cumcount() == 0].itertuples())
 
 
 def _common_name(names: Sequence[str]) -> str:
@@ -149,11 +158,10 @@ def _findings(findings: pd.DataFrame, rows: int) -> str:
     repeat = findings.groupby(["severity", "kind"]).cumcount()
     first = findings.loc[repeat.sort_values(kind="stable").index[: (rows + 1) // 2]]
     items = []
-    for row in first.itertuples():
-        advice = [row.advice] if pd.notna(row.advice) and row.severity != "info" and rows > 2 else []
-        items.append(
-            _paragraph(" ".join([f"{str(row.severity).capitalize()}:", row.message, *advice]), rows + 2)
-        )
+    for row in plain_rows(first):
+        advice = row["advice"] if row["severity"] != "info" and rows > 2 else None
+        words = filter(None, [f"{row['severity'].capitalize()}:", row["message"], advice])
+        items.append(_paragraph(" ".join(words), rows + 2))
     if more := len(findings) - len(first):
         items.append(f"findings() has {counted(more, 'more finding')}.")
     return "\n".join(items)

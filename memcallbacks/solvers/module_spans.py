@@ -71,7 +71,9 @@ def _spans(run: list[_Member]) -> Iterator[list[ModuleCall]]:
     grid = _grid(len(run))
     lengths = Counter(id(call) for member in run for call in member)  # a usable container is all in one run
     for first, end in combinations(range(len(run) + 1), 2):
-        if end - first > max(4, grid) and (first % grid or end % grid):
+        if end - first > 4 and (first % grid or end % grid):
+            continue
+        if grid > 1 and end - first > len(run) // 3:  # too long to save much, and slow to cost
             continue
         stretch = run[first:end]
         yield [member[0] for member in stretch]

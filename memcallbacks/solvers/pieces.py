@@ -16,6 +16,8 @@ import numpy as np
 
 from memcallbacks.solvers.step import Save, Step
 
+_RANDOM_STATE_BYTES = 5056  # a span reads the CPU generator's state, which comes as a passing tensor
+
 
 class ModuleSpan(NamedTuple):
     """Consecutive module calls that are run again, each as its name and occurrence."""
@@ -70,7 +72,8 @@ class Piece:
         released: dict[int, int] = {}
         for save in saves:
             released[save.block] = max(save.released, released.get(save.block, 0))
-        self.own.append((at, at + 1, peak_bytes))
+        self.own.append((self.start, self.end, _RANDOM_STATE_BYTES))
+        self.own.append((at, at + 1, peak_bytes + _RANDOM_STATE_BYTES))
         self.own += [
             (at + 1, until, int(step.size[block])) for block, until in released.items() if until > at
         ]
@@ -96,6 +99,7 @@ class Problem:
         spans = list(spans)
         for piece in spans:
             piece.start, piece.end = next_busy[piece.start], next_busy[piece.end]
+            piece.own = [(max(since, piece.start), until, size) for since, until, size in piece.own]
         self.borders = sorted({0, step.forward_end, *(tick for p in spans for tick in (p.start, p.end))})
 
         self.pieces: dict[int, list[Piece]] = {}  # by start; the plain one comes first

@@ -133,9 +133,11 @@ def read_manifest(folder: Folder) -> dict[str, Any]:
         ) from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise FormatError(f"{path} is not the manifest of a memcallbacks run. Pass the run's own folder.")
-    if manifest.get("version") != VERSION:
+    if not isinstance(version := manifest.get("version"), int | float):
+        raise FormatError(f"{path} has {version!r} for its version. Put a number there, such as {VERSION}.")
+    if version != VERSION:
         raise FormatError(
-            f"{folder} has format version {manifest.get('version')!r}, and this release reads version "
+            f"{folder} has format version {version}, and this release reads version "
             f"{VERSION}. Upgrade memcallbacks to open it."
         )
     return manifest

@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 import psutil
 import pyarrow as pa
@@ -157,6 +158,8 @@ class FolderRecords(Records):
                     yield packed, self._read(rank, packed)
 
 
-def _is(value: object, kinds: tuple[type, ...]) -> bool:
+def _is(value: Any, kinds: tuple[type, ...]) -> bool:
     """Arrow would cut 1.5 down to 1 in silence, and refuse a whole file for one number that is too large."""
-    return value is None or (type(value) in kinds and not (isinstance(value, int) and abs(value) > 2**53))
+    if type(value) in (int, float) and int in kinds:
+        return abs(value) <= 2**53 and (float in kinds or value == int(value))
+    return value is None or type(value) in kinds

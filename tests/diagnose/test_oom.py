@@ -149,9 +149,9 @@ def test_an_error_between_steps_has_no_step():
 
 def cuda_message(asked, free, allocated, cached):
     return (
-        f"CUDA out of memory. Tried to allocate {asked:.2f} GiB. GPU 1 has a total capacity of 16.00 GiB of which "
-        f"{free * 1024:.2f} MiB is free. Of the allocated memory {allocated:.2f} GiB is allocated by PyTorch, and "
-        f"{cached * 1024:.2f} MiB is reserved by PyTorch but unallocated."
+        f"CUDA out of memory. Tried to allocate {asked:.2f} GiB. GPU 1 has a total capacity of 16.00 GiB "
+        f"of which {free * 1024:.2f} MiB is free. Of the allocated memory {allocated:.2f} GiB is allocated "
+        f"by PyTorch, and {cached * 1024:.2f} MiB is reserved by PyTorch but unallocated."
     )
 
 
@@ -174,8 +174,8 @@ def test_the_cause_from_a_cuda_message_raised_by_hand(cause, asked, free, alloca
 
 def test_an_mps_message_raised_by_hand():
     message = (
-        "MPS backend out of memory (MPS allocated: 17.50 GB, other allocations: 384.00 KB, max allowed: 18.00 GB). "
-        "Tried to allocate 768.00 MB on private pool."
+        "MPS backend out of memory (MPS allocated: 17.50 GB, other allocations: 384.00 KB, max allowed: "
+        "18.00 GB). Tried to allocate 768.00 MB on private pool."
     )
     report = raise_in_a_step(RuntimeError(message))
     assert (report.device, report.requested_bytes, report.capacity_bytes) == ("mps", 768 * MIB, 18 * GIB)
@@ -189,6 +189,29 @@ def test_a_real_cuda_error_saves_a_snapshot():
     report = tracker.results.oom
     assert (report.device, report.requested_bytes) == ("cuda:0", 2**42)
     assert (tracker.results.path / "rank0" / report.snapshot).exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+def test_a_leak_that_reaches_a_real_limit_is_named_in_the_report():
+    script = """
+        import resource, psutil, torch
+        from memcallbacks import MemoryTracker
+
+        kept = []
+        with MemoryTracker(dirpath="run") as tracker:
+            for step in range(40):
+                if step == 4:
+                    limit = psutil.Process().memory_info().vms + 200 * 2**20
+                    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+                with tracker.step():
+                    kept.append(torch.empty(2**24, dtype=torch.uint8))
+    """
+    stderr = run_python(script, check=False).stderr
+    report = memcallbacks.load("run").oom
+    assert (report.cause, report.requested_bytes) == ("use", 16 * MIB)
+    assert report.allocated_bytes == report.step * 16 * MIB
+    assert "`kept`" in report.advice[0]
+    assert stderr.index("memory is leaking") < stderr.index("Out of memory") < stderr.index("Traceback")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs SIGKILL")

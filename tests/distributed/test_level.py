@@ -100,3 +100,23 @@ def test_storages_that_are_resized_in_place(as_one_of_two_ranks, trace):
                 if size != older.untyped_storage().nbytes():
                     older.untyped_storage().resize_(size)
     assert rises(tracker.results, "allocated_bytes") == [0, -9000, -7000, -9000]
+
+
+@pytest.mark.parametrize("trace", ["none", "all"])
+@pytest.mark.parametrize("is_rank", [False, True])
+def test_blocks_from_an_earlier_fit_leave_the_level_once_if_they_were_in_it(request, trace, is_rank):
+    if is_rank:
+        request.getfixturevalue("as_one_of_two_ranks")
+    with MemoryTracker(trace=trace) as tracker, tracker.step():
+        seen = [block(3000) for _ in range(200)]
+        graph = (torch.ones(5000, requires_grad=True) + 1).sin().sum()  # only autograd holds sin's input
+    with MemoryTracker(trace=trace) as tracker:
+        with tracker.step():
+            kept = [block(3000) for _ in range(200)]
+        with tracker.step():
+            seen.clear()
+        with tracker.step():
+            graph.detach_()
+    before, after, last = rises(tracker.results, "allocated_bytes")
+    assert (before, after) == (3000 * len(kept), 0)
+    assert last in (0, -20_000)  # the leaf may have been in the census; sin's input never was

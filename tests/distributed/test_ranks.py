@@ -66,6 +66,7 @@ def test_fastai_distrib_ctx(plain):
     assert plain.facts("fastai", 0) == plain.facts("fastai", 1)
     run = plain.run("fastai")
     assert run.epochs().groupby(["global_rank", "stage"])["step_count"].sum().tolist() == [4, 4, 4, 4]
+    assert "aten::zeros_like" not in set(run.ops(step=1)["op"])  # which is how the buckets are found
     assert set(run.modules(step=1)["module"]) == MODULES
     assert run.breakdown(step=1).set_index("category").loc["communication", "size_bytes"] == MODEL_BYTES
 

@@ -1,7 +1,9 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
+import uuid
 from contextlib import suppress
 from pathlib import Path
 
@@ -163,3 +165,22 @@ def test_everything_works_without_torch_and_leaves_pyplot_alone():
     """)
     assert "Peak: 36.0 MiB" in result.stdout
     assert result.stderr == ""
+
+
+@pytest.mark.parametrize(
+    "lost", ["rank0/ops/*", "rank0/storages/*", "rank0/steps/*", "rank0/notes.jsonl", "rank*"]
+)
+def test_a_run_that_lost_files_is_still_shown(cli, lost):
+    for path in Path("run").glob(lost):
+        shutil.rmtree(path) if path.is_dir() else path.write_bytes(b"damaged\n")
+    for line in ("summary run", "report run", "export run -o a.json", "export run -o a.trace.json"):
+        status, _, errors = cli(line)
+        assert status == 0, errors
+        assert all(each.startswith("memcallbacks: warning: ") for each in errors.splitlines())
+        assert errors or not lost.endswith("/*")  # a damaged table is never passed over in silence
+
+
+def test_a_run_at_a_url(cli):
+    url = memcallbacks.load("run").save(f"memory://{uuid.uuid4()}/run")
+    assert cli(f"summary {url}")[1].endswith(f"Stored in {url}\n")
+    assert cli(f"report {url}")[0] == cli(f"check run --baseline {url}")[0] == 0

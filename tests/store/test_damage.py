@@ -66,6 +66,7 @@ def test_a_packed_file(damage):
         b'{"step":31,"global_rank":0,"device":"cpu","peak_bytes":1.5}',
         b'{"step":31,"global_rank":0,"device":"cpu","peak_bytes":99999999999999999999}',
         b'{"step":31,"global_rank":0,"device":null}',
+        b'{"step":31,"global_rank":0,"device":"cpu","time_s":NaN}',
     ],
 )
 def test_a_line_of_a_journal(line):
@@ -94,6 +95,11 @@ def test_text_files_that_an_editor_saved(encoding, newline):
     for path in (JOURNAL, Path("run/manifest.json")):
         path.write_bytes(path.read_text().replace("\n", newline).encode(encoding))
     assert steps_of(memcallbacks.load("run")) == list(range(35))
+
+
+def test_whole_numbers_that_pandas_wrote_with_a_point():
+    JOURNAL.write_text(JOURNAL.read_text().replace(":1034", ":1034.0"))
+    assert memcallbacks.load("run").peak().peak_bytes == 1034
 
 
 def test_a_journal_that_outlived_its_packing_counts_once():

@@ -49,7 +49,10 @@ def test_jobs_that_resume_one_run_at_once_get_a_folder_each(place):
     at_once(locations := [resuming(first) for _ in range(3)], place)
     assert len({each.folder for each in locations}) == 3
     for index, location in enumerate(locations):
-        assert steps_of(memcallbacks.load(location.folder)) == [0, 1, 100 + index]
+        steps = steps_of(memcallbacks.load(location.folder))
+        # One job carries on in the old folder, and the history that the others copy may have its step by then.
+        assert (steps[:2], steps[-1]) == ([0, 1], 100 + index)
+    assert len(steps_of(memcallbacks.load(place))) == 3
 
 
 def test_resuming_a_run_that_is_being_written_branches_off():

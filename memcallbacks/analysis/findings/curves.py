@@ -79,7 +79,9 @@ class Curves:
         self, kind: str, severity: str, message: str, advice: str, size: float | None, **rest: Any
     ) -> Finding:
         rest = {"global_rank": self.rank, "device": self.device, **rest}
-        return Finding(kind, severity, message, advice, size_bytes=size and round(size), **rest)
+        return Finding(
+            kind, severity, message, advice, size_bytes=None if size is None else round(size), **rest
+        )
 
     def trace(self, name: str, step: int) -> pd.DataFrame:
         return table_of(self.records, name, Selected(self.rank, step, self.device, 0, 0))
@@ -93,7 +95,7 @@ class Curves:
         ops = self.trace("ops", step).dropna(subset="peak_bytes")
         if ops.empty:
             return "", None
-        row = ops.loc[ops["peak_bytes"].idxmax()]
+        row = ops.iloc[ops["peak_bytes"].argmax()]
         module, source = (
             value if isinstance(value, str) else None for value in (row["module"], row["source"])
         )

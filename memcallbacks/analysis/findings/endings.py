@@ -38,8 +38,9 @@ def killed(records: Records, rank: int, notes: list[Row], *, with_steps: bool) -
         return
     message = "The run ended abruptly: its process was killed, or crashed."
     advice = "If the kernel killed it for memory, `dmesg` or the scheduler's log says so (exit code 137)."
-    rows = records.log("steps", rank, ["step", "traced", "rss_bytes"]) if with_steps else []
-    last = {row["step"]: row for row in rows[-10 * _TREND_STEPS :].to_pylist()} if len(rows) else {}
+    columns = ["step", "traced", "rss_bytes"]
+    rows = records.log("steps", rank, columns)[-10 * _TREND_STEPS :].to_pylist() if with_steps else []
+    last = {row["step"]: row for row in rows}  # each device repeats the process's figures
     known = [row for step, row in last.items() if step is not None and row["rss_bytes"] is not None]
     if not known:
         yield Finding("killed", "error", message, advice, global_rank=rank)

@@ -24,7 +24,7 @@ class Finding:
 
 
 def to_table(found: Iterable[Finding]) -> pd.DataFrame:
-    """The most severe first, then the largest. What several ranks share is one row, with the worst rank's figures."""
+    """The most severe first, then the largest. What several ranks share is the worst rank's row alone."""
     ordered = sorted(found, key=lambda each: (SEVERITIES.index(each.severity), -(each.size_bytes or 0)))
     alike: dict[object, list[Finding]] = {}
     for each in ordered:

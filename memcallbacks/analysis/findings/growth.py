@@ -80,8 +80,8 @@ def unheld_tensors(curves: Curves) -> Iterator[Finding]:
         f"Tensor memory grows by {format_bytes(rate)} a step from step {steps.number(rise.start + 1)}, "
         f"{format_bytes(size)} in all, and no variable of yours was found to hold it.{maker}"
         + outlook(room / rate if room > 0 else None, curves.device),
-        "Call `memcallbacks.live_tensors()` at two steps and compare. What it does not list is held by a graph "
-        "(`retain_graph`, `create_graph`) or by an extension.",
+        "Call `memcallbacks.live_tensors()` at two steps and compare. What it does not list is held by a "
+        "graph (`retain_graph`, `create_graph`) or by an extension.",
         size,
         source=source,
         step=steps.number(rise.start + 1),
@@ -130,10 +130,10 @@ def unheld_host(curves: Curves) -> Iterator[Finding]:
     yield curves.finding(
         "leak",
         "warning",
-        f"The process's RSS grows by {format_bytes(rate)} a step from step {first}, {format_bytes(rise.size)} "
-        "in all, with no tensor behind it.",
-        "Track with `python_heap=True` to see whether Python's objects grow. If they do not, a native library "
-        "or malloc's fragmentation does: try MALLOC_MMAP_THRESHOLD_=131072, or jemalloc.",
+        f"The process's RSS grows by {format_bytes(rate)} a step from step {first}, "
+        f"{format_bytes(rise.size)} in all, with no tensor behind it.",
+        "Track with `python_heap=True` to see whether Python's objects grow. If they do not, a native "
+        "library or malloc's fragmentation does: try MALLOC_MMAP_THRESHOLD_=131072, or jemalloc.",
         rise.size,
         step=first,
     )
@@ -158,8 +158,8 @@ def in_workers(curves: Curves) -> Iterator[Finding]:
                 f"A loader worker (one of {count}) grows by {format_bytes(rate)} a step, from "
                 f"{format_bytes(sizes[0])} to {format_bytes(sizes[-1])} of its own, with no tensor of the "
                 "training process behind it.",
-                "Look for a cache in the dataset. Keep long lists of Python objects in a NumPy or Arrow array: "
-                "a forked worker copies every object that it reads.",
+                "Look for a cache in the dataset. Keep long lists of Python objects in a NumPy or Arrow "
+                "array: a forked worker copies every object that it reads.",
                 sizes[-1] - sizes[0],
                 holder="loader workers",
                 step=int(steps[0]),

@@ -14,7 +14,7 @@ _ALL_ARE_READ = 8
 
 
 def rank_levels(records: Records) -> pd.DataFrame:
-    """Each rank's highest levels per device, from its epochs, which are quick to read; else from its steps."""
+    """Each rank's highest levels per device, from its epochs, which are quick to read, or its steps."""
     tables = []
     for rank in records.ranks():
         table = records.log("epochs", rank, _COLUMNS)
@@ -44,8 +44,8 @@ def imbalance(levels: pd.DataFrame) -> Iterator[Finding]:
                 "warning",
                 f"Rank {top['global_rank']} peaks at {format_bytes(top['peak_bytes'])}, against "
                 f"{format_bytes(usual)} for the median of the other ranks.",
-                "Look for work that only this rank does (logging, gathering, an averaged model), or for larger "
-                f"batches on it: compare `breakdown(global_rank={top['global_rank']})` with another rank's.",
+                "Look for work that only this rank does (logging, gathering, an averaged model), or for "
+                f"larger batches on it: compare `breakdown(global_rank={top['global_rank']})` with another's.",
                 size_bytes=round(top["peak_bytes"] - usual),
                 global_rank=int(top["global_rank"]),
                 device=top["device"],

@@ -1,4 +1,4 @@
-"""Advice from the highest traced training step. A saving is the fall in its peak with some blocks taken out."""
+"""Advice from the highest traced training step. A saving is the fall in its peak without some blocks."""
 
 from collections.abc import Iterator
 
@@ -82,8 +82,9 @@ def _workspace(curves: Curves, step: _Step) -> Iterator[Finding]:
         yield curves.finding(
             "workspace",
             "info",
-            f"At the peak, {op}{f' of {module}' if module else ''} holds {format_bytes(at_peak['size_bytes'].sum())} "
-            f"of workspace. Without this operator's workspaces {step.outcome(saving)}.",
+            f"At the peak, {op}{f' of {module}' if module else ''} holds "
+            f"{format_bytes(at_peak['size_bytes'].sum())} of workspace. "
+            f"Without this operator's workspaces {step.outcome(saving)}.",
             f"{fix}, or try a channels-last memory format." if "conv" in (op or "") else f"{fix}.",
             saving,
             source=source,
@@ -104,8 +105,8 @@ def _foreach(curves: Curves, step: _Step) -> Iterator[Finding]:
         yield curves.finding(
             "foreach",
             "info",
-            f"The optimizer updates all parameters at once, with {format_bytes(levels.max())} of temporaries. "
-            f"Updating one at a time, {step.outcome(saving)}.",
+            f"The optimizer updates all parameters at once, with {format_bytes(levels.max())} of "
+            f"temporaries. Updating one at a time, {step.outcome(saving)}.",
             "Pass `fused=True` to the optimizer if it takes that, else `foreach=False`.",
             saving,
             source=source if isinstance(source, str) else None,

@@ -45,7 +45,8 @@ def jumps(curves: Curves) -> Iterator[Finding]:
         if grown is not None and grown.get("optimizer", 0) >= size / 2 and grown["had_optimizer"] == 0:
             return  # gradient accumulation put off the optimizer's first step
         before = steps[column][index] - size
-        message = f"{title} jumps by {format_bytes(size)} at step {step}, from {format_bytes(before)}, and stays up."
+        message = f"{title} jumps by {format_bytes(size)} at step {step}, "
+        message += f"from {format_bytes(before)}, and stays up."
         if len(found) > 1:
             at = ", ".join(str(steps.number(index)) for index, _ in found[:6]) + ", ..." * (len(found) > 6)
             message += f" It has {len(found)} such jumps, at steps {at}."
@@ -55,8 +56,8 @@ def jumps(curves: Curves) -> Iterator[Finding]:
         if column == "peak_bytes":
             place, source = curves.place_of_peak(steps.where(slice(index, None)))
         advice = (
-            f"See what changes at step {step}: layers that are unfrozen, larger batches, a cache or a copy of the "
-            f"model. Track with `trace=[{step - 1}, {step}]` and compare `tensors(step=...)` of the two."
+            f"See what changes at step {step}: layers that are unfrozen, larger batches, a cache or a copy "
+            f"of the model. Track with `trace=[{step - 1}, {step}]` and compare `tensors(step=...)` of both."
         )
         yield curves.finding("jump", "warning", message + place, advice, size, step=step, source=source)
         yield from _slower_after(curves, step, size)
@@ -83,7 +84,7 @@ def _lasting_jumps(levels: np.ndarray, share: float, least: float) -> list[tuple
 
 
 def _is_theirs(curves: Curves, steps: Steps, index: int, column: str) -> bool:
-    """A trace of ours, or another stage's first run, may leave RSS higher. A leak's own finding tells of it."""
+    """A trace of ours or another stage may leave RSS higher, and a holder has a finding of its own."""
     if column == "rss_bytes":
         return steps.number(index) == steps.number(index - 1) + 1
     size = steps[column][index] - steps[column][index - 1]
@@ -142,8 +143,8 @@ def retries(curves: Curves) -> Iterator[Finding]:
         yield curves.finding(
             "slowdown",
             "warning",
-            f"In {retried.sum():,} steps from step {first} on, the allocator found the device full, emptied its "
-            f"cache and tried again. They take {pace}.",
+            f"In {retried.sum():,} steps from step {first} on, the allocator found the device full, "
+            f"emptied its cache and tried again. They take {pace}.",
             "Lower the peak a little, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
             None,
             step=first,
@@ -174,8 +175,8 @@ def spikes(curves: Curves) -> Iterator[Finding]:
     yield curves.finding(
         "spike",
         "info",
-        f"The peak is {format_bytes(height)} higher every {period} steps: {len(at):,} times from step {first}, "
-        f"up to {format_bytes(peaks[at].max())}.{place}",
+        f"The peak is {format_bytes(height)} higher every {period} steps: {len(at):,} times from "
+        f"step {first}, up to {format_bytes(peaks[at].max())}.{place}",
         f"These steps decide whether the run fits. Give {where} a part of the batch at a time.",
         height,
         step=first,
@@ -197,12 +198,15 @@ def surge(curves: Curves) -> Iterator[Finding]:
         return
     step = steps.number(peaks.argmax())
     place, source = curves.place_of_peak(steps.where(steps["step"] == step))
-    message = f"The {period} at {format_bytes(early)}, in step {step}; later steps need {format_bytes(rest)}.{place}"
+    message = f"The {period} at {format_bytes(early)}, in step {step}; "
+    message += f"later steps need {format_bytes(rest)}.{place}"
     advice = "Move what runs only once, such as initialising from data or compiling, before training."
     facts = [curves.records.manifest, *(note for note in curves.notes if note["kind"] in ("opened", "cudnn"))]
     if curves.device.startswith("cuda") and any(each.get("cudnn_benchmark") for each in facts):
         message += " `cudnn.benchmark` was on: it tries the largest workspace that fits for each new shape."
-        advice = "That surge adapts to the free memory. Set `torch.backends.cudnn.benchmark = False` to be rid of it."
+        advice = (
+            "It adapts to the free memory. To be rid of it, set `torch.backends.cudnn.benchmark = False`."
+        )
     yield curves.finding("surge", "info", message, advice, early - rest, step=step, source=source)
 
 
@@ -221,8 +225,9 @@ def reserved_growth(curves: Curves) -> Iterator[Finding]:
     yield curves.finding(
         "fragmentation",
         "warning",
-        f"Reserved memory grows by {format_bytes(size)} from step {step}, to {format_bytes(reserved[-1])}, while "
-        f"tensors never need more than {format_bytes(needed)}: the cached blocks do not fit later requests.",
+        f"Reserved memory grows by {format_bytes(size)} from step {step}, to {format_bytes(reserved[-1])}, "
+        f"while tensors never need more than {format_bytes(needed)}: "
+        "the cached blocks do not fit later requests.",
         "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few fixed shapes.",
         size,
         step=step,
@@ -268,7 +273,7 @@ def outside_training(curves: Curves) -> Iterator[Finding]:
             "info",
             f"The peak of {format_bytes(peak)} is between steps, next to step {step:.0f}; the steps need "
             f"{format_bytes(level)}.",
-            "Put `memcallbacks.region(...)` around what runs there (loading, metrics, saving) to see which it is.",
+            "Put `memcallbacks.region(...)` around what runs there: loading, metrics or saving.",
             peak - level,
             step=int(step),
         )

@@ -15,10 +15,12 @@ from memcallbacks.units import parse_size
 
 _SIZE = r"(\d+(?:\.\d+)? ?(?:[KMGT]i?B|bytes))"
 _DEVICE_SIGNS = {
-    "cpu": r"DefaultCPUAllocator: (can't allocate memory|not enough memory)|std::bad_alloc|Cannot allocate memory",
+    "cpu": r"DefaultCPUAllocator: (can't allocate memory|not enough memory)|std::bad_alloc|"
+    r"Cannot allocate memory",
     "mps": r"MPS backend out of memory",
     "xpu": r"XPU out of memory",
-    "cuda": r"(CUDA|HIP)( error:)? out of memory|would exceed allowed memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED",
+    "cuda": r"(CUDA|HIP)( error:)? out of memory|would exceed allowed memory|"
+    r"CU(BLAS|DNN)_STATUS_ALLOC_FAILED",
 }
 _FIGURES = {
     "requested_bytes": rf"(?:[Tt]ried to allocate|Unable to allocate|Requested *:) {_SIZE}",

@@ -25,13 +25,17 @@ def host_capacity() -> int:
 
 
 def host_room() -> int:
-    return max(
-        min(psutil.virtual_memory().available, host_capacity() - psutil.Process().memory_info().rss), 1
-    )
+    process = psutil.Process()
+    used = process.memory_info()
+    rooms = [psutil.virtual_memory().available, host_capacity() - used.rss]
+    with suppress(AttributeError):  # only Linux and FreeBSD have `ulimit -v` here
+        if (limit := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+            rooms.append(limit - used.vms)
+    return max(min(rooms), 1)
 
 
 class HostWatcher(Watcher):
-    """Notes a few dozen samples in a run of any length: each comes half as many steps again after the last."""
+    """Notes a few dozen samples in a run of any length, as each comes later than the last by half."""
 
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
@@ -69,7 +73,7 @@ class HostWatcher(Watcher):
 
 
 def _own_bytes(pid: int) -> int:
-    """RSS would miss the pages that a forked worker copies from its parent, since it counts them from the start."""
+    """RSS would miss the pages that a forked worker copies from its parent: it has them from the start."""
     with suppress(OSError, IndexError):
         rollup = Path(f"/proc/{pid}/smaps_rollup").read_bytes()
         return int(rollup.split(b"Private_Dirty:")[1].split()[0]) * 1024

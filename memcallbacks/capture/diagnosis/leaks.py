@@ -1,29 +1,31 @@
-"""Decides when to survey the user's variables, stores what grows, and warns while there is time to act.
+"""Decides when to survey the user's variables, and follows each of them from survey to survey.
 
-A graph that leaks moves no counter, so small surveys come whatever the counters say, further and further apart. A
-counter that keeps rising calls for a deep one, and a variable that has grown is looked at again soon.
+A graph that leaks moves no counter, so small surveys come whatever the counters say, further and further
+apart. A counter that keeps rising calls for a deep one, and a variable that has grown is looked at again
+soon.
 """
 
 import linecache
 import re
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import replace
 
-from memcallbacks.analysis.holders import Holder, outlook
+from memcallbacks.analysis.holders import Holder
+from memcallbacks.capture.diagnosis.alarm import Alarm
 from memcallbacks.capture.diagnosis.graphs import StepMarks
-from memcallbacks.capture.diagnosis.host import host_room
 from memcallbacks.capture.diagnosis.survey import CYCLE, Survey
 from memcallbacks.capture.diagnosis.trends import Moment, Point, Trend
 from memcallbacks.capture.watchers import Fit, Watcher
 from memcallbacks.events.decoder import Decoded
 from memcallbacks.store.schema import Row
-from memcallbacks.units import KIB, MIB, format_bytes
+from memcallbacks.units import KIB, MIB
 
 _FIRST_LOOKS, _THEN_EVERY = frozenset({1, 2, 4, 8, 16, 64, 256}), 1024  # in steps of one stage
 _SMALL, _DEEP = 1000, 40_000  # objects that a survey visits, at a few microseconds each
 _FREE_WORK, _WORK_PER_STEP = 300_000, 10  # what all surveys for cause may visit
-_WARN_AFTER = 32  # steps of growth
-_URGENT = 10  # memory would be full before this many times as many steps again
+_SURE_AFTER = 32  # steps of growth
+
+Key = tuple[str, str]  # a variable's name and scope
 
 
 class _Climb:
@@ -56,11 +58,11 @@ class LeakWatcher(Watcher):
         self._marks = StepMarks()
         self._tensors, self._rss = _Climb(1), _Climb(MIB)
         self._climbed_from: tuple[int, int] | None = None
-        self._trends: dict[tuple[str, str], Trend] = {}
-        self._noted: dict[tuple[str, str], Holder] = {}
-        self._sources: dict[tuple[str, str], str | None] = {}  # of those that a trace was asked for
+        self._trends: dict[Key, Trend] = {}
+        self._alarm = Alarm(fit)
+        self._sources: dict[Key, str | None] = {}  # of those that a trace was asked for
         self._next_look: int | None = None
-        self._is_deep = self._has_warned = self._wants_origin = False
+        self._is_deep = self._wants_origin = False
 
     def epoch_began(self) -> None:
         self._marks_epochs = True
@@ -127,6 +129,7 @@ class LeakWatcher(Watcher):
             with_garbage=(tensors_climb and not is_explained) or any(t.form == "cycle" for t in trends),
         )
         self._work += survey.work
+        self.used_memory = not is_last
         self._follow(survey, at_epoch_end, is_last)
         for key, trend in self._trends.items():
             if is_last:
@@ -134,7 +137,7 @@ class LeakWatcher(Watcher):
             if trend.word and not self._is_part_of_a_leak(trend):
                 self._report(key, trend, trend.word, decoded, is_last)
         if tensors_climb and not is_explained:
-            self._warn_of_unheld()
+            self._follow_unheld()
         self._plan(is_last)
 
     def _follow(self, survey: Survey, at_epoch_end: bool, is_last: bool) -> None:
@@ -174,71 +177,36 @@ class LeakWatcher(Watcher):
             holding = holding.parent
         return False
 
-    def _report(
-        self, key: tuple[str, str], trend: Trend, word: Holder, decoded: Decoded | None, is_last: bool
-    ) -> None:
+    def _report(self, key: Key, trend: Trend, word: Holder, decoded: Decoded | None, is_last: bool) -> None:
         if decoded and not trend.origin and word.form == "graph":
             self._sources[key] = _line_that_names(word.holder, decoded)
-        source = (trend.origin and trend.origin.source) or self._sources.get(key)
-        word = replace(word, fit=self._fit.number, source=source, module=trend.origin and trend.origin.module)
-        word = replace(word, saved_bytes_per_step=self._saved_rate(trend, word))
-        if word != self._noted.get(key):
-            self._noted[key] = word
-            self._fit.writer.note("holder", **asdict(self._with_outlook(word)))
-        if word.is_leak and not self._has_warned:
-            word = self._with_outlook(word)
-            is_urgent = word.steps_left is not None and word.steps_left < _URGENT * trend.steps
-            if is_last or is_urgent or self._is_sure(trend) or word.form == "cycle":
-                self._warn(f"{word.message()} {word.advice()}")
-
-    def _saved_rate(self, trend: Trend, word: Holder) -> float:
-        """The level's rise is put down to a variable's graphs only as far as no other variable explains it."""
+        # The level's rise is put down to a variable's graphs only as far as no other variable explains it.
         others = (other.word for other in self._trends.values() if other is not trend and other.word)
-        rate = word.saved_bytes_per_step - sum(other.tensor_bytes_per_step for other in others)
-        return rate if rate >= 4 * KIB else 0
+        saved = word.saved_bytes_per_step - sum(other.tensor_bytes_per_step for other in others)
+        word = replace(
+            word,
+            fit=self._fit.number,
+            source=(trend.origin and trend.origin.source) or self._sources.get(key),
+            module=trend.origin and trend.origin.module,
+            saved_bytes_per_step=saved if saved >= 4 * KIB else 0,
+        )
+        self._alarm.report(word, self._rows, trend.steps, is_sure=is_last or self._is_sure(trend))
 
     def _is_sure(self, trend: Trend) -> bool:
         """Until an epoch has ended, its end may yet clear the variable."""
-        return trend.span >= _WARN_AFTER and (trend.outlived_an_epoch or not self._marks_epochs)
+        return trend.span >= _SURE_AFTER and (trend.outlived_an_epoch or not self._marks_epochs)
 
-    def _warn(self, message: str) -> None:
-        self._has_warned = True
-        self._fit.say("leak", f"memory is leaking: {message}")
-
-    def _with_outlook(self, word: Holder) -> Holder:
-        if not word.is_leak or word.form == "cycle":
-            return word
-        on_device = word.tensor_bytes_per_step + word.saved_bytes_per_step
-        on_host = word.rss_per_step if word.graphs_per_step else word.host_bytes_per_step
-        rates = {"cpu": on_host}
-        rates[word.device or "cpu"] = max(on_device, rates.get(word.device or "cpu", 0))
-        left = [(room / rate, name) for name, rate in rates.items() if rate and (room := self._room(name))]
-        steps_left, place = min(left, default=(None, None))
-        return replace(word, steps_left=None if steps_left is None else round(steps_left), fills=place)
-
-    def _room(self, device: str) -> int | None:
-        if device == "cpu":
-            return host_room()
-        for row in self._rows:
-            if row["device"] == device and row.get("device_total_bytes") and row["peak_bytes"]:
-                elsewhere = max((row.get("device_used_bytes") or 0) - (row["reserved_bytes"] or 0), 0)
-                return max(row["device_total_bytes"] - elsewhere - row["peak_bytes"], 1)
-        return None
-
-    def _warn_of_unheld(self) -> None:
-        """Tensor memory climbs and no variable explains it: worth a trace, and a warning once it is urgent."""
-        level, row = self._allocated() or 0, self._rows[-1]
+    def _follow_unheld(self) -> None:
+        """Tensor memory climbs and no variable explains it, so a trace may show what is left behind."""
+        level = self._allocated() or 0
         if self._climbed_from is None or level <= self._climbed_from[1]:
             self._climbed_from = (self._count, level)
             return
         steps, size = self._count - self._climbed_from[0], level - self._climbed_from[1]
-        if size < MIB or any(trend.word or trend.is_open for trend in self._trends.values()):
-            return
-        self._fit.schedule.request(1, row["step"])
-        room = self._room(row["device"])
-        if room and room < _URGENT * size and steps >= _WARN_AFTER and not self._has_warned:
-            growth = f"tensors have grown by {format_bytes(size)} in {steps:,} steps."
-            self._warn(f"{growth}{outlook(room / size * steps, row['device'])} See `results.findings()`.")
+        if size >= MIB and not any(trend.word or trend.is_open for trend in self._trends.values()):
+            self._fit.schedule.request(1, self._rows[0]["step"])
+            if steps >= _SURE_AFTER:
+                self._alarm.report_unheld(size, steps, self._rows)
 
     def _plan(self, is_last: bool) -> None:
         watched = {key: trend for key, trend in self._trends.items() if trend.is_open}
@@ -261,7 +229,7 @@ class LeakWatcher(Watcher):
 
 
 def _line_that_names(holder: str, decoded: Decoded) -> str | None:
-    """`total += loss` makes no new storage, so its line is known only as one that ran an op and names `total`."""
+    """`total += loss` makes no new storage, so its line is known only as one with an op and that name."""
     words = re.findall(r"[^\W\d]\w*", holder)[-1:]
     for source in dict.fromkeys(row.source for row in reversed(decoded.ops) if row.source):
         path, _, line = source.rpartition(":")

@@ -1,4 +1,4 @@
-"""Stores and prints what there is to know when memory runs out, while the failed step's tensors are still there."""
+"""Stores and prints what is known when memory runs out, while the failed step's tensors are still there."""
 
 import sys
 from collections import Counter
@@ -46,7 +46,7 @@ class OutOfMemoryWatcher(Watcher):
         site = site_of(shortage, self._fit.subjects.names().modules)
         # A message may give only the kind of device.
         row = next((row for row in self._rows if row["device"].startswith(stated["device"])), {})
-        device = stated["device"] = row.get("device", stated["device"])
+        device = stated["device"] = str(row.get("device", stated["device"]))
         facts = {
             "fit": self._fit.number,
             "step": step and step["step"],
@@ -59,8 +59,10 @@ class OutOfMemoryWatcher(Watcher):
             **self._levels(device, row),
             **stated,
         }
-        if not (step and step["traced"] and self._add_from_trace(facts)) and self._errors <= _SCANNED:
-            self._add_from_heap(facts, site)
+        with suppress(MemoryError):  # the host may have no room for these details
+            if not (step and step["traced"] and self._add_from_trace(facts)) and self._errors <= _SCANNED:
+                self._add_from_heap(facts, site)
+        self.used_memory = True
         if device.startswith("cuda") and self._errors <= _SCANNED:
             facts["snapshot"] = self._save_snapshot()
         self._fit.writer.note("oom", **facts)
@@ -91,7 +93,7 @@ class OutOfMemoryWatcher(Watcher):
         return levels | {"capacity_bytes": row.get("device_total_bytes")}
 
     def _add_from_trace(self, facts: Row) -> bool:
-        """The step ended where it failed, so its last op is the one that asked. Returns whether that worked."""
+        """The step ended where it failed, so its last op is the one that asked. False if it has no op."""
         records = self._fit.location.records()
         ops, storages = (
             [
@@ -137,7 +139,7 @@ class OutOfMemoryWatcher(Watcher):
                 name = seen.name or site.variables.get((seen.device, seen.address))
                 values = (seen.size, seen.category, name, seen.shape, seen.dtype, seen.module, None, None)
                 storages[seen.address] = dict(zip(TENSOR_COLUMNS, values, strict=True))
-        # Python cannot see what autograd has saved, so in a step that built a graph the rest is taken for that.
+        # Python cannot see what autograd has saved, so where a graph was built the rest is taken for that.
         rest = "activation" if facts["builds_graph"] else "other"
         _add_storages(facts, list(storages.values()), facts["allocated_bytes"] or 0, rest)
 

@@ -1,4 +1,4 @@
-"""Asks for a trace when an untraced step peaks clearly higher than any traced one, so that it can be explained."""
+"""Asks for a trace when an untraced step peaks clearly higher than any traced one."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class _Hunt:
     due: int | None = None
 
     def wants_next(self, peak: int, traced: bool) -> bool:
-        """It first tries the next step, as the peak may stay. If it comes back instead, it may have a period."""
+        """First the next step, as the peak may stay. If it comes back instead, it may have a period."""
         self.count += 1
         if peak > self.bar and (traced or self.tries >= _TRIES):
             self.bar, self.tries, self.last_high, self.due = _clearly_above(peak), 0, None, None

@@ -31,6 +31,7 @@ _OF_NO_INTEREST = (
     *(type(None), int, float, complex, range, ModuleType, CodeType, BuiltinFunctionType, property),
     *(GetSetDescriptorType, MemberDescriptorType, logging.Logger, nn.Parameter, torch.optim.Optimizer),
 )
+_HEAP_TYPE = 1 << 9  # the flag of a class that is not built in
 _FARTHEST = 100_000  # only sequences can be sampled without passing over every item
 
 
@@ -59,7 +60,7 @@ def _spread(length: int) -> list[int]:
 
 
 def attribute_reader(kind: type) -> Callable[[Any], Pairs] | None:
-    """A function from an instance to its (name, value) pairs, where a name may be None. None to skip the type."""
+    """A function from an instance to its values, each with its name or None. None to skip the type."""
     if issubclass(kind, _OF_NO_INTEREST) or str(vars(kind).get("__module__")).startswith("memcallbacks."):
         return None
     if issubclass(kind, type):
@@ -78,7 +79,9 @@ def attribute_reader(kind: type) -> Callable[[Any], Pairs] | None:
     ]
     is_module, is_users = issubclass(kind, nn.Module), _is_users(kind)
     is_opaque = (
-        (namespace is None and not slots) or not kind.__flags__ & 1 << 9 or issubclass(kind, BaseException)
+        (namespace is None and not slots)
+        or not kind.__flags__ & _HEAP_TYPE
+        or issubclass(kind, BaseException)
     )
     is_opaque |= vars(kind).get("__module__") == "functools"  # partial and lru_cache keep their values in C
 

@@ -1,6 +1,6 @@
 """One bounded walk from the user's variables, which sums up what each container and each named tensor holds.
 
-It is no scan of the heap: it goes breadth first, samples large containers, and stops when its budget is spent.
+It is no scan of the heap: it goes breadth first, samples large containers, and stops at its budget.
 """
 
 import weakref

@@ -104,7 +104,7 @@ class Trend:
         if not self.is_there or not _continues(before, now):
             slides = now.form == "container" and now.extent >= before.extent and not self._clearings
             if self.is_there and (now.form == before.form or before.form == "graph"):
-                self.end(point.moment, is_queue=slides and self._fell_short(point))
+                self.end(point.moment, is_queue=slides and self._has_slid(point))
             was_fresh = self._is_fresh or now.form == "graph"
             self._begin(point)
             self._is_fresh = was_fresh and now.form != "tensor"
@@ -118,8 +118,8 @@ class Trend:
         self._is_fresh &= not ran
         self._judge()
 
-    def _fell_short(self, point: Point) -> bool:
-        """A list that was emptied and filled again has gained at most its rate; a queue has stopped at its size."""
+    def _has_slid(self, point: Point) -> bool:
+        """A list that was emptied since the last look has only what it gained since. A queue has more."""
         refilled = self._rate("extent") * (self._clock(point.moment) - self._clock(self.last.moment))
         return point.holding.extent > refilled
 

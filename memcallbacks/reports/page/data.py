@@ -45,7 +45,7 @@ def page_data(overview: Overview, where: Where, step: int | None, progress: Prog
             )
     steps, count = _steps(records, wanted, progress)
     opening = overview.where if where == ANYWHERE and step is None else where
-    first = steps[0] if len(wanted) else {"rank": opening.global_rank}
+    first: dict[str, Any] = steps[0] if len(wanted) else {"rank": opening.global_rank}
     if not len(wanted) and opening.device is not None:
         first["device"] = opening.device_name
     colours = {"levels": palette.LEVELS, "categories": palette.CATEGORIES, "phases": palette.PHASES}
@@ -65,7 +65,7 @@ def _history(history: History, overview: Overview, points: int) -> dict[str, Any
         "rank": history.global_rank,
         "device": history.device,
         "stepCount": len(history.steps),
-        **{name: None if pd.isna(size) else int(size) for name, size in highest.items()},
+        **{str(name): None if pd.isna(size) else int(size) for name, size in highest.items()},
         "curves": {
             name: [x.tolist(), (y.round(6) if name.endswith("_s") else y.astype(np.int64)).tolist()]
             for name, (x, y) in history.curves(points).items()
@@ -145,10 +145,10 @@ def _step(detail: Detail) -> dict[str, Any]:
 def _alive(tensors: pd.DataFrame) -> dict[str, Any]:
     """Bytes at the peak by module and category. Small groups beyond the ceiling go to the root."""
     keys = ["module", "category"]
-    groups = tensors.fillna({"module": ""}).groupby(keys, as_index=False)["size_bytes"].sum()
+    groups = tensors.fillna({"module": ""}).groupby(keys)["size_bytes"].sum().reset_index()
     groups = groups.sort_values("size_bytes", ascending=False, ignore_index=True)
     groups.loc[2 * _MOST_ROWS :, "module"] = ""
-    groups = groups.groupby(keys, as_index=False)["size_bytes"].sum()
+    groups = groups.groupby(keys)["size_bytes"].sum().reset_index()
     return _table(groups, "module category size_bytes", len(groups))
 
 

@@ -90,7 +90,7 @@ def _draw_lowest_rank(ax: Axes, records: Records, where: Where, history: History
     if len(records.ranks_in(where)) > 1:
         steps = records.frame("steps", where, ["step", "device", "peak_bytes"])
         steps = steps[steps["device"].str.startswith(history.device.partition(":")[0])]
-        x, y = curve(steps.groupby("step", as_index=False)["peak_bytes"].min(), "peak_bytes", canvas.POINTS)
+        x, y = curve(steps.groupby("step")["peak_bytes"].min().reset_index(), "peak_bytes", canvas.POINTS)
         ax.plot(x, y / unit, ":", lw=1.2, color="0.25", label="lowest rank")
 
 
