@@ -44,10 +44,9 @@ def long_run(steps=100_000, parts=10):
                         torch.ones(100)
                 marks.append((time.perf_counter() - began, psutil.Process().memory_info().rss))
         on_disk = sum(file.stat().st_size for file in tracker.results.path.glob("rank0/steps/*"))
-    print(
-        f"{steps:,} steps: RSS grew {format_bytes(marks[-1][1] - marks[0][1])} after the first tenth; the last "
-        f"tenth took {marks[-1][0] / marks[1][0]:.2f}x the time of the second; {on_disk / steps:.0f} B a step on disk"
-    )
+    print(f"{steps:,} steps: RSS grew {format_bytes(marks[-1][1] - marks[0][1])} after the first tenth")
+    print(f"  the last tenth took {marks[-1][0] / marks[1][0]:.2f}x the time of the second")
+    print(f"  {on_disk / steps:.0f} B a step on disk")
 
 
 if __name__ == "__main__":

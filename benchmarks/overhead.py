@@ -1,7 +1,7 @@
 """What watching costs: `python -m benchmarks.overhead [--steps 1000] [--workloads mlp gpt] [--device cuda]`.
 
-Every variant trains its own copy of a workload on a thread of its own, and the threads take turns, a few steps
-each. So all variants meet the same machine, and a tracker's recording never sees another variant's steps.
+Every variant trains its own copy of a workload on a thread of its own, and the threads take turns, a few
+steps each. So all variants meet the same machine, and a recording never sees another variant's steps.
 """
 
 import argparse
@@ -133,7 +133,7 @@ def take_turns(variants, name, device, count, turn):
 
 
 def report(seconds, *, total):
-    """Each variant against the first: the ratio of total times or the median ratio, and the turns' quartiles."""
+    """Each variant against the first: the ratio of totals or the median ratio, and the turns' quartiles."""
     (_, base), *others = seconds.items()
     for label, own in others:
         low, median, high = statistics.quantiles([a / b for a, b in zip(own, base, strict=True)], n=4)

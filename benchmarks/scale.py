@@ -1,7 +1,7 @@
 """Times the analysis of a large synthetic run: `python -m benchmarks.scale [--ranks 256] [--steps 10000]`.
 
-One real rank is recorded for a few steps. Its rows and traces are then repeated, with noise, in the layout that a
-run of that size has. Each question is asked in a new process, whose peak RSS is reported.
+One real rank is recorded for a few steps. Its rows and traces are then repeated, with noise, in the layout
+of a run of that size. Each question is asked in a new process, whose peak RSS is reported.
 """
 
 import argparse

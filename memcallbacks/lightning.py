@@ -35,8 +35,8 @@ def _installed_bases() -> tuple[type, ...]:
         shared.log = users_log
     if not bases:
         raise ImportError(
-            "memcallbacks.MemoryTrackerCallback needs Lightning: `pip install lightning`. For fastai import it "
-            "from memcallbacks.fastai, and for a loop of your own use memcallbacks.MemoryTracker."
+            "memcallbacks.MemoryTrackerCallback needs Lightning: `pip install lightning`. For fastai "
+            "import it from memcallbacks.fastai, and for a loop of your own use memcallbacks.MemoryTracker."
         )
     return tuple(dict.fromkeys(bases))
 
@@ -107,9 +107,9 @@ class MemoryTrackerCallback(Callback):
     def _refuse_fastai(self, *_: Any, **__: Any) -> None:
         raise UsageError(_WRONG_FRAMEWORK)
 
-    # The first things that fastai 2 sets on a callback, and that fastai 1 calls.
+    # The first thing that fastai 2 sets on a callback, and those that fastai 1 calls.
     learn = property(fset=_refuse_fastai)
-    on_train_begin = _refuse_fastai
+    on_train_begin = __call__ = _refuse_fastai
 
     @property
     def state_key(self) -> str:
@@ -244,4 +244,5 @@ def _is_time_to_log(trainer: Trainer) -> bool:
         mid_window = trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate()
         return trainer._logger_connector.should_update_logs and not mid_window
     except AttributeError:
-        return trainer.log_every_n_steps > 0 and trainer.global_step % trainer.log_every_n_steps == 0
+        every: int = getattr(trainer, "log_every_n_steps", 1)
+        return every > 0 and trainer.global_step % every == 0

@@ -91,8 +91,12 @@ class MemoryTracker:
             )
         self._is_entered = self._block_is_the_step = True
         self._next_epoch = 0
-        self._tracker.start(self._subjects.models, self._subjects.optimizers)
-        self._tracker.begin_step("train")
+        try:
+            self._tracker.start(self._subjects.models, self._subjects.optimizers)
+            self._tracker.begin_step("train")
+        except BaseException as interrupt:  # Ctrl-C, after which Python would not call `__exit__`
+            self.__exit__(type(interrupt), interrupt, None)
+            raise
         return self
 
     def __exit__(
@@ -183,8 +187,8 @@ def region(name: str) -> AbstractContextManager[None]:
 def live_tensors(model: Models = None, optimizer: Any = None, *, device: Any = None) -> pd.DataFrame:
     """One row for each storage that Python can reach right now, largest first. It needs no tracker.
 
-    Tensors are named after `model` and `optimizer`, or after all that there are in the process. Those that only
-    autograd holds are missing here; a run's `tensors()` has them. It scans the heap, in tenths of a second.
+    Tensors are named after `model` and `optimizer`, or after all that there are in the process. Those that
+    only autograd holds are missing; a run's `tensors()` has them. It scans the heap, in tenths of a second.
     """
     subjects = live.everything() if model is None and optimizer is None else _subjects_of(model, optimizer)
     return live.live_table(subjects, None if device is None else device_label(device))

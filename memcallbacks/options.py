@@ -58,7 +58,7 @@ def _checked_trace(trace: Any) -> str | Collection[int]:
     elif isinstance(trace, Collection) and all(map(is_index, trace)):
         return frozenset(map(int, trace))
     raise UsageError(
-        f"trace={trace!r} is not valid. Pass 'auto', 'all', 'none', or step numbers from 0 as a list or range."
+        f"trace={trace!r} is not valid. Pass 'auto', 'all', 'none', or a list or range of steps from 0."
     )
 
 

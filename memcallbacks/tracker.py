@@ -37,7 +37,7 @@ def _watchers(fit: Fit) -> list[Watcher]:
 def _while_running(
     method: Callable[Concatenate["Tracker", Timeline, P], T],
 ) -> Callable[Concatenate["Tracker", P], T | None]:
-    """Give a method the running fit's timeline. With none, or after a fault, it does nothing and returns None."""
+    """Give a method the running fit's timeline. With none, or after a fault, it only returns None."""
 
     @wraps(method)
     def guarded(self: "Tracker", /, *args: P.args, **kwargs: P.kwargs) -> T | None:
@@ -94,7 +94,7 @@ class Tracker:
         log_dir: str | None = None,
         root_dir: str = ".",
     ) -> None:
-        """Begin a fit. The run goes to `dirpath`, else `log_dir/memory`, else `root_dir/memory_logs/version_N`."""
+        """Begin a fit, stored in `dirpath`, else `log_dir/memory`, else `root_dir/memory_logs/version_N`."""
         self.stop()
         self._pid, self._thread, self._status = os.getpid(), threading.get_ident(), "finished"
         self._cleanup = ExitStack()
@@ -123,7 +123,7 @@ class Tracker:
 
     def stop(self, error: BaseException | None = None, *, summarize: bool = False) -> None:
         """End the fit, and remove all that was installed. `error` is the exception that ended it, if any."""
-        if self._timeline is None or self._pid != os.getpid():
+        if self._cleanup is None or self._pid != os.getpid():
             return
         try:
             if error is not None:

@@ -62,8 +62,9 @@ class Holder:
         made = f", made at {short_source(self.source)}" if self.source else ""
         made += f" in {self.module}" if made and self.module else ""
         if self.form == "cycle":
+            name = self.holder[0].upper() + self.holder[1:] if " " in self.holder else f"`{self.holder}`"
             return (
-                f"`{self.holder}` is in a reference cycle, so it stays until Python's collector runs: "
+                f"{name} is in a reference cycle, so it stays until Python's collector runs: "
                 f"{self._gain(step)}{made}. Up to {format_bytes(self.total_bytes)} of it waited as garbage."
             )
         saved = format_bytes(self.saved_bytes_per_step)

@@ -18,8 +18,8 @@ _COLUMNS = ("step", "global_rank", "device", "stage", "traced", "peak_bytes", "p
 class Peak:
     """The highest level of allocated bytes. It prints as one sentence.
 
-    `phase`, `module`, `op` and `source` are None if the step was not traced; `highest_traced` then is the peak of
-    the highest step that was. With `between_steps`, `step` is the nearest one.
+    `phase`, `module`, `op` and `source` are None if the step was not traced; `highest_traced` then is the
+    peak of the highest step that was. With `between_steps`, `step` is the nearest one.
     """
 
     peak_bytes: int | None = None

@@ -31,7 +31,7 @@ class Selected(NamedTuple):
 
 
 def traced(records: Records, where: Where, step: int | None = None, epoch: int | None = None) -> pd.DataFrame:
-    """The rows of the traced steps that fit. Raises, and says what there is, if `step` or `epoch` has none."""
+    """The rows of the traced steps that fit. If `step` or `epoch` has none, it raises with what there is."""
     steps = records.frame("steps", where, _COLUMNS, keep=lambda table: table.filter(table["traced"]))
     steps = steps[steps["peak_bytes"].notna()]
     chosen = steps

@@ -24,7 +24,7 @@ _SPARSE_PARTS = {
 
 
 def instances(base: type[T] | tuple[type[T], ...]) -> list[T]:
-    """Every live instance. This scans the whole heap, which takes tenths of a second: never do it per step."""
+    """Every live instance. It scans the whole heap, in tenths of a second: never do it per step."""
     objects = gc.get_objects()
     # `isinstance` would ask each object for its `__class__`, which wakes up lazy proxies.
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, base)}
@@ -41,7 +41,7 @@ def all_tensors() -> Iterator[torch.Tensor]:
 
 def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
     with torch._C.DisableTorchFunction():
-        # Asking a view whether it is a leaf rebuilds its graph, and raises for FSDP's, whose base has changed.
+        # Asking if a view is a leaf rebuilds its graph, and raises for FSDP's, whose base has changed.
         if (base := tensor._base) is not None and base.requires_grad:
             return None
         return tensor.grad if tensor.is_leaf else None

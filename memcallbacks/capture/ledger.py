@@ -1,7 +1,7 @@
 """The absolute level of the CPU, whose allocator keeps no count.
 
-It starts from a census of live storages and follows back-to-back recordings. The allocator reports no free for a
-block that is older than the recordings, so each census block carries a weak reference that notes when it dies.
+It starts from a census of live storages and follows back-to-back recordings. The allocator reports no free
+for a block that is older than the recordings, so each census block has a weak reference that notes its death.
 """
 
 import time
@@ -162,7 +162,7 @@ class CpuLedger:
         return events + resized
 
     def _with_deaths(self, reported: list[_Event]) -> list[_Event]:
-        """The events that truly change the level: with the census's deaths, and without frees it has no part in."""
+        """What truly changes the level: with the census's deaths, and without frees that it never held."""
         events: list[_Event] = []
         deaths, recorded = self._deaths, self._recorded
         # A census block that was born under an earlier recording also reports its free: it must count once.
@@ -181,7 +181,9 @@ class CpuLedger:
                 death = deaths.popleft()
                 end(death[1], death[0])
             # One whose storage lives on was resized.
-            if event.address and (older := dying.pop(event.address, None) or self._counted.pop(event.address, None)):
+            if event.address and (
+                older := dying.pop(event.address, None) or self._counted.pop(event.address, None)
+            ):
                 end(older, event.time)
                 if event.size < 0:
                     continue
@@ -191,7 +193,9 @@ class CpuLedger:
                 continue
             elif recorded.get(-event.size):
                 recorded[-event.size] -= 1
-            elif not self._totals:  # from before the census: if that missed it, the level was too low until now
+            elif (
+                not self._totals
+            ):  # from before the census: if that missed it, the level was too low until now
                 self._exact &= death is not None
                 continue
             events.append(event)

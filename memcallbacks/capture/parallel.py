@@ -1,4 +1,4 @@
-"""The tensors that DDP and FSDP keep out of sight. All of this reads private attributes, and does without them."""
+"""The tensors that DDP and FSDP keep out of sight. It reads private attributes, and can do without."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -32,12 +32,15 @@ class _Intercept(TorchDispatchMode):
 
 
 def buckets_of(wrapper: DDP) -> list[torch.Tensor]:
-    """The reducer shows its buckets to nobody, but it does pass them to `zeros_like` when asked for copies."""
+    """The reducer shows its buckets to nobody, but passes them to `zeros_like` when asked for copies."""
     if torch._C._current_graph_task_id() != -1:  # in backward, the reducer may hold its lock
         return []
     torch._C._autograd._enable_record_function(False)  # these are not the user's ops
     try:
-        with suppress(AttributeError, RuntimeError), _Intercept() as intercept:  # a sparse bucket has no tensor
+        with (
+            suppress(AttributeError, RuntimeError),
+            _Intercept() as intercept,
+        ):  # a sparse bucket has no tensor
             wrapper.reducer._get_zeros_like_grad_buckets()
     finally:
         torch._C._autograd._enable_record_function(True)

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -139,7 +139,7 @@ class DetailedRecording:
             _autograd._enable_profiler(config, activities, scopes)
         self._tracer = sys.getprofile()
         # `filterwarnings` would make the user's once-only warnings show again.
-        self._filters: Any = warnings.filters
+        self._filters = cast(list[Any], warnings.filters)
         self._filters.insert(0, _TRACER_NOISE)
         self._compiler = getattr(sys.modules.get("torch._dynamo"), "callback_handler", None)
         if self._compiler:

@@ -53,8 +53,9 @@ class Sampler:
             self._process = process_meters(reset_peaks=reset, python_heap=options.python_heap)
             self._accelerators = AcceleratorMeter(options, reset_peaks=reset, say=say)
             self._ledger = CpuLedger()
-            for part in (*self._process, self._accelerators, self._ledger):
-                stack.callback(part.close)
+            for meter in (*self._process, self._accelerators):
+                stack.callback(meter.close)
+            stack.callback(self._ledger.close)
             if self._is_second:
                 say(
                     "second",
@@ -81,7 +82,7 @@ class Sampler:
         return not self._accelerators.devices or "cpu" in self._parameter_devices
 
     def _has_events(self) -> bool:
-        """MPS and cudaMallocAsync report none. A device that was asked for may see its first use in this step."""
+        """MPS and cudaMallocAsync report none. A device that was asked for may first be used now."""
         awaited = bool(self._options.devices) and not self.devices
         return self._watches_cpu() or bool(self._accelerators.traceable) or awaited
 
@@ -105,12 +106,12 @@ class Sampler:
         return sample
 
     def cut(self, then: Callable[[], None]) -> None:
-        """Take a sample without closing the recording. It is handed on, and `then` runs, at the next boundary."""
+        """Take a sample and leave the recording open. The next boundary hands it on, and runs `then`."""
         self._cuts.append((time.time_ns(), self._read(), then))
 
     @contextmanager
     def boundary(self) -> Iterator[Trace | None]:
-        """Close the recording, hand on its samples, and give its trace if it has one. Reopen after the block."""
+        """Close the recording, hand on its samples, and give its trace, if any. Reopen after the block."""
         collecting = gc.isenabled()
         gc.disable()  # a tensor that the collector freed now would be freed in no recording
         try:

@@ -80,8 +80,8 @@ def _operators(path: str, function_line: int) -> list[tuple[tuple[int, int], tup
                 if is_code and not isinstance(child, ast.FunctionDef | ast.ClassDef):
                     visit(child)
         syntax = node.ops[0] if isinstance(node, ast.Compare) else getattr(node, "op", node)
-        if isinstance(node, ast.expr | ast.stmt) and type(syntax) in _OPS_OF_SYNTAX:
-            found.append(((node.lineno, 2 * len(found) + 2), _OPS_OF_SYNTAX[type(syntax)]))
+        if (line := getattr(node, "lineno", None)) and type(syntax) in _OPS_OF_SYNTAX:
+            found.append(((line, 2 * len(found) + 2), _OPS_OF_SYNTAX[type(syntax)]))
 
     tree = _parse(path)
     around = [

@@ -1,11 +1,11 @@
 """The models and optimizers being trained, held weakly, and the names of their modules and tensors."""
 
 import math
-import os
 import time
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -172,7 +172,7 @@ class Subjects:
 
 
 def _as_one(views: list[Sighting]) -> Sighting:
-    """A storage that is cut up among several tensors, as FSDP's gradients are, belongs to their common module."""
+    """A storage that several tensors share out, as FSDP's gradients do, belongs to their common module."""
     first = views[0]
     if len(views) == 1 or first.module is None or first.shape is None:
         return first
@@ -180,7 +180,8 @@ def _as_one(views: list[Sighting]) -> Sighting:
     fills = math.prod(first.shape) * getattr(torch, str(first.dtype)).itemsize >= first.size
     if fills or len({view.name for view in parts}) == 1:
         return first
-    module = ".".join(os.path.commonprefix([str(view.module).split(".") for view in parts]))
+    depths = zip(*(str(view.module).split(".") for view in parts), strict=False)
+    module = ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, depths))
     return first._replace(name=f"{first.name} and {len(parts) - 1} more", module=module, shape=None)
 
 

@@ -62,6 +62,9 @@ class Timeline:
         for watcher in self._watchers:
             try:
                 getattr(watcher, hook)(*arguments)
+                if watcher.used_memory:
+                    watcher.used_memory = False
+                    self.sampler.forget_own_work()
             except Exception as error:
                 self._watchers = [other for other in self._watchers if other is not watcher]
                 name = type(watcher).__name__

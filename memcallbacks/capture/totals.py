@@ -1,8 +1,8 @@
 """Keeps the CPU's level right while gloo's threads free blocks, which no recording sees.
 
-Whether a collective's buffer dies on the caller's thread or on gloo's is a race, so events alone drift upwards by
-megabytes a minute. The allocator can keep a running total over all threads, and Kineto's events carry it: where it
-moves by more than an event's size, another thread was at work.
+Whether a collective's buffer dies on the caller's thread or on gloo's is a race, so events alone drift
+upwards by megabytes a minute. The allocator can keep a running total over all threads, and Kineto's events
+carry it: where it moves by more than an event's size, another thread was at work.
 """
 
 import ctypes
@@ -26,7 +26,7 @@ from memcallbacks.events.model import Allocation, Levels, Sighting
 
 @cache
 def _total_switch() -> ctypes.c_bool | None:
-    """The flag that c10 exports. At the level INFO it would also log each allocation, so then it is of no use."""
+    """The flag that c10 exports. At the level INFO it is of no use, as it would log each allocation."""
     for path in (Path(torch.__file__).parent / "lib").glob("libc10.*"):
         with suppress(OSError, ValueError):
             library = ctypes.CDLL(str(path))
@@ -67,7 +67,7 @@ class TotalsRecording(LightRecording):
 
 @dataclass(slots=True)
 class _Orphan:
-    """A block whose free no event reports. It lives on, or another thread frees it some time after `used_until`."""
+    """A block whose free no event reports. It lives on, or another thread frees it after `used_until`."""
 
     address: int
     size: int
@@ -84,7 +84,9 @@ class Totals:
         self._floor: torch.UntypedStorage | None = torch.UntypedStorage(1, device="cpu")
         self._unseen = count(-1, -1)  # addresses for blocks that other threads make
         self._born: set[int] = set()
-        self._held = self._foreign = 0  # live bytes that were born since now; at most so many on other threads
+        self._held = self._foreign = (
+            0  # live bytes that were born since now; at most so many on other threads
+        )
         recording = TotalsRecording()
         recording.close()
         self._total = recording.allocations()[-1].levels.allocated or 0
@@ -111,7 +113,9 @@ class Totals:
                 gap, self._total = total - event.size - self._total, total
                 unseen = self._explain(gap, event.time, orphans) if gap else []
                 events += [Allocation(event.time, event.thread, "cpu", *block, Levels()) for block in unseen]
-                counts = counts and (self._follow(event) or event.address in census or self._is_foreign(event))
+                counts = counts and (
+                    self._follow(event) or event.address in census or self._is_foreign(event)
+                )
             if index in unfreed:
                 orphans.append(unfreed[index])
             if counts:
@@ -137,7 +141,7 @@ class Totals:
         return True
 
     def _explain(self, gap: int, time: int, orphans: list[_Orphan]) -> list[tuple[int, int]]:
-        """Addresses and sizes that add up to `gap`. Which blocks died is a guess; how many bytes did is not."""
+        """Addresses and sizes that add up to `gap`. Which blocks died is a guess, but not the sum."""
         gap = max(gap, -self._held)  # any more was in older blocks
         self._held += gap
         if gap > 0:

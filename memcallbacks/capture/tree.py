@@ -10,32 +10,11 @@ import torch
 
 from memcallbacks.capture.custom_ops import custom_op_span
 from memcallbacks.capture.sources import operator_line, user_path
+from memcallbacks.events.functions import MARKED_FUNCTIONS, mark_of
 from memcallbacks.events.model import Allocation, Kind, Levels, Sighting, Span, Trace, classify
 
 # Far above real models: a step of a 100-layer transformer makes about 300,000 events.
 MAX_EVENTS = 2_000_000
-
-_COMMUNICATION = (Kind.CATEGORY, "communication")
-
-# Library functions whose calls say what is going on: (part of the file's path, function) -> span.
-_MARKED_FUNCTIONS = {
-    ("torch/autograd/__init__.py", "backward"): (Kind.PHASE, "backward"),
-    ("torch/autograd/__init__.py", "grad"): (Kind.PHASE, "backward"),
-    ("torch/optim/optimizer.py", "wrapper"): (Kind.PHASE, "optimizer"),
-    ("fastai/optimizer.py", "step"): (Kind.PHASE, "optimizer"),
-    ("fastai/callback.py", "step"): (Kind.PHASE, "optimizer"),
-    ("", "zero_grad"): (Kind.PHASE, "other"),
-    ("", "closure"): (Kind.PHASE, ""),
-    ("torch/utils/checkpoint.py", "backward"): (Kind.PHASE, "recompute"),
-    ("torch/utils/checkpoint.py", "recompute_fn"): (Kind.PHASE, "recompute"),
-    ("memcallbacks/recompute/", "replay"): (Kind.PHASE, "recompute"),
-    ("torch/distributed/fsdp/", "_unshard"): _COMMUNICATION,
-    ("torch/distributed/fsdp/", "_reduce_grad"): _COMMUNICATION,
-    ("torch/distributed/fsdp/", "unshard"): _COMMUNICATION,
-    ("torch/distributed/fsdp/", "wait_for_unshard"): _COMMUNICATION,
-    ("torch/distributed/fsdp/", "foreach_reduce"): _COMMUNICATION,
-}
-_MARKED_NAMES = {function for _, function in _MARKED_FUNCTIONS}
 
 _classify = cache(classify)
 
@@ -85,8 +64,9 @@ class _Reader:
         self.last_call = 0
         self._names = names
         self._events = 0
+        self._last_loose: Span | None = None
         self._met_wrapper = False  # among the last op's inputs
-        types = torch._C._profiler
+        types: Any = torch._C._profiler
         self._allocation, self._op = types._ExtraFields_Allocation, types._ExtraFields_TorchOp
         self._call, self._c_call = types._ExtraFields_PyCall, types._ExtraFields_PyCCall
         self._tensor = types._TensorMetadata
@@ -102,6 +82,8 @@ class _Reader:
                 kind = type(fields)
                 if kind is self._allocation:
                     self._add_allocation(event, fields)
+                    if frame:
+                        self._add_line_of_loose(event, frame)
                     continue
                 children, inner = event.children, None
                 if kind is self._op:
@@ -136,8 +118,17 @@ class _Reader:
             Allocation(event.start_time_ns, event.start_tid, device, fields.ptr, fields.alloc_size, levels)
         )
 
+    def _add_line_of_loose(self, allocation: Any, frame: _UserFrame) -> None:
+        """A free between calls, as in `x = layer(x)`, takes the last known line. A run of them is one."""
+        spans, time = self.trace.spans, allocation.start_time_ns
+        span = Span(time, time, allocation.start_tid, Kind.SOURCE, f"{frame.path}:{frame.position[0]}")
+        if spans and spans[-1] is self._last_loose and spans[-1].name == span.name:
+            span = spans.pop()._replace(end=time)
+        spans.append(span)
+        self._last_loose = span
+
     def _add_inside_op(self, events: list[Any], unwrapped_at: int | None) -> None:
-        """A wrapper such as DTensor has no address, and the ops inside show its data, as of `unwrapped_at`."""
+        """A wrapper such as DTensor has no address, and inner ops show its data, as of `unwrapped_at`."""
         for event in events:  # the list grows as we go
             if unwrapped_at and type(fields := event.extra_fields) is self._op:
                 self._add_inputs(unwrapped_at, fields.inputs)
@@ -200,13 +191,10 @@ class _Reader:
             self._add_module(event, module.self_ptr)
         elif site.function_name == "__call__" and (op := custom_op_span(event, site)):
             self._add_span(event, Kind.OP, *op)
-        elif site.function_name in _MARKED_NAMES:
-            path = site.file_name.replace("\\", "/")
-            for (part, function), (kind, name) in _MARKED_FUNCTIONS.items():
-                if function == site.function_name and part in path:
-                    self._add_span(event, kind, name)
-                    if name == "optimizer":
-                        self._add_optimizer(event)
+        elif site.function_name in MARKED_FUNCTIONS and (mark := mark_of(site.file_name, site.function_name)):
+            self._add_span(event, *mark)
+            if mark[1] == "optimizer":
+                self._add_optimizer(event)
         if path := user_path(site.file_name):
             self._add_span(event, Kind.SOURCE, f"{path}:{site.line_number}")
             return _UserFrame(path, site.line_number, (site.line_number, 0))

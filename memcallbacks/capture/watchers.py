@@ -32,6 +32,8 @@ class Watcher:
     Step and epoch hooks run between two recordings, so they must not make or free any tensor.
     """
 
+    used_memory = False  # a hook sets it after large work, which is then kept out of the user's host peaks
+
     def step_began(self, step: Row) -> None:
         """`step` has the step's number, stage, epoch and so on, and no figures yet."""
 
@@ -51,7 +53,7 @@ class Watcher:
         pass
 
     def failed(self, error: BaseException, step: Row | None) -> None:
-        """An exception of the user's is passing; `step`, if it came from one, has just ended and been stored."""
+        """The user's exception is passing; `step`, if it came from one, has just ended and been stored."""
 
     def close(self) -> None:
         """Remove whatever was installed. The writer is still open."""

@@ -159,9 +159,9 @@ class _Sweep:
     def _find_recomputation(self, node: Span, *, reentrant: bool) -> None:
         """Backward's own thread has no Python frames to tell a second forward pass, or its modules.
 
-        Ops that record a graph inside a node are one if the node then runs backward through them, which makes it
-        `reentrant`. Or else if they repeat the first pass and the node's own ops follow, recording nothing: in a
-        double backward those record too.
+        Ops that record a graph inside a node are one if the node then runs backward through them, which
+        makes it `reentrant`. Or else if they repeat the first pass and the node's own ops follow, recording
+        nothing: in a double backward those record too.
         """
         calls = self._suspects.pop(node)
         end = max(index for index, call in enumerate(calls) if call.records_graph) + 1
@@ -178,7 +178,7 @@ class _Sweep:
                 call.place.source = original.place.source or call.place.source
 
     def _originals(self, ops: list[Call], position: int | None, reentrant: bool) -> list[Call]:
-        """The same ops in the first pass. A reentrant node was made before them, and any other by one of them."""
+        """The same ops in the first pass. A reentrant node was made before them, any other by one."""
         if position is None or not ops:
             return []
         ends_there = position + 1 - len(ops)

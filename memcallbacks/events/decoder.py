@@ -101,7 +101,7 @@ def decode(trace: Trace) -> Decoded:
 
 
 def _find_unmarked_update(calls: list[Call], sightings: list[Sighting]) -> None:
-    """Without Python calls, as in a step that compiles, the update shows by touching weights after backward."""
+    """Without Python calls, as in a step that compiles, the update is what reads weights after backward."""
     last_backward = max((call.index for call in calls if call.phase == "backward"), default=len(calls))
     unplaced = [call for call in calls[last_backward:] if call.phase == "other" and not call.place.source]
     if not unplaced or any(call.phase == "optimizer" for call in calls):

@@ -10,10 +10,11 @@ from operator import attrgetter
 from typing import Any
 
 from memcallbacks.errors import FormatError
+from memcallbacks.events.functions import phase_of
 from memcallbacks.events.model import Kind, Sighting, Span, Trace, classify
 from memcallbacks.importers.assembly import Annotation
 from memcallbacks.importers.files import MAX_DEPTH
-from memcallbacks.importers.frames import is_users, phase_of
+from memcallbacks.importers.frames import is_users
 
 Event = dict[str, Any]
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from memcallbacks.events import workspaces
+from memcallbacks.events.functions import phase_of
 from memcallbacks.events.history import Entry
 from memcallbacks.events.model import Allocation, Kind, Span
-from memcallbacks.importers.frames import is_users, phase_of
+from memcallbacks.importers.frames import is_users
 
 TICK = 10  # nanoseconds between two events, at least
 

@@ -1,4 +1,4 @@
-"""Finds a run its folder. Files that only one process can create say whose it is, so nobody waits for anybody."""
+"""Finds a run its folder. Files that only one process can create say whose it is, so nobody waits."""
 
 import itertools
 import json

@@ -13,7 +13,7 @@ import psutil
 
 
 class Handover:
-    """A private temporary file. It exists only once a child has written it, and goes when its creator does."""
+    """A private temporary file. It exists only once a child has written it, and goes with its creator."""
 
     def __init__(self) -> None:
         self._creator = os.getpid()

@@ -148,7 +148,7 @@ class FolderRecords(Records):
         return False
 
     def _files(self, rank: int) -> Iterator[tuple[str, bytes]]:
-        """As they are, so that a copy needs no memory for whole tables and keeps columns that we do not know."""
+        """As they are, so that a copy needs no memory for whole tables and keeps unknown columns."""
         for name in self._home(rank).files(rank_name(rank)):
             if name != NOTES and not name.endswith(".partial"):
                 try:

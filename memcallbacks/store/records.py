@@ -67,8 +67,10 @@ class Records(ABC):
         """The ranks that the job had and of which nothing is here: on another node's disk, or dead early."""
         ranks = self.ranks()
         opened = [note for rank in ranks[:1] for note in self.notes(rank) if note["kind"] == "opened"]
-        sizes = [size for facts in (self.manifest, *opened) if is_index(size := facts.get("world_size"))]
-        return sorted(set(range(min(max(map(int, sizes), default=0), _MOST_RANKS))) - set(ranks))
+        sizes = [
+            int(each["world_size"]) for each in (self.manifest, *opened) if is_index(each.get("world_size"))
+        ]
+        return sorted(set(range(min(max(sizes, default=0), _MOST_RANKS))) - set(ranks))
 
     def ranks_in(self, where: Where) -> list[int]:
         ranks = self.ranks()

@@ -47,15 +47,16 @@ def _schema(columns: Iterable[str]) -> pa.Schema:
 _STEPS = """
     step global_rank device stage fit epoch batch_idx global_step traced time_s duration_s
     start_bytes allocated_bytes active_bytes reserved_bytes peak_bytes peak_exact rss_bytes rss_peak_bytes
-    rss_peak_exact gap_peak_bytes start_active_bytes start_reserved_bytes peak_active_bytes peak_reserved_bytes
-    alloc_retries inactive_split_bytes rounding_bytes pinned_bytes outside_bytes
-    device_used_bytes device_total_bytes
+    rss_peak_exact gap_peak_bytes start_active_bytes start_reserved_bytes
+    peak_active_bytes peak_reserved_bytes alloc_retries inactive_split_bytes rounding_bytes
+    pinned_bytes outside_bytes device_used_bytes device_total_bytes
 """
 _EPOCHS = """
     fit epoch stage global_rank device step_count duration_s
     start_bytes allocated_bytes delta_bytes peak_bytes peak_step peak_exact rss_bytes rss_peak_bytes
     start_rss_bytes active_bytes reserved_bytes start_active_bytes start_reserved_bytes
-    peak_active_bytes peak_reserved_bytes heap_used_bytes heap_peak_bytes driver_peak_bytes device_used_peak_bytes
+    peak_active_bytes peak_reserved_bytes heap_used_bytes heap_peak_bytes
+    driver_peak_bytes device_used_peak_bytes
 """
 _REGIONS = """
     step global_rank device region depth time_s duration_s
@@ -81,7 +82,8 @@ def log_table(name: str, rows: Sequence[Row]) -> pa.Table:
 def trace_tables(decoded: Decoded, step: Mapping[str, Any]) -> dict[str, pa.Table]:
     """The tables of one traced step; `step` gives its `step`, `epoch` and `global_rank`."""
     tables = {}
-    for name, rows in zip(TRACES, (decoded.ops, decoded.storages), strict=True):
+    all_rows: tuple[Sequence[tuple[Any, ...]], ...] = (decoded.ops, decoded.storages)
+    for name, rows in zip(TRACES, all_rows, strict=True):
         schema = SCHEMAS[name]
         columns = [[step[key]] * len(rows) for key in _OF_STEP] + list(map(list, zip(*rows, strict=True)))
         tables[name] = pa.table(columns, schema=schema) if rows else schema.empty_table()

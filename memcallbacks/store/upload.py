@@ -62,8 +62,8 @@ class UploadingWriter(Writer):
             if not self._has_failed:
                 self._has_failed = True
                 warn(
-                    f"cannot upload to {self._remote} ({error!r}). Training goes on and each epoch tries again. "
-                    f"Until one succeeds, the run stays in {self._staging}."
+                    f"cannot upload to {self._remote} ({error!r}). Training goes on and each epoch tries "
+                    f"again. Until one succeeds, the run stays in {self._staging}."
                 )
             return False
         return True

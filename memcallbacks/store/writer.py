@@ -1,7 +1,7 @@
 """Writes one rank's files as the run goes.
 
-A row reaches the operating system at once, as a line of JSON, so a killed process loses nothing. Every so often
-the lines are packed into a Parquet file of the same name, which is a tenth of the size.
+A row reaches the operating system at once, as a line of JSON, so a killed process loses nothing. Every so
+often the lines are packed into a Parquet file of the same name, which is a tenth of the size.
 """
 
 import json

@@ -27,7 +27,7 @@ def state_bytes(optimizer):
 
 
 def counted_peaks(build, steps):
-    """Each step's peak, summed from one unbroken run of torch's own profiler that also saw the model being built."""
+    """Each step's peak, from one unbroken run of torch's own profiler that also saw the model being built."""
     with profile(profile_memory=True) as recording:
         workload = build()
         for _ in range(steps):

@@ -319,6 +319,20 @@ def test_ctrl_c_just_as_a_recording_opens_or_closes_leaves_nothing_on(call, monk
     assert watching.results.status == {0: "interrupted"}
 
 
+@pytest.mark.parametrize(("owner", "name"), [(tracker, "_watchers"), (ledger.CpuLedger, "recount")])
+def test_ctrl_c_while_the_tracker_starts_leaves_nothing_on(owner, name, monkeypatch):
+    def interrupted(*_):
+        monkeypatch.setattr(owner, name, real)
+        raise KeyboardInterrupt
+
+    watching, real, before = MemoryTracker(), getattr(owner, name), installed()
+    monkeypatch.setattr(owner, name, interrupted)
+    with pytest.raises(KeyboardInterrupt), watching:
+        pass
+    assert installed() == before
+    assert watching.results.status == {0: "interrupted"}
+
+
 def test_a_broken_watcher_costs_no_step_even_when_warnings_are_errors(monkeypatch, capsys):
     class Broken(watchers.Watcher):
         def step_ended(self, rows, decoded):
@@ -344,7 +358,8 @@ def test_a_long_run_has_flat_memory_and_small_files():
                 with tracker.step():
                     if step in (5_000, 99_999):
                         rss.append(psutil.Process().memory_info().rss)
-        print(json.dumps([rss[1] - rss[0], sum(file.stat().st_size for file in tracker.results.path.rglob("*.*"))]))
+        on_disk = sum(file.stat().st_size for file in tracker.results.path.rglob("*.*"))
+        print(json.dumps([rss[1] - rss[0], on_disk]))
         """
     )
     growth, on_disk = json.loads(result.stdout)

@@ -1,5 +1,6 @@
 """Levels and peaks, against arithmetic and independent counts."""
 
+import gc
 import json
 import queue
 import resource
@@ -15,6 +16,7 @@ import memcallbacks
 from benchmarks import workloads
 from memcallbacks import MemoryTracker
 from memcallbacks.capture import process
+from memcallbacks.capture.diagnosis import leaks, survey
 from tests.core.jobs import nbytes, small_net, state_bytes, train_step
 from tests.support import MIB, run_python
 
@@ -43,8 +45,8 @@ def test_each_steps_peak_matches_an_independent_count_on_the_four_workloads():
                 for _ in range(4):
                     with tracker.step():
                         workload.step()
-            steps = tracker.results.steps()
-            results[name] = counted, steps[["start_bytes", "peak_bytes", "peak_exact", "traced"]].to_dict("list")
+            steps = tracker.results.steps()[["start_bytes", "peak_bytes", "peak_exact", "traced"]]
+            results[name] = counted, steps.to_dict("list")
             del workload
             gc.collect()
         print(json.dumps(results))
@@ -57,7 +59,9 @@ def test_each_steps_peak_matches_an_independent_count_on_the_four_workloads():
         assert all(steps["peak_exact"])
     conv3d = results["conv3d"][1]
     activations = 3 * 16 * 32**3 * 4  # all that a tracker which cannot see inside kernels reports
-    assert conv3d["peak_bytes"][3] - conv3d["start_bytes"][3] > 2 * activations
+    unfolded_input = 16 * 3**3 * 32**3 * 4
+    rise = conv3d["peak_bytes"][3] - conv3d["start_bytes"][3]
+    assert rise == pytest.approx(activations + unfolded_input, rel=0.05)
 
 
 def test_the_level_does_not_drift_over_a_thousand_steps():
@@ -129,9 +133,8 @@ def test_a_batch_counts_once_wherever_it_came_from(make):
     assert inputs[["tensor", "size_bytes"]].values.tolist() == [["batch['image']", MIB]]
 
 
+@pytest.mark.filterwarnings("ignore:.*A list is in a reference cycle")
 def test_cycles_that_the_collector_frees_leave_no_drift():
-    import gc
-
     with MemoryTracker(trace=range(0, 40, 3)) as tracker:
         for _ in range(40):
             with tracker.step():
@@ -257,6 +260,19 @@ def test_our_own_decoding_is_not_in_the_next_steps_rss_peak():
                 workload.step()
     peaks = tracker.results.steps().rss_peak_bytes
     assert peaks[4] - peaks[2] < 24 * MIB
+
+
+def test_the_search_for_leaks_is_not_in_the_heaps_peak(monkeypatch):
+    def costly(*arguments, **options):
+        bytearray(30 * MIB)
+        return survey.Survey(*arguments, **options)
+
+    monkeypatch.setattr(leaks, "Survey", costly)
+    with MemoryTracker(python_heap=True, trace="none") as tracker:
+        for _ in range(3):
+            with tracker.step():
+                bytearray(10 * MIB)
+    assert tracker.results.epochs().heap_peak_bytes[0] == pytest.approx(10 * MIB, abs=MIB)
 
 
 @on_linux

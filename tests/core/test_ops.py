@@ -126,6 +126,18 @@ def test_each_op_has_the_line_that_wrote_it_in_both_directions():
     assert ops.source["0.backward.flip_1"] == line_of("custom backward")
 
 
+def test_frees_between_calls_share_a_row_with_the_line_of_the_last_call():
+    def step():
+        values = [torch.ones(100), torch.ones(200)]
+        values = torch.ones(300)  # replaces two
+        return values.sum()
+
+    with MemoryTracker() as tracker:
+        step()
+    frees = tracker.results.ops().query("op == '(free)'")
+    assert (frees.freed_bytes.iloc[0], frees.source.iloc[0]) == (4 * 300, line_of("replaces two"))
+
+
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.LBFGS])
 def test_phases_follow_the_work_even_inside_a_closure(kind):
     model = small_net()

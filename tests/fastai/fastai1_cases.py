@@ -193,6 +193,6 @@ def test_mistakes_name_the_fix():
     with pytest.raises(ValueError, match="Pass it in `callback_fns=`"):
         learner().fit(1, callbacks=PeakMemMetric())
     wrong = memcallbacks.MemoryTrackerCallback
-    for fit in (learner(wrong).fit, partial(learner().fit, callbacks=wrong())):
+    for fit in (learner(wrong).fit, learner(wrong()).fit, partial(learner().fit, callbacks=wrong())):
         with pytest.raises(ValueError, match=r"from memcallbacks\.fastai import"):
             fit(1)

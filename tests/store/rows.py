@@ -7,9 +7,19 @@ from memcallbacks.store.location import Location
 
 def step_row(step, rank=0, fit=0):
     return {
-        **{"step": step, "global_rank": rank, "device": "cpu", "stage": "train", "fit": fit, "epoch": 0},
-        **{"traced": False, "time_s": 1.5 * step, "duration_s": 0.25, "peak_exact": True},
-        **{"start_bytes": 100, "allocated_bytes": 100, "peak_bytes": 1000 + step + rank},
+        "step": step,
+        "global_rank": rank,
+        "device": "cpu",
+        "stage": "train",
+        "fit": fit,
+        "epoch": 0,
+        "traced": False,
+        "time_s": 1.5 * step,
+        "duration_s": 0.25,
+        "peak_exact": True,
+        "start_bytes": 100,
+        "allocated_bytes": 100,
+        "peak_bytes": 1000 + step + rank,
     }
 
 

@@ -121,12 +121,12 @@ def test_a_full_disk(forked):
 
 
 def train(dirpath, after_step=lambda step: None):
-    with pytest.warns(MemcallbacksWarning, match="cannot write") as caught:
-        with memcallbacks.MemoryTracker(dirpath=dirpath, trace=[1, 3]) as tracker:
-            for step in range(5):
-                with tracker.step():
-                    torch.ones(8)
-                after_step(step)
+    tracker = memcallbacks.MemoryTracker(dirpath=dirpath, trace=[1, 3])
+    with pytest.warns(MemcallbacksWarning, match="cannot write") as caught, tracker:
+        for step in range(5):
+            with tracker.step():
+                torch.ones(8)
+            after_step(step)
     assert len(caught) == 1
     return tracker.results
 

@@ -50,7 +50,7 @@ def test_jobs_that_resume_one_run_at_once_get_a_folder_each(place):
     assert len({each.folder for each in locations}) == 3
     for index, location in enumerate(locations):
         steps = steps_of(memcallbacks.load(location.folder))
-        # One job carries on in the old folder, and the history that the others copy may have its step by then.
+        # One job carries on in the old folder, and the history that the others copy may have its step.
         assert (steps[:2], steps[-1]) == ([0, 1], 100 + index)
     assert len(steps_of(memcallbacks.load(place))) == 3
 

@@ -45,7 +45,7 @@ def imbalance(levels: pd.DataFrame) -> Iterator[Finding]:
                 f"Rank {top['global_rank']} peaks at {format_bytes(top['peak_bytes'])}, against "
                 f"{format_bytes(usual)} for the median of the other ranks.",
                 "Look for work that only this rank does (logging, gathering, an averaged model), or for "
-                f"larger batches on it: compare `breakdown(global_rank={top['global_rank']})` with another's.",
+                f"larger batches: compare `breakdown(global_rank={top['global_rank']})` with another's.",
                 size_bytes=round(top["peak_bytes"] - usual),
                 global_rank=int(top["global_rank"]),
                 device=top["device"],
