@@ -15,9 +15,16 @@ def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Each fit and plan scans the heap. Frozen, the imported libraries are left out of those scans."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
 def no_garbage():
-    """CPU levels are absolute, so a test that compares them needs earlier tests' tensors to be gone."""
+    """CPU levels are absolute, so earlier tests' tensors would move them as they die."""
     gc.collect()
 
 

@@ -60,7 +60,7 @@ class Holder:
         name = f"`{self.holder}`" + (f" ({self.scope})" if self.scope else "")
         step = f"a {_STAGES[self.stage]} step" if self.stage in _STAGES else "a step"
         made = f", made at {short_source(self.source)}" if self.source else ""
-        made += f" in {self.module}" if made and self.module else ""
+        made += f" in module {self.module}" if made and self.module else ""
         if self.form == "cycle":
             name = self.holder[0].upper() + self.holder[1:] if " " in self.holder else f"`{self.holder}`"
             return (

@@ -1,13 +1,17 @@
 """The whole process's memory: its resident set, and Python's heap."""
 
+import mmap
 import os
 import sys
 import tracemalloc
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import psutil
 
 from memcallbacks.capture.gauges import PROCESS, HighWater, Meter, Sample
+
+if sys.platform != "win32":
+    import resource
 
 RSS, HEAP = (PROCESS, "rss"), (PROCESS, "heap")
 
@@ -20,42 +24,53 @@ def process_meters(*, reset_peaks: bool, python_heap: bool) -> list[Meter]:
     return [rss, HeapMeter(reset_peaks)] if python_heap else [rss]
 
 
+def _max_rss() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 class LinuxRssMeter:
     """The kernel's own high-water mark sees every spike, which no sampling thread does."""
 
     def __init__(self, reset_peaks: bool) -> None:
         self._water = HighWater()
-        self._was_reset = False
         self._clear_refs: int | None = None
-        self._status = os.open("/proc/self/status", os.O_RDONLY)
-        try:
-            self._level_and_mark()
-        except ValueError:  # a sandbox's kernel may lack the mark
-            self.close()
-            raise
-        if reset_peaks:
-            with suppress(OSError):
-                self._clear_refs = os.open("/proc/self/clear_refs", os.O_WRONLY)
+        with ExitStack() as stack:
 
-    def _level_and_mark(self) -> tuple[int, int]:
+            def opened(name: str, flags: int) -> int:
+                descriptor = os.open(f"/proc/self/{name}", flags)
+                stack.callback(os.close, descriptor)
+                return descriptor
+
+            self._status, self._statm = opened("status", os.O_RDONLY), opened("statm", os.O_RDONLY)
+            self._mark_in_status()  # a sandbox's kernel may lack it
+            if reset_peaks:
+                with suppress(OSError):
+                    self._clear_refs = opened("clear_refs", os.O_WRONLY)
+            self._close = stack.pop_all().close
+        self._was_reset = self._reset()
+        self._inherited = _max_rss()
+
+    def _mark_in_status(self) -> int:
         status = os.pread(self._status, 65536, 0)
-        start = status.index(b"VmHWM:")
-        _, mark, _, _, level, _ = status[start : start + 80].split(None, 5)
-        return int(level) * 1024, int(mark) * 1024
+        return int(status[status.index(b"VmHWM:") :].split(None, 2)[1]) * 1024
+
+    def _reset(self) -> bool:
+        try:
+            return self._clear_refs is not None and bool(os.write(self._clear_refs, b"5"))
+        except OSError:
+            return False
 
     def read(self) -> Sample:
-        gauge = self._water.gauge(*self._level_and_mark(), was_reset=self._was_reset)
-        if self._clear_refs is not None:
-            try:
-                self._was_reset = bool(os.write(self._clear_refs, b"5"))
-            except OSError:
-                self._was_reset = False
+        level = int(os.pread(self._statm, 256, 0).split()[1]) * mmap.PAGESIZE
+        # `ru_maxrss` is the same mark at a fifth of the cost, but never falls below the parent process's.
+        if (mark := _max_rss()) <= self._inherited:
+            mark = self._mark_in_status()
+        gauge = self._water.gauge(level, mark, was_reset=self._was_reset)
+        self._was_reset = self._reset()
         return {RSS: gauge}
 
     def close(self) -> None:
-        for descriptor in (self._status, self._clear_refs):
-            if descriptor is not None:
-                os.close(descriptor)
+        self._close()
 
 
 class PortableRssMeter:
@@ -67,13 +82,7 @@ class PortableRssMeter:
 
     def read(self) -> Sample:
         info = self._process.memory_info()
-        mark = getattr(info, "peak_wset", None)
-        if mark is None:
-            import resource  # Windows has none
-
-            mark = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-                1 if sys.platform == "darwin" else 1024
-            )
+        mark = getattr(info, "peak_wset", None) or _max_rss()
         return {RSS: self._water.gauge(info.rss, mark, was_reset=False)}
 
     def close(self) -> None:

@@ -88,9 +88,8 @@ def _operators(path: str, function_line: int) -> list[tuple[tuple[int, int], tup
         node
         for node in ast.walk(tree)
         if isinstance(node, ast.FunctionDef)
-        and min(part.lineno for part in (node, *node.decorator_list))
-        <= function_line
-        <= (node.end_lineno or 0)
+        and min([node.lineno, *(each.lineno for each in node.decorator_list)]) <= function_line
+        and function_line <= (node.end_lineno or 0)
     ]
     visit(max(around, key=lambda node: node.lineno) if around else tree)
     return found

@@ -131,5 +131,6 @@ class Overview:
             for note in self.records.notes(rank):
                 if note["kind"] == "message" and (message := str(note.get("message") or "")):
                     said.setdefault(str(note.get("topic") or message), message)
+        said.pop("leak", None)  # the findings have the last word on that
         compiled = self.detail is not None and self.detail.ops["compiled"].any()
         return [*said.values(), *([COMPILED_NOTE] if compiled else [])]

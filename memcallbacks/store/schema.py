@@ -76,7 +76,7 @@ TRACES = ("ops", "storages")  # these have one file per traced step
 
 
 def log_table(name: str, rows: Sequence[Row]) -> pa.Table:
-    return pa.Table.from_pylist(rows, schema=SCHEMAS[name])
+    return pa.Table.from_struct_array(pa.array(rows, pa.struct(SCHEMAS[name])))  # faster than from_pylist
 
 
 def trace_tables(decoded: Decoded, step: Mapping[str, Any]) -> dict[str, pa.Table]:

@@ -14,6 +14,7 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
+import orjson
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -25,8 +26,6 @@ from memcallbacks.store.schema import LOGS, Row, log_table, trace_tables
 
 NOTES = "notes.jsonl"
 ROWS_PER_PART = 1000
-
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def part_name(table: str, number: int, kind: str = "parquet") -> str:
@@ -51,9 +50,8 @@ def _write_parquet(table: pa.Table, path: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _write_line(file: FileIO, row: Row) -> None:
-    line = (_encode(row) + "\n").encode()
-    if file.write(line) != len(line):
+def _write_line(file: FileIO, line: bytes) -> None:
+    if file.write(line + b"\n") <= len(line):
         raise OSError(f"a write to {file.name} was cut short")
 
 
@@ -72,7 +70,7 @@ class _Log:
             path = self._rank_path() / part_name(self._name, self._number, "jsonl")
             path.parent.mkdir(exist_ok=True)
             self._journal = FileIO(path, "a")
-        _write_line(self._journal, row)
+        _write_line(self._journal, orjson.dumps(row))  # json would be a tenth of a step's cost
         self._rows.append(row)
         if len(self._rows) >= ROWS_PER_PART:
             self.pack()
@@ -126,23 +124,28 @@ class Writer:
         try:
             yield
         except OSError as error:
-            self._close_logs()
-            if self._failure is None:
-                self._failure = (
-                    f"cannot write to {self.path} ({error}). Training and metrics go on, but later steps are "
-                    "not stored. Free some space or choose another `dirpath`."
-                )
-                warn(self._failure)
+            self._fail(error)
+
+    def _fail(self, error: OSError) -> None:
+        self._close_logs()
+        if self._failure is None:
+            self._failure = (
+                f"cannot write to {self.path} ({error}). Training and metrics go on, but later steps are "
+                "not stored. Free some space or choose another `dirpath`."
+            )
+            warn(self._failure)
 
     def append(self, table: str, rows: list[Row]) -> None:
         if not self._logs:
             return
-        with self._guarded():
+        try:  # as `_guarded`, which costs more than it should on every step
             if (now := time.monotonic()) > self._checked_at + 1:
                 self._checked_at = now
                 self._own_path()
             for row in rows:
                 self._logs[table].append(row)
+        except OSError as error:
+            self._fail(error)
 
     def add_trace(self, decoded: Decoded, step: Row) -> None:
         if not self._logs:
@@ -155,8 +158,10 @@ class Writer:
     def note(self, kind: str, **facts: Any) -> None:
         """Store a fact that fits no table. The facts must be plain JSON."""
         if self._notes:
+            # Unlike orjson, json takes the lone surrogates that a path may hold.
+            line = json.dumps({"kind": kind, "time_s": time.time(), **facts}, separators=(",", ":"))
             with self._guarded():
-                _write_line(self._notes, {"kind": kind, "time_s": time.time(), **facts})
+                _write_line(self._notes, line.encode())
 
     def end_epoch(self) -> None:
         """A moment at which the run so far should be safe wherever it is kept."""

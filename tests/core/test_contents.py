@@ -14,8 +14,6 @@ from memcallbacks import MemoryTracker, MemoryTrackerCallback
 from tests.core.jobs import cross_entropy, nbytes, saved_bytes, small_net, state_bytes, train_step
 from tests.core.trainers import QUIET
 
-pytestmark = pytest.mark.usefixtures("no_garbage")
-
 
 def sizes(run, at="peak", **filters):
     return run.breakdown(at, **filters).set_index("category").size_bytes

@@ -141,7 +141,7 @@ def test_a_profiler_started_before_us_wins():
 
 
 @pytest.mark.parametrize("trace", ["all", "none"])
-def test_a_profiler_started_inside_a_step_wins_and_we_come_back(trace, no_garbage):
+def test_a_profiler_started_inside_a_step_wins_and_we_come_back(trace):
     profilers = iter([None, None, theirs := profile(), None])
 
     def each(model, optimizer):
@@ -242,7 +242,7 @@ def test_a_tracker_left_open_at_exit_is_closed_and_a_default_run_is_silent():
     assert len(memcallbacks.load("run").steps()) == 6
 
 
-def test_a_second_tracker_steps_aside_and_corrupts_nothing(no_garbage):
+def test_a_second_tracker_steps_aside_and_corrupts_nothing():
     first, second = MemoryTracker(), MemoryTracker()
     before = installed()
     with pytest.warns(MemcallbacksWarning, match="another tracker"), first, second:

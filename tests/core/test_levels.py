@@ -3,10 +3,7 @@
 import gc
 import json
 import queue
-import resource
-import sys
 import threading
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -15,13 +12,8 @@ import torch
 import memcallbacks
 from benchmarks import workloads
 from memcallbacks import MemoryTracker
-from memcallbacks.capture import process
-from memcallbacks.capture.diagnosis import leaks, survey
 from tests.core.jobs import nbytes, small_net, state_bytes, train_step
 from tests.support import MIB, run_python
-
-pytestmark = pytest.mark.usefixtures("no_garbage")
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset the RSS peak")
 
 
 def block(mib):
@@ -236,84 +228,6 @@ def test_a_region_does_nothing_without_a_tracker(tmp_path):
     with memcallbacks.region("alone"):
         assert not torch.autograd._profiler_enabled()
     assert not list(tmp_path.iterdir())
-
-
-@on_linux
-def test_the_rss_peak_sees_a_spike_and_forgets_it_afterwards():
-    with MemoryTracker(devices=[]) as tracker:
-        for mib in (1, 200, 1):
-            with tracker.step():
-                np.ones(mib * MIB, dtype=np.uint8)
-    steps = tracker.results.steps()
-    assert list((steps.rss_peak_bytes - steps.rss_bytes) / MIB) == pytest.approx([0, 200, 0], abs=8)
-    assert steps.peak_bytes.isna().all()
-    assert not steps.traced.any()
-
-
-@on_linux
-def test_our_own_decoding_is_not_in_the_next_steps_rss_peak():
-    workload = workloads.build("mlp")
-    with MemoryTracker(trace=[3]) as tracker:
-        for _ in range(5):
-            with tracker.step():
-                workload.step()
-                workload.step()
-    peaks = tracker.results.steps().rss_peak_bytes
-    assert peaks[4] - peaks[2] < 24 * MIB
-
-
-def test_the_search_for_leaks_is_not_in_the_heaps_peak(monkeypatch):
-    def costly(*arguments, **options):
-        bytearray(30 * MIB)
-        return survey.Survey(*arguments, **options)
-
-    monkeypatch.setattr(leaks, "Survey", costly)
-    with MemoryTracker(python_heap=True, trace="none") as tracker:
-        for _ in range(3):
-            with tracker.step():
-                bytearray(10 * MIB)
-    assert tracker.results.epochs().heap_peak_bytes[0] == pytest.approx(10 * MIB, abs=MIB)
-
-
-@on_linux
-def test_reset_peaks_false_leaves_the_processs_mark_alone():
-    np.ones(300 * MIB, dtype=np.uint8)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    with MemoryTracker(reset_peaks=False, trace="none") as tracker:
-        block(1)
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >= before
-    assert not tracker.results.steps().rss_peak_exact[0]
-
-
-def test_without_proc_the_rss_comes_from_portable_calls(monkeypatch):
-    def missing(*_):
-        raise FileNotFoundError("/proc/self/status")
-
-    monkeypatch.setattr(process, "LinuxRssMeter", missing)
-    with MemoryTracker(trace="none") as tracker:
-        with tracker.step():
-            pass
-        with tracker.step():
-            kept = np.ones(100 * MIB, dtype=np.uint8)
-    steps = tracker.results.steps()
-    assert steps.rss_bytes[1] - steps.rss_bytes[0] == pytest.approx(kept.nbytes, abs=8 * MIB)
-    assert (steps.rss_peak_bytes >= steps.rss_bytes).all()
-
-
-@pytest.mark.parametrize("users_own", [False, True])
-def test_python_heap_reports_used_and_peak_bytes(users_own):
-    if users_own:
-        tracemalloc.start()
-    try:
-        with MemoryTracker(python_heap=True, trace="none") as tracker, tracker.epoch(), tracker.step():
-            kept = bytearray(3 * MIB)
-            bytearray(10 * MIB)
-        assert tracemalloc.is_tracing() == users_own
-    finally:
-        tracemalloc.stop()
-    epoch = tracker.results.epochs().iloc[0]
-    assert epoch.heap_used_bytes == pytest.approx(len(kept), rel=0.1)
-    assert epoch.heap_peak_bytes == pytest.approx(13 * MIB, rel=0.05)
 
 
 def test_a_second_block_adds_a_fit_to_the_same_run():

@@ -13,6 +13,7 @@ from tests.distributed.models import Net, batch_of, tell, weights_of
 STEPS = 3
 
 warnings.filterwarnings("error", "memcallbacks")
+gc.freeze()  # which keeps the libraries out of every scan of the heap
 
 
 class Lit(L.LightningModule):

@@ -8,8 +8,6 @@ from torch.utils.data import DataLoader
 
 from memcallbacks import MemoryTracker
 
-pytestmark = pytest.mark.usefixtures("no_garbage")
-
 
 @pytest.fixture
 def as_one_of_two_ranks(monkeypatch):
@@ -107,9 +105,10 @@ def test_storages_that_are_resized_in_place(as_one_of_two_ranks, trace):
 def test_blocks_from_an_earlier_fit_leave_the_level_once_if_they_were_in_it(request, trace, is_rank):
     if is_rank:
         request.getfixturevalue("as_one_of_two_ranks")
+    logits, label = torch.ones(5000, requires_grad=True), torch.tensor(0)
     with MemoryTracker(trace=trace) as tracker, tracker.step():
         seen = [block(3000) for _ in range(200)]
-        graph = (torch.ones(5000, requires_grad=True) + 1).sin().sum()  # only autograd holds sin's input
+        graph = torch.nn.functional.cross_entropy(logits, label)  # Python never sees its softmax
     with MemoryTracker(trace=trace) as tracker:
         with tracker.step():
             kept = [block(3000) for _ in range(200)]
@@ -118,5 +117,4 @@ def test_blocks_from_an_earlier_fit_leave_the_level_once_if_they_were_in_it(requ
         with tracker.step():
             graph.detach_()
     before, after, last = rises(tracker.results, "allocated_bytes")
-    assert (before, after) == (3000 * len(kept), 0)
-    assert last in (0, -20_000)  # the leaf may have been in the census; sin's input never was
+    assert (before, after, last) == (3000 * len(kept), 0, 0)

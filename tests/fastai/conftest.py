@@ -1,16 +1,6 @@
-import gc
 import warnings
 
 import pytest
-
-
-@pytest.fixture(autouse=True, scope="module")
-def small_heap():
-    """Every fit on the CPU scans the heap once. This keeps all that fastai imports out of those scans."""
-    gc.collect()
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

@@ -31,7 +31,7 @@ def torch_adam(params, **options):
 
 
 @pytest.mark.parametrize("opt_func", [Adam, torch_adam])
-def test_resnet18(opt_func, no_garbage):
+def test_resnet18(opt_func):
     dls = loaders((3, 64, 64), batch_size=8)
     already_there = memcallbacks.live_tensors()["size_bytes"].sum()  # the data, and other tests' leftovers
     learn = vision_learner(

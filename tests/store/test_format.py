@@ -1,4 +1,4 @@
-"""docs/format.md is true, and runs of version 1 keep opening."""
+"""docs/format.md is true."""
 
 import re
 

@@ -104,9 +104,8 @@ def _likely_maker(curves: Curves, steps: Steps, rate: float) -> tuple[str, str |
     if likely.empty:
         return "", None
     makers = ", ".join(f"{op} at {short_source(source)}" for op, source in likely)
-    return f" Step {step} leaves about that much behind from {makers}.", likely[0][1] if len(
-        likely
-    ) == 1 else None
+    only_source = likely[0][1] if len(likely) == 1 else None
+    return f" Step {step} leaves about that much behind from {makers}.", only_source
 
 
 def unheld_host(curves: Curves) -> Iterator[Finding]:

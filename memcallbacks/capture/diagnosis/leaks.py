@@ -88,6 +88,8 @@ class LeakWatcher(Watcher):
             self._survey(decoded, tensors_climb=tensors_climb)
         elif is_routine:
             self._survey(decoded)
+        if tensors_climb and not self._is_explained():
+            self._follow_unheld()
         if is_routine:  # an old high must not hide a new climb for ever
             self._tensors.highs[stage] = self._allocated() or 0
 
@@ -111,6 +113,9 @@ class LeakWatcher(Watcher):
     def _can_afford(self) -> bool:
         return self._work < _FREE_WORK + _WORK_PER_STEP * self._count
 
+    def _is_explained(self) -> bool:
+        return any(trend.word and trend.word.tensor_bytes_per_step for trend in self._trends.values())
+
     def _survey(
         self,
         decoded: Decoded | None,
@@ -119,14 +124,13 @@ class LeakWatcher(Watcher):
         at_epoch_end: bool = False,
         is_last: bool = False,
     ) -> None:
-        trends = self._trends.values()
-        is_explained = any(trend.word and trend.word.tensor_bytes_per_step for trend in trends)
+        has_cycles = any(trend.form == "cycle" for trend in self._trends.values())
         survey = Survey(
             self._fit.subjects.named_modules(),
             _DEEP if self._is_deep else _SMALL,
             self._marks,
             decoded.survivors if decoded else {},
-            with_garbage=(tensors_climb and not is_explained) or any(t.form == "cycle" for t in trends),
+            with_garbage=has_cycles or (tensors_climb and not self._is_explained()),
         )
         self._work += survey.work
         self.used_memory = not is_last
@@ -136,8 +140,6 @@ class LeakWatcher(Watcher):
                 trend.conclude()
             if trend.word and not self._is_part_of_a_leak(trend):
                 self._report(key, trend, trend.word, decoded, is_last)
-        if tensors_climb and not is_explained:
-            self._follow_unheld()
         self._plan(is_last)
 
     def _follow(self, survey: Survey, at_epoch_end: bool, is_last: bool) -> None:
@@ -203,7 +205,7 @@ class LeakWatcher(Watcher):
             self._climbed_from = (self._count, level)
             return
         steps, size = self._count - self._climbed_from[0], level - self._climbed_from[1]
-        if size >= MIB and not any(trend.word or trend.is_open for trend in self._trends.values()):
+        if size >= MIB:
             self._fit.schedule.request(1, self._rows[0]["step"])
             if steps >= _SURE_AFTER:
                 self._alarm.report_unheld(size, steps, self._rows)

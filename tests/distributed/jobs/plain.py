@@ -148,6 +148,7 @@ def fastai_learner():
 
 
 warnings.filterwarnings("error", "memcallbacks")
+gc.freeze()  # which keeps the libraries out of every scan of the heap
 dist.init_process_group("gloo")
 RANK, MESH = dist.get_rank(), init_device_mesh("cpu", (2,))
 for strategy in ("ddp", "fsdp1", "fsdp2"):
