@@ -95,8 +95,8 @@ def test_without_proc_fork_and_glibc_as_on_macos_and_windows():
         def absent(*_):
             raise FileNotFoundError
 
-        real_open = os.open
-        os.open = lambda path, *a, **k: absent() if str(path).startswith("/proc") else real_open(path, *a, **k)
+        real = os.open
+        os.open = lambda path, *a, **k: absent() if str(path).startswith("/proc") else real(path, *a, **k)
         ctypes.CDLL = absent
         del os.fork, os.register_at_fork, os.pread
 
