@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
-# A traced step costs 1.3 to 10 plain ones, so about one step in a hundred may be traced.
+# A traced step costs 1.3 to 15 plain ones, so about one step in a hundred may be traced.
 _FREE_TRACES, _STEPS_PER_TRACE = 24, 200
 _FIRST_TRAINING_STEPS = 3
-_PAIRS_AT, _THEN_EVERY = (50, 250, 750), 2000  # two steps in a row show what one leaves to the next
+_PAIRS_AT, _THEN_EVERY = (50, 500), 2000  # two steps in a row show what one leaves to the next
 
 
 class Schedule:
