@@ -20,11 +20,11 @@ from lightning.pytorch.loggers import CSVLogger
 from torch.distributed._tools.mem_tracker import MemTracker
 
 from benchmarks import workloads
-from memcallbacks import MemoryTracker
+from memcallbacks import MemoryTracker, MemoryTrackerCallback
 from memcallbacks.capture.quiet import quiet_kineto
 from memcallbacks.capture.recordings import LightRecording, standalone_recording
 
-TRACED_STEPS = 15
+SHORT_RUN = 30  # steps, for the variants whose every step costs the same
 
 
 def unwatched(workload, steps):
@@ -141,17 +141,17 @@ def report(seconds, *, total):
         print(f"  {label:<40}{ratio:6.2f}x  ({low:.2f}-{high:.2f})", flush=True)
 
 
-def bookkeeping_microseconds(count=5000):
-    """Our own work per untraced step where no recording runs, as on a GPU."""
+def bookkeeping_microseconds(count=2000):
+    """Our own work per untraced step where no recording runs, as on a GPU: the quartiles of 20 rounds."""
     with tempfile.TemporaryDirectory() as folder, MemoryTracker(devices=[], dirpath=folder) as tracker:
         rounds = []
-        for _ in range(5):
+        for _ in range(20):
             began = time.perf_counter()
             for _ in range(count):
                 with tracker.step():
                     pass
             rounds.append((time.perf_counter() - began) / count * 1e6)
-    return statistics.median(rounds)
+    return statistics.quantiles(rounds, n=4)
 
 
 def main():
@@ -183,11 +183,17 @@ def main():
                 "torch MemTracker": mem_tracker,
                 "torch.profiler with key_averages()": profiler,
             }
-            report(measure(every_step, count=TRACED_STEPS, turn=1), total=False)
+            report(measure(every_step, count=SHORT_RUN, turn=1), total=False)
             monitor = partial(lightning, callbacks=[DeviceStatsMonitor(cpu_stats=True)])
-            under_lightning = {"plain": lightning, "DeviceStatsMonitor, against Lightning": monitor}
-            report(measure(under_lightning, count=2 * TRACED_STEPS, turn=2), total=False)
-    print(f"devices=[]: {bookkeeping_microseconds():.0f} microseconds per untraced step")
+            ours = partial(lightning, callbacks=[MemoryTrackerCallback(trace="none", verbose=False)])
+            under_lightning = {
+                "plain": lightning,
+                "Lightning: our untraced step": ours,
+                "Lightning: DeviceStatsMonitor": monitor,
+            }
+            report(measure(under_lightning, count=SHORT_RUN, turn=1), total=False)
+    low, median, high = bookkeeping_microseconds()
+    print(f"devices=[]: {median:.0f} microseconds per untraced step ({low:.0f}-{high:.0f})")
 
 
 if __name__ == "__main__":
