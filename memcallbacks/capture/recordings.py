@@ -126,7 +126,6 @@ class DetailedRecording:
     def __init__(self, *, shapes: bool = True, stacks: bool = True) -> None:
         # The Python tracer would evict a profile function that is already there, such as cProfile.
         self.has_stacks = stacks and sys.getprofile() is None
-        self.compiled_meanwhile = False
         self._result: Any = None
         self._tracer_evicted = False
         config = _config("KINETO", shapes=shapes, stacks=self.has_stacks)
@@ -148,7 +147,6 @@ class DetailedRecording:
 
     def _compile_began(self, *_: object) -> None:
         """Recording the compiler's own work would cost ten times the time and hundreds of megabytes."""
-        self.compiled_meanwhile = True
         if self.has_stacks and sys.getprofile() is self._tracer:
             sys.setprofile(None)
         _autograd._enable_record_function(False)

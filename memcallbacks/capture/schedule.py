@@ -42,6 +42,3 @@ class Schedule:
         self._granted += count
         self._requested = max(self._requested, count)
         return True
-
-    def stop(self) -> None:
-        self._trace = "none"
