@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
-# A traced step costs 1.3 to 15 plain ones, so about one step in a hundred may be traced.
+# A traced step costs up to 20 plain ones, so at most about one step in a hundred may be traced.
 _FREE_TRACES, _STEPS_PER_TRACE = 24, 200
 _FIRST_TRAINING_STEPS = 3
-_PAIRS_AT, _THEN_EVERY = (50, 500), 2000  # two steps in a row show what one leaves to the next
+_FIRST_PAIR, _THEN_EVERY = 50, 2000  # two steps in a row show what one leaves to the next
 
 
 class Schedule:
@@ -29,7 +29,7 @@ class Schedule:
             self._epoch_traces += 1
             return True
         pair = step - step % 2
-        return pair in _PAIRS_AT or (pair > 0 and pair % _THEN_EVERY == 0) or self._requested > 0
+        return pair == _FIRST_PAIR or (pair > 0 and pair % _THEN_EVERY == 0) or self._requested > 0
 
     def step_done(self, stage: str) -> None:
         self._training_steps += stage == "train"

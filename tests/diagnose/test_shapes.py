@@ -122,7 +122,7 @@ def test_a_healthy_workload_raises_no_alarm_and_asks_for_no_trace():
     assert tracker.results.steps()["traced"].sum() == 3
 
 
-def test_the_schedule_keeps_a_thousand_steps_to_about_a_dozen_traces_and_bounds_requests():
+def test_the_schedule_keeps_a_thousand_steps_to_a_few_traces_and_bounds_requests():
     def traces(asks):
         schedule, count = Schedule("auto"), 0
         for step in range(1000):
