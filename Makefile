@@ -45,9 +45,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/%.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet $(TORCH) -e ".[$*]"
+	$(BIN)/pip install -qq $(TORCH) -e ".[$*]"
 	@touch $@
 
 # fastai 1 and 2 share a name, so the old one lives apart.
 .fastai1: | $(BIN)/python
-	$(BIN)/pip install --quiet --no-deps --target $@ fastai==1.0.61 "setuptools<81"
+	$(BIN)/pip install -qq --no-deps --target $@ fastai==1.0.61 "setuptools<81"

@@ -22,6 +22,7 @@ from memcallbacks.store.writer import NOTES, part_name
 
 _SILENCE_OF_THE_DEAD_S = 600  # a process on another host that has stored nothing for this long is gone
 _PART = re.compile(r"([0-9]{9,})\.(parquet|jsonl)")
+_NUMBER_IN_A_NOTE = re.compile(r"fit|start|step|world_size|\w+_(bytes|left|s|step)")
 _JSON_TYPES = {pa.int64(): (int,), pa.float64(): (int, float), pa.bool_(): (bool,), pa.string(): (str,)}
 _UNREADABLE = (OSError, ValueError, TypeError, OverflowError, pa.ArrowException)
 
@@ -110,10 +111,15 @@ class FolderRecords(Records):
             warn(f"{path} is damaged ({reason.strip()}). What cannot be read of it is left out.")
 
     def notes(self, rank: int) -> list[Row]:
-        try:
-            return [note for _, note in self._lines(rank, NOTES) if "kind" in note]
-        except OSError:
-            return []
+        notes = []
+        with suppress(OSError):
+            for number, note in self._lines(rank, NOTES):
+                numbers = filter(_NUMBER_IN_A_NOTE.fullmatch, note)
+                if wrong := [key for key in numbers if not isinstance(note[key], int | float | None)]:
+                    self._report(rank, NOTES, f"line {number} has {note[wrong[0]]!r} for {wrong[0]}")
+                elif "kind" in note:
+                    notes.append(note)
+        return notes
 
     def _last(self, rank: int, column: str) -> float | None:
         """The highest value of a column of `steps` that only grows."""

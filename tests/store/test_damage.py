@@ -76,6 +76,13 @@ def test_a_line_of_a_journal(line):
         assert steps_of(memcallbacks.load("run")) == [*range(31), 32, 33, 34]
 
 
+def test_a_note_with_text_for_a_number():
+    with open("run/rank0/notes.jsonl", "a") as notes:
+        notes.write('{"kind":"oom","next_step":"35","requested_bytes":"1024"}\n')
+    with pytest.warns(MemcallbacksWarning, match="notes.jsonl is damaged .* '35' for next_step"):
+        assert memcallbacks.load("run").oom is None
+
+
 def test_a_journal_that_ends_anywhere_gives_its_whole_lines_in_silence():
     whole = JOURNAL.read_bytes()
 
