@@ -1,10 +1,16 @@
 import gc
 import os
+import re
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
+import torch
 from hypothesis import settings
+
+from tests.support import HAS_CPU_FSDP2, HAS_TORCHSCRIPT
+
+collect_ignore = [] if HAS_TORCHSCRIPT else ["fastai"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -29,8 +35,9 @@ def no_garbage():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if not HAS_CPU_FSDP2 and re.search(r"\[.*(fsdp2|distributed_fsdp)", item.name):
+        pytest.skip("this torch runs FSDP2 only on a GPU")
+    if not HAS_TORCHSCRIPT and re.search("fastai|scripted|torchscript", item.name):
+        pytest.skip("needs torch.jit.script")

@@ -6,8 +6,12 @@ import sys
 import textwrap
 from pathlib import Path
 
+import torch
+
 ROOT = Path(__file__).parents[1]
 MIB = 2**20
+HAS_CPU_FSDP2 = hasattr(torch.cpu.Stream, "record_event")
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # fastai 2.8.12 cannot be imported without it
 
 
 def run_python(code, *arguments, check=True, env=None, timeout=240):

@@ -14,6 +14,7 @@ from memcallbacks.events.model import Sighting
 T = TypeVar("T")
 
 _MAX_DEPTH, _MAX_ITEMS = 4, 1000  # of the containers that a batch or an optimizer's state is searched through
+_take_ownership: Any = getattr(torch.Tensor, "_fix_weakref", None)
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
@@ -33,9 +34,17 @@ def instances(base: type[T] | tuple[type[T], ...]) -> list[T]:
 
 def all_tensors() -> Iterator[torch.Tensor]:
     """Every tensor that Python can reach. One that only autograd or other C++ code holds is missed."""
-    for tensor in instances(torch.Tensor):
+    tensors = instances(torch.Tensor)
+    # In older torch, C++ may own such an object, and empty it with a warning while we hold it. This owns it.
+    for tensor in tensors if _take_ownership else ():
+        _take_ownership(tensor)
+    for tensor in tensors:
+        try:
+            gradient = gradient_of(tensor)
+        except RuntimeError:  # another thread was quicker
+            continue
         yield tensor
-        if (gradient := gradient_of(tensor)) is not None:
+        if gradient is not None:
             yield gradient
 
 

@@ -3,12 +3,13 @@
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import replace
+from heapq import nlargest
 from itertools import pairwise
 from operator import itemgetter
 from typing import Any
 
 from memcallbacks.errors import FormatError
-from memcallbacks.events.model import Allocation, Levels, Trace
+from memcallbacks.events.model import Allocation, Kind, Levels, Trace
 from memcallbacks.importers.assembly import (
     MAX_DEVICES,
     MAX_SIZE,
@@ -19,7 +20,7 @@ from memcallbacks.importers.assembly import (
     out_of_memory_message,
     whole,
 )
-from memcallbacks.importers.files import WHAT_OPENS
+from memcallbacks.importers.files import MAX_DEPTH, WHAT_OPENS
 from memcallbacks.importers.profiler_spans import STEP_MARK, Clock, Event, SpanReader
 from memcallbacks.units import MIB
 
@@ -141,6 +142,11 @@ def _steps(trace: Trace, annotations: list[Annotation]) -> list[ImportedStep]:
         steps[bisect_right(cuts, event.time)].trace.allocations.append(event)
     for span in trace.spans:
         steps[bisect_right(cuts, span.start)].trace.spans.append(span)
+    # The function with the loop outlasts its first step, and older torch has no other source for its ops.
+    sources = (span for span in trace.spans if span.kind is Kind.SOURCE)
+    for span in nlargest(MAX_DEPTH, sources, key=lambda span: span.end - span.start):
+        for step in steps[bisect_right(cuts, span.start) + 1 : bisect_right(cuts, span.end) + 1]:
+            step.trace.spans.append(span)
     for seen in trace.sightings:
         steps[bisect_right(cuts, seen.time - 1)].trace.sightings.append(seen)
     for annotation in annotations:

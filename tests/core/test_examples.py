@@ -1,6 +1,8 @@
 """Every example runs as a user would run it."""
 
+import lightning
 import pytest
+from packaging.version import Version
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support import ROOT, run_python
@@ -12,7 +14,7 @@ def test_an_example_runs_without_profiler_noise(example):
     assert "iB" in result.stdout
     assert ".cpp:" not in result.stderr
     if example.name == "lightning_digits.py":
-        assert result.stderr == ""
+        assert result.stderr == "" or Version(lightning.__version__) < Version("2.4")  # which talks more
         assert "Stored in lightning_logs" in result.stdout
         assert (
             len(EventAccumulator("lightning_logs/version_0").Reload().Scalars("memory/train/peak_mib")) > 10

@@ -2,13 +2,12 @@
 
 import inspect
 import re
-from operator import attrgetter
+from pkgutil import resolve_name
 
 import pytest
 import torch
 
 import memcallbacks
-import memcallbacks.fastai
 from memcallbacks.cli import main
 from tests.core.jobs import small_net, train_step
 from tests.core.trainers import Regressor, loader, trainer
@@ -25,6 +24,7 @@ SIGNATURES = {
     "MemoryTracker.epoch": "self number=None *",
     "MemoryTracker.region": "self name *",
     "fastai.MemoryTrackerCallback.__init__": f"self learn=None * {OPTIONS} verbose=True",
+    "fastai.PeakMemMetric.__init__": "self learn=None * trace='none'",
     "fastai.enable_callback_fns": "*",
     "region": "name *",
     "live_tensors": "model=None optimizer=None * device=None",
@@ -107,12 +107,11 @@ def test_every_exported_name_is_pinned():
     errors = {"MemcallbacksError", "MemcallbacksWarning", "PlanError", "BudgetError", "RecomputeError"}
     assert set(memcallbacks.__all__) == {name.partition(".")[0] for name in SIGNATURES} - {"fastai"} | errors
     assert all(issubclass(getattr(memcallbacks, name), Exception) for name in errors)
-    assert issubclass(memcallbacks.fastai.PeakMemMetric, memcallbacks.fastai.MemoryTrackerCallback)
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_arguments_and_their_defaults(name):
-    parameters = inspect.signature(attrgetter(name)(memcallbacks)).parameters.values()
+    parameters = inspect.signature(resolve_name(f"memcallbacks.{name}")).parameters.values()
     written = {
         each.name + ("" if each.default is each.empty else f"={each.default!r}"): each for each in parameters
     }

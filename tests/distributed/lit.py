@@ -23,7 +23,7 @@ class Lit(L.LightningModule):
         self.blocks, self.head, self.checkpointing, self.name = net.blocks, net.head, checkpointing, name
 
     def configure_model(self):
-        if self.device_mesh is not None:
+        if getattr(self, "device_mesh", None) is not None:
             for unit in (*self.blocks, self.head):
                 fully_shard(unit, mesh=self.device_mesh["data_parallel"])
 

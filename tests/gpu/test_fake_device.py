@@ -60,7 +60,11 @@ def test_sizes_are_those_of_blocks_and_the_step_has_the_allocators_extras(fake_c
     step = run.steps().iloc[0]
     assert step["rounding_bytes"] == 24 + MIB - 512
     assert step["inactive_split_bytes"] == 2 * MIB - 512 - 1024
-    assert (step["alloc_retries"], step["pinned_bytes"]) == (2, 8 * MIB)
+    assert step["alloc_retries"] == 2
+    if hasattr(torch.cuda, "host_memory_stats_as_nested_dict"):
+        assert step["pinned_bytes"] == 8 * MIB
+    else:
+        assert run.steps()["pinned_bytes"].isna().all()
     assert run.steps()[["outside_bytes", "device_used_bytes"]].isna().all(axis=None)
 
 

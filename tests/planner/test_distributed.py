@@ -17,6 +17,7 @@ from memcallbacks.planner import plan_checkpoints
 from memcallbacks.solvers.errors import PlanError
 from tests.planner import models
 from tests.planner.harness import as_bytes, peak_of, recompute
+from tests.support import HAS_CPU_FSDP2
 
 
 def make_model():
@@ -96,8 +97,10 @@ def rank_main(rank, store):
     for level in ("module", "op"):
         for options in ({}, {"static_graph": True}, {"find_unused_parameters": True}):
             check_plan(lambda model, options=options: DistributedDataParallel(model, **options), level, batch)
-        check_plan(sharded, level, batch)
-    check_refusals(batch)
+        if HAS_CPU_FSDP2:
+            check_plan(sharded, level, batch)
+    if HAS_CPU_FSDP2:
+        check_refusals(batch)
     dist.barrier()
     os._exit(0)  # gloo's threads can abort an orderly exit
 

@@ -1,15 +1,15 @@
 """Lightning starts this script again for rank 1."""
 
+from lightning.pytorch import strategies
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.strategies import ModelParallelStrategy
 
 from memcallbacks import MemoryTrackerCallback
 from tests.distributed.lit import Lit, trainer
+from tests.support import HAS_CPU_FSDP2
 
-STRATEGIES = {
-    "ddp": lambda: "ddp",
-    "fsdp2": lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
-}
+STRATEGIES = {"ddp": lambda: "ddp"}
+if HAS_CPU_FSDP2:
+    STRATEGIES["fsdp2"] = lambda: strategies.ModelParallelStrategy(2, tensor_parallel_size=1)
 for kind, strategy in STRATEGIES.items():
     for checkpointing in ("none", "wrapper"):
         name = f"{kind}-{checkpointing}"

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from memcallbacks import MemoryTracker
 from tests.distributed.models import Net, batch_of, tell, weights_of
+from tests.support import HAS_CPU_FSDP2, HAS_TORCHSCRIPT
 
 
 def wrapped(strategy, checkpointing="none"):
@@ -151,16 +152,18 @@ warnings.filterwarnings("error", "memcallbacks")
 gc.freeze()  # which keeps the libraries out of every scan of the heap
 dist.init_process_group("gloo")
 RANK, MESH = dist.get_rank(), init_device_mesh("cpu", (2,))
-for strategy in ("ddp", "fsdp1", "fsdp2"):
+SHARDED = ("fsdp1", "fsdp2") if HAS_CPU_FSDP2 else ("fsdp1",)
+for strategy in ("ddp", *SHARDED):
     for checkpointing in ("none", "reentrant", "nonreentrant", "wrapper"):
         compare_with_unwatched(strategy, checkpointing)
     many_steps(strategy)
 for strategy in ("ddp_view", "fsdp1_orig"):
     compare_with_unwatched(strategy, "none")
-for strategy in ("fsdp1", "fsdp2"):
+for strategy in SHARDED:
     zero_last_and_evaluate(strategy)
 for scenario in (uneven_inputs, exception_on_one_rank, default_folders, own_disks, killed_rank):
     scenario()
     dist.barrier()
 os.environ["ACCELERATE_USE_CPU"] = "true"
-fastai_learner()
+if HAS_TORCHSCRIPT:
+    fastai_learner()
