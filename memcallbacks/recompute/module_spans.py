@@ -1,5 +1,6 @@
 """Recomputes spans of module calls by calling the modules again."""
 
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -18,6 +19,9 @@ from memcallbacks.recompute.state import KernelState, ModuleState, RandomState, 
 from memcallbacks.recompute.tensors import Watch, is_plain, version_of
 from memcallbacks.solvers.errors import PlanError
 from memcallbacks.solvers.pieces import ModuleSpan
+
+# Torch 2.6 leaks a custom function's output if a hook raises while it saves. Torch 2.14 does not.
+_LEAKY_SAVER = torch.autograd.Function.apply.__code__ if torch.__version__ < "2.14" else None
 
 
 class ModuleRecomputer(Interceptor):
@@ -172,7 +176,7 @@ class _ModuleRecording(Recording):
             slot = waiting.pop() if waiting else None
             if slot and not slot.fill(tensor):
                 raise self.mismatch()
-            if not waiting:
+            if not waiting and sys._getframe(1).f_code is not _LEAKY_SAVER:
                 raise _Done
 
         with suppress(_Done), torch.enable_grad(), saved_tensors_hooks(fill, _never_unpacked):
