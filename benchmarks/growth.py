@@ -1,5 +1,6 @@
 """How the tracer's costs grow with a step's size and a run's length: `python -m benchmarks.growth`."""
 
+import statistics
 import tempfile
 import time
 
@@ -33,7 +34,7 @@ def trace_cost(layers):
     return rows, costs[2][0] - costs[1][0], costs[2][1]
 
 
-def long_run(steps=100_000, parts=10):
+def long_run(steps=100_000, parts=100):
     with tempfile.TemporaryDirectory() as folder:
         marks = []
         with MemoryTracker(dirpath=folder) as tracker:
@@ -44,14 +45,18 @@ def long_run(steps=100_000, parts=10):
                         torch.ones(100)
                 marks.append((time.perf_counter() - began, psutil.Process().memory_info().rss))
         on_disk = sum(file.stat().st_size for file in tracker.results.path.glob("rank0/steps/*"))
-    print(f"{steps:,} steps: RSS grew {format_bytes(marks[-1][1] - marks[0][1])} after the first tenth")
-    print(f"  the last tenth took {marks[-1][0] / marks[1][0]:.2f}x the time of the second")
+    seconds, rss = zip(*marks, strict=True)
+    tenth = parts // 10
+    slowdown = min(seconds[-tenth:]) / min(seconds[tenth : 2 * tenth])  # the quickest have the least noise
+    print(f"{steps:,} steps: RSS changed by {format_bytes(rss[-1] - rss[tenth])} after the first tenth")
+    print(f"  steps in the last tenth take {slowdown:.2f}x the time of those in the second")
     print(f"  {on_disk / steps:.0f} B a step on disk")
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     long_run()
-    for layers in (200, 2000):
-        rows, seconds, memory = trace_cost(layers)
+    rounds = [[trace_cost(layers) for layers in (200, 2000)] for _ in range(3)]
+    for costs in zip(*rounds, strict=True):
+        rows, seconds, memory = map(statistics.median, zip(*costs, strict=True))
         print(f"{rows:,} op rows: tracing adds {seconds:.2f} s and {format_bytes(memory)} of host memory")
