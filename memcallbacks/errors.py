@@ -2,6 +2,9 @@
 
 import sys
 import warnings
+from typing import Any
+
+_shown: dict[Any, Any] = {}
 
 
 class MemcallbacksError(Exception):
@@ -23,6 +26,9 @@ class MemcallbacksWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn without ever raising: under `-W error` a warning would end the user's training."""
     try:
-        warnings.warn(f"memcallbacks: {message}", MemcallbacksWarning, stacklevel=2)
+        # No line of ours or of the user's is at fault, so none is quoted.
+        warnings.warn_explicit(
+            f"memcallbacks: {message}", MemcallbacksWarning, __package__, 0, registry=_shown
+        )
     except MemcallbacksWarning as warning:
         print(warning, file=sys.stderr)
