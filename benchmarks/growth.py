@@ -1,5 +1,6 @@
 """How the tracer's costs grow with a step's size and a run's length: `python -m benchmarks.growth`."""
 
+import multiprocessing
 import statistics
 import tempfile
 import time
@@ -15,6 +16,7 @@ from memcallbacks.units import format_bytes
 
 def trace_cost(layers):
     """The op rows of one traced step, the seconds that tracing adds, and the host memory that it takes."""
+    torch.set_num_threads(1)
     model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.ReLU()) for _ in range(layers)))
     optimizer = torch.optim.AdamW(model.parameters())
     meter, costs = LinuxRssMeter(reset_peaks=True), []
@@ -54,9 +56,10 @@ def long_run(steps=100_000, parts=100):
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
     long_run()
-    rounds = [[trace_cost(layers) for layers in (200, 2000)] for _ in range(3)]
+    # A new process each time, as the last trace's free memory would hide some of the next one's.
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        rounds = [pool.map(trace_cost, (200, 2000), chunksize=1) for _ in range(3)]
     for costs in zip(*rounds, strict=True):
         rows, seconds, memory = map(statistics.median, zip(*costs, strict=True))
         print(f"{rows:,} op rows: tracing adds {seconds:.2f} s and {format_bytes(memory)} of host memory")
