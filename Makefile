@@ -2,7 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 BIN := .venv/bin
-PYTEST := -m pytest -n 2 --dist loadfile
+PYTEST := -m pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: demo test test-gpu test-compat test-release lint bench
 
