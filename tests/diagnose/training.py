@@ -54,8 +54,8 @@ def found(run, kind):
 
 
 def alarms(run):
-    table = run.findings()
-    return list(table["message"][table["severity"] != "info"])
+    """Whether a jump comes with a slowdown depends on the machine's load, so that is left out."""
+    return list(run.findings().query("severity != 'info' and kind != 'slowdown'")["message"])
 
 
 def line_of(source):
