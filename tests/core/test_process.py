@@ -45,15 +45,15 @@ def test_our_own_decoding_is_not_in_the_next_steps_rss_peak():
 
 def test_the_search_for_leaks_is_not_in_the_heaps_peak(monkeypatch):
     def costly(*arguments, **options):
-        bytearray(30 * MIB)
+        bytearray(300 * MIB)
         return survey.Survey(*arguments, **options)
 
     monkeypatch.setattr(leaks, "Survey", costly)
     with MemoryTracker(python_heap=True, trace="none") as tracker:
         for _ in range(3):
             with tracker.step():
-                bytearray(10 * MIB)
-    assert tracker.results.epochs().heap_peak_bytes[0] == pytest.approx(10 * MIB, abs=MIB)
+                bytearray(100 * MIB)
+    assert tracker.results.epochs().heap_peak_bytes[0] == pytest.approx(100 * MIB, abs=10 * MIB)
 
 
 @on_linux
@@ -134,11 +134,11 @@ def test_python_heap_reports_used_and_peak_bytes(users_own):
         tracemalloc.start()
     try:
         with MemoryTracker(python_heap=True, trace="none") as tracker, tracker.epoch(), tracker.step():
-            kept = bytearray(3 * MIB)
-            bytearray(10 * MIB)
+            kept = bytearray(30 * MIB)
+            bytearray(100 * MIB)
         assert tracemalloc.is_tracing() == users_own
     finally:
         tracemalloc.stop()
     epoch = tracker.results.epochs().iloc[0]
-    assert epoch.heap_used_bytes == pytest.approx(len(kept), rel=0.1)
-    assert epoch.heap_peak_bytes == pytest.approx(13 * MIB, rel=0.05)
+    assert epoch.heap_used_bytes == pytest.approx(len(kept), abs=10 * MIB)
+    assert epoch.heap_peak_bytes == pytest.approx(130 * MIB, abs=10 * MIB)
