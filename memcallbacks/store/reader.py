@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from memcallbacks.errors import warn
 from memcallbacks.store.folders import Address, Folder, rank_name, read_manifest
 from memcallbacks.store.records import Records, empty, listing
-from memcallbacks.store.schema import SCHEMAS, Row, conform
+from memcallbacks.store.schema import SCHEMAS, Row, conform, log_table
 from memcallbacks.store.writer import NOTES, part_name
 
 _SILENCE_OF_THE_DEAD_S = 600  # a process on another host that has stored nothing for this long is gone
@@ -80,8 +80,7 @@ class FolderRecords(Records):
             return blank
 
     def _journal(self, name: str, rank: int, file: str) -> pa.Table:
-        schema, rows = SCHEMAS[name], []
-        types = {field.name: _JSON_TYPES[field.type] for field in schema}
+        types, rows = {field.name: _JSON_TYPES[field.type] for field in SCHEMAS[name]}, []
         for number, row in self._lines(rank, file):
             if row.get("device") is None or row.get("global_rank") is None:
                 self._report(rank, file, f"line {number} is not a row of {name}")
@@ -89,7 +88,7 @@ class FolderRecords(Records):
                 self._report(rank, file, f"line {number} has {row[wrong[0]]!r} for {wrong[0]}")
             else:
                 rows.append(row)
-        return pa.Table.from_pylist(rows, schema=schema)
+        return log_table(name, rows)
 
     def _lines(self, rank: int, file: str) -> Iterator[tuple[int, Row]]:
         data = self._read(rank, file)
