@@ -8,12 +8,18 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import HAS_CPU_FSDP2, HAS_TORCHSCRIPT
+from tests.clock import FakeClock
+from tests.support import HAS_CPU_FSDP2, HAS_TORCHSCRIPT, no_warning_of_ours
 
 collect_ignore = [] if HAS_TORCHSCRIPT else ["fastai"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    return FakeClock().install(monkeypatch.setattr)
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +50,20 @@ def pytest_collection_modifyitems(items):
         )
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A fault of ours only warns, even under `-W error`. So an unexpected warning fails the test."""
+    with no_warning_of_ours():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown():
+    with no_warning_of_ours():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -51,3 +71,5 @@ def pytest_runtest_setup(item):
         pytest.skip("this torch runs FSDP2 only on a GPU")
     if not HAS_TORCHSCRIPT and re.search("fastai|scripted|torchscript", item.name):
         pytest.skip("needs torch.jit.script")
+    with no_warning_of_ours():
+        return (yield)

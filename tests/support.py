@@ -1,12 +1,17 @@
 """What tests in several files share."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
+import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+
+from memcallbacks import MemcallbacksWarning
 
 ROOT = Path(__file__).parents[1]
 MIB = 2**20
@@ -14,7 +19,25 @@ HAS_CPU_FSDP2 = hasattr(torch.cpu.Stream, "record_event")
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # fastai 2.8.12 cannot be imported without it
 
 
-def run_python(code, *arguments, check=True, env=None, timeout=240):
+@contextmanager
+def no_warning_of_ours():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", MemcallbacksWarning)
+        yield
+    ours = [str(each.message) for each in caught if each.category is MemcallbacksWarning]
+    assert not ours, f"unexpected warnings: {ours}"
+    for other in caught:
+        warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
+
+
+def assert_warned(output, pattern=None):
+    """A process printed our warnings that match the pattern, and no others."""
+    ours = re.findall(r"(?:MemcallbacksWarning: |^)memcallbacks: (?!error: )(.+)", output, re.MULTILINE)
+    assert [text for text in ours if not (pattern and re.search(pattern, text))] == []
+    assert ours or not pattern, f"no warning matches {pattern!r}"
+
+
+def run_python(code, *arguments, check=True, env=None, timeout=240, warns=None):
     """Run code as `script.py` in a process of its own, in the current folder. It can import `tests`."""
     script = Path("script.py")
     script.write_text(textwrap.dedent(code))
@@ -27,4 +50,5 @@ def run_python(code, *arguments, check=True, env=None, timeout=240):
         env={**os.environ, "PYTHONPATH": path, **(env or {})},
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
+    assert_warned(result.stderr, warns)
     return result

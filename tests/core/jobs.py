@@ -1,5 +1,13 @@
 """Small training jobs, and counts of their memory that owe nothing to the tracker."""
 
+import ctypes
+import gc
+import sys
+import tracemalloc
+import warnings
+from pathlib import Path
+
+import psutil
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -58,19 +66,24 @@ def cross_entropy(model, inputs, labels):
     return F.cross_entropy(model(inputs), labels)
 
 
+def c10_flags():
+    library = ctypes.CDLL(str(next((Path(torch.__file__).parent / "lib").glob("*c10.[sd]*"))))
+    return (
+        ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level").value,
+        ctypes.c_bool.in_dll(library, "FLAGS_caffe2_report_cpu_memory_usage").value,
+    )
+
+
 def installed():
     """Everything process-wide that a tracker touches."""
-    import gc
-    import sys
-    import tracemalloc
-
-    import psutil
-
     kineto, legacy = torch.autograd.profiler, torch.autograd.profiler_legacy
     compiler = torch._dynamo.callback_handler
     return {
         "profiler": torch.autograd._profiler_enabled(),
         "calls": (kineto._prepare_profiler, kineto._enable_profiler, legacy._enable_profiler_legacy),
+        "closing calls": (kineto._disable_profiler, legacy._disable_profiler_legacy),
+        "warning filters": [each for each in warnings.filters if "The .grad attribute" in str(each[1])],
+        "c10 flags": c10_flags(),
         "tracer": sys.getprofile(),
         "compile callbacks": (list(compiler.start_callbacks), list(compiler.end_callbacks)),
         "gc": gc.isenabled(),

@@ -18,7 +18,7 @@ from memcallbacks import MemcallbacksWarning, MemoryTracker, tracker
 from memcallbacks.capture import ledger, recordings, sampler, subjects, timeline, tree, watchers
 from memcallbacks.store import writer
 from tests.core.jobs import installed, small_net, train_step
-from tests.support import run_python
+from tests.support import MIB, run_python
 
 
 def job():
@@ -45,7 +45,12 @@ def unwatched_weights(steps=4):
 @pytest.mark.parametrize("trace", ["auto", "all", "none"])
 def test_weights_are_the_same_and_nothing_stays_installed(trace):
     expected, before = unwatched_weights(), installed()
-    _, model = watch(trace=trace, python_heap=True)
+    run, model = watch(trace=trace, python_heap=True)
+    assert (
+        list(run.steps().traced)
+        == {"auto": [True] * 3 + [False], "all": [True] * 4, "none": [False] * 4}[trace]
+    )
+    assert run.steps().peak_exact.all()
     assert all(map(torch.equal, expected, model.parameters()))
     assert installed() == before
 
@@ -63,6 +68,7 @@ def test_no_tensor_or_model_is_kept_alive():
         del model, optimizer
         gc.collect()
         assert reference() is None
+    assert {"batch", "0.weight"} <= set(watching.results.tensors("start").tensor)
 
 
 @pytest.mark.parametrize(
@@ -363,5 +369,6 @@ def test_a_long_run_has_flat_memory_and_small_files():
         """
     )
     growth, on_disk = json.loads(result.stdout)
-    assert growth < 20e6
-    assert on_disk < 200 * 100_000
+    assert growth < 4 * MIB
+    assert on_disk < 25 * 100_000
+    assert len(memcallbacks.load("run").steps()) == 100_000

@@ -4,6 +4,7 @@ import gc
 import json
 import queue
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -46,7 +47,7 @@ def test_each_steps_peak_matches_an_independent_count_on_the_four_workloads():
     )
     results = json.loads(result.stdout)
     for name, (counted, steps) in results.items():
-        assert steps["peak_bytes"] == pytest.approx(counted, rel=0.005), name
+        assert steps["peak_bytes"] == counted, name
         assert steps["traced"] == [True, False, True, False]
         assert all(steps["peak_exact"])
     conv3d = results["conv3d"][1]
@@ -125,9 +126,9 @@ def test_a_batch_counts_once_wherever_it_came_from(make):
     assert inputs[["tensor", "size_bytes"]].values.tolist() == [["batch['image']", MIB]]
 
 
-@pytest.mark.filterwarnings("ignore:.*A list is in a reference cycle")
 def test_cycles_that_the_collector_frees_leave_no_drift():
-    with MemoryTracker(trace=range(0, 40, 3)) as tracker:
+    with warnings.catch_warnings(), MemoryTracker(trace=range(0, 40, 3)) as tracker:
+        warnings.filterwarnings("ignore", ".*A list is in a reference cycle")  # unless the collector is quick
         for _ in range(40):
             with tracker.step():
                 cycle = [block(1)]

@@ -21,8 +21,6 @@ from tests.core.jobs import installed, nbytes
 from tests.core.trainers import Regressor, loader, module_class, trainer
 from tests.support import MIB, run_python
 
-pytestmark = pytest.mark.filterwarnings("error::memcallbacks.MemcallbacksWarning")
-
 
 @pytest.fixture
 def memory():

@@ -68,13 +68,12 @@ def fit(module, *callbacks, memory=None):
     return memory.results, trainer
 
 
-def test_outputs_that_validation_clears_and_predictions_are_no_leak(recwarn):
+def test_outputs_that_validation_clears_and_predictions_are_no_leak():
     run, trainer = fit(module := Module())
     kept = found(run, "accumulation")
     assert (kept.holder, kept.size_bytes) == ("self.outputs", 6 * HIDDEN_BYTES)
     trainer.predict(module, loader(20))
     assert alarms(run) == []
-    assert not [warning for warning in recwarn if warning.category is MemcallbacksWarning]
 
 
 def test_a_metric_that_is_never_reset():

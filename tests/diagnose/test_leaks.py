@@ -36,10 +36,7 @@ def leak_of(each_step, steps=24, **options):
 
 
 def quietly(*arguments, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        run = train(*arguments, **options)
-    assert [str(warning.message) for warning in caught] == []
+    run = train(*arguments, **options)
     assert alarms(run) == []
     return run
 
@@ -315,6 +312,7 @@ def test_a_graph_from_before_the_fit_is_no_running_total():
         for _ in range(8):
             with tracker.step("test"):
                 model(torch.ones(1, WIDTH))
+    assert len(tracker.results.steps()) == 8
     assert tracker.results.findings().empty
 
 
@@ -361,12 +359,13 @@ def test_the_search_runs_no_code_of_the_user():
 
 
 def test_the_search_keeps_no_local_alive():
-    model, outlived = Net(), []
-    with MemoryTracker(model, trace="none") as tracker:
+    model, outlived, kept = Net(), [], []
+    with pytest.warns(MemcallbacksWarning, match="`kept`"), MemoryTracker(model, trace="none") as tracker:
         for _ in range(8):
             with tracker.step():
                 batch = torch.randn(8, WIDTH)
                 model(batch).backward()
+                kept.append(model.hidden)  # which shows that the search read this frame
             reference = weakref.ref(batch)
             del batch
             outlived.append(reference() is not None)
@@ -376,5 +375,5 @@ def test_the_search_keeps_no_local_alive():
 def test_a_dict_from_locals_is_left_as_it_was():
     rate = 0.1
     settings = locals()
-    train(steps=4)
+    assert leak_of(lambda model, loss, step: model.outputs.append(model.hidden)).holder == "self.outputs"
     assert settings == {"rate": rate}

@@ -128,6 +128,7 @@ def raise_in_a_step(error):
     with pytest.raises(type(error)) as raised, MemoryTracker(trace="none") as tracker, tracker.step():
         raise error
     assert raised.value is error
+    assert (len(tracker.results.steps()), tracker.results.status) == (1, {0: "failed"})
     return tracker.results.oom
 
 
@@ -206,7 +207,7 @@ def test_a_leak_that_reaches_a_real_limit_is_named_in_the_report():
                 with tracker.step():
                     kept.append(torch.empty(2**24, dtype=torch.uint8))
     """
-    stderr = run_python(script, check=False).stderr
+    stderr = run_python(script, check=False, warns="leaking").stderr
     report = memcallbacks.load("run").oom
     assert (report.cause, report.requested_bytes) == ("use", 16 * MIB)
     assert report.allocated_bytes == report.step * 16 * MIB

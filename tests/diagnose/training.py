@@ -55,6 +55,7 @@ def found(run, kind):
 
 def alarms(run):
     """Whether a jump comes with a slowdown depends on the machine's load, so that is left out."""
+    assert len(run.steps()), "a run with no steps has nothing to raise an alarm about"
     return list(run.findings().query("severity != 'info' and kind != 'slowdown'")["message"])
 
 

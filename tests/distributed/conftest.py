@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import memcallbacks
-from tests.support import ROOT
+from tests.support import ROOT, assert_warned
 
 
 class Job:
@@ -25,13 +25,19 @@ class Job:
 
 
 @pytest.fixture(scope="session")
-def launch(tmp_path_factory):
+def port():
+    """A port that stays reserved until the tests end. Torch can listen on it, as both sockets allow reuse."""
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        yield str(reserved.getsockname()[1])
+
+
+@pytest.fixture(scope="session")
+def launch(tmp_path_factory, port):
     def launch(script, *arguments, torchrun=False):
         folder = tmp_path_factory.mktemp(script)
         (folder / "tmp").mkdir()
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = str(probe.getsockname()[1])
         launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
         command = [*launcher, f"--master-port={port}"] if torchrun else []
         env = {
@@ -51,6 +57,7 @@ def launch(tmp_path_factory):
             timeout=280,
         )
         assert result.returncode == 0, result.stdout + result.stderr
+        assert_warned(result.stderr)
         return Job(folder, result.stdout + result.stderr)
 
     return launch

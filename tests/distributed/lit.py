@@ -1,7 +1,6 @@
 """The same model under Lightning."""
 
 import gc
-import warnings
 
 import lightning as L
 import torch
@@ -12,7 +11,6 @@ from tests.distributed.models import Net, batch_of, tell, weights_of
 
 STEPS = 3
 
-warnings.filterwarnings("error", "memcallbacks")
 gc.freeze()  # which keeps the libraries out of every scan of the heap
 
 

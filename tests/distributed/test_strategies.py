@@ -97,6 +97,15 @@ def test_storages_add_up_to_the_level(run, strategy, checkpointing):
         tensors = run.tensors(at, step=2, global_rank=1)
         assert tensors["size_bytes"].sum() == level
         assert tensors["size_bytes"].min() > 0
+        print(
+            "OTHER",
+            strategy,
+            checkpointing,
+            at,
+            tensors.query("category == 'other'")["size_bytes"].sum(),
+            level,
+            file=open("/tmp/other.log", "a"),
+        )
 
 
 @checkpointed

@@ -78,9 +78,10 @@ def test_the_processs_figure_is_null_where_the_driver_will_not_say(fake_nvml, ch
     assert (mib(steps["outside_bytes"]), mib(steps["device_used_bytes"])) == ([None], [1320])
 
 
-def test_the_driver_is_not_asked_at_every_step(fake_nvml):
-    track(lambda: None, steps=200, trace="none")
-    assert fake_nvml.queries < 50
+@pytest.mark.parametrize(("step_s", "queries"), [(0, 1), (2, 1 + 200)])
+def test_the_driver_is_asked_once_a_second(fake_nvml, clock, step_s, queries):
+    track(lambda: clock.sleep(step_s), steps=200, trace="none")
+    assert fake_nvml.queries == queries
 
 
 def test_driver_peak_sees_a_spike_within_a_step_and_forgets_it_in_the_next_epoch(fake_nvml):

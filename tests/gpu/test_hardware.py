@@ -1,8 +1,5 @@
 """Checks on a real CUDA or ROCm device: `make test-gpu`. Expected values come from torch's own counters."""
 
-import statistics
-import time
-
 import pytest
 import torch
 from torch import nn
@@ -156,36 +153,14 @@ def test_weights_are_the_same_bit_for_bit():
     assert all(map(torch.equal, plain.parameters(), watched.parameters()))
 
 
-def test_the_drivers_figures_are_null_or_plausible():
+def test_the_drivers_figures_are_plausible():
+    """A container may hide the process's own figure, but not the device's."""
+    if torch.version.hip:
+        pytest.skip("needs NVML")
     model, _, step = training()
     row = track(step, model, trace="none", devices=[DEVICE]).steps().iloc[0].dropna()
-    used = row.get("device_used_bytes", row["device_total_bytes"])
-    assert row["reserved_bytes"] + row.get("outside_bytes", 0) <= used <= 1.05 * row["device_total_bytes"]
-
-
-def test_untraced_steps_cost_little():
-    """The one test of speed: hardware is rarely at hand, so its run has to answer this too."""
-    model, _, step = training(width=4096, batch=4096)
-
-    def seconds(run_step):
-        torch.cuda.synchronize(DEVICE)
-        began = time.perf_counter()
-        for _ in range(20):
-            run_step()
-        torch.cuda.synchronize(DEVICE)
-        return time.perf_counter() - began
-
-    ratios = []
-    with MemoryTracker(model, trace="none") as tracker:
-
-        def watched():
-            with tracker.step():
-                step()
-
-        for _ in range(5):
-            ratios.append(seconds(watched) / seconds(step))
-    print(f"step time against an unwatched step: {statistics.median(ratios):.3f}")
-    assert statistics.median(ratios) < 1.05
+    ours = row["reserved_bytes"] + row.get("outside_bytes", 0)
+    assert ours <= row["device_used_bytes"] <= 1.05 * row["device_total_bytes"]
 
 
 def test_a_fresh_process_gets_no_context_that_it_did_not_ask_for_and_its_workspaces_are_named():

@@ -15,9 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from memcallbacks.planner import plan_checkpoints
 from memcallbacks.solvers.errors import PlanError
+from tests.clock import FakeClock
 from tests.planner import models
 from tests.planner.harness import as_bytes, peak_of, recompute
-from tests.support import HAS_CPU_FSDP2
+from tests.support import HAS_CPU_FSDP2, no_warning_of_ours
 
 
 def make_model():
@@ -89,9 +90,8 @@ def check_refusals(batch):
     assert "0.1: it talks to other ranks" in str(plan_checkpoints(model, loss_of(model), batch))
 
 
-def rank_main(rank, store):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
+@no_warning_of_ours()
+def check_all(rank):
     batch = torch.randn(2048, 32, generator=torch.Generator().manual_seed(rank))
     gc.freeze()
     for level in ("module", "op"):
@@ -101,6 +101,13 @@ def rank_main(rank, store):
             check_plan(sharded, level, batch)
     if HAS_CPU_FSDP2:
         check_refusals(batch)
+
+
+def rank_main(rank, store):
+    torch.set_num_threads(1)
+    FakeClock().install()
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
+    check_all(rank)
     dist.barrier()
     os._exit(0)  # gloo's threads can abort an orderly exit
 

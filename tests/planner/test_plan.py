@@ -11,7 +11,7 @@ from memcallbacks.errors import FormatError
 from memcallbacks.planner import load_plan, plan_checkpoints
 from memcallbacks.solvers.errors import PlanError
 from tests.planner import models
-from tests.planner.harness import live_bytes, outcome, step_peak
+from tests.planner.harness import outcome, step_peak
 
 STORED = Path(__file__).parent / "stored"
 
@@ -46,17 +46,17 @@ def test_a_saved_plan_is_the_same_plan(level, tmp_path):
 
 @pytest.mark.parametrize("level", ["module", "op"])
 def test_a_plan_of_format_version_1_still_works(level):
+    """The stored plans are those for the lowest peak, so they must do as well as one that is made now."""
     model, loss, batch = models.mlp(4)
-    plan = load_plan(STORED / f"v1_{level}.json")
-    expected, plain_rise = outcome(model, loss, batch), step_peak(model, loss, batch) - live_bytes()
-
+    plan, expected = load_plan(STORED / f"v1_{level}.json"), outcome(model, loss, batch)
+    fresh = plan_checkpoints(model, loss, batch, level=level)
+    with fresh.apply(model):
+        lowest = step_peak(model, loss, batch)
     assert plan.level == level
     assert plan.recomputed[0] in str(plan)
     with plan.apply(model):
         assert outcome(model, loss, batch) == expected
-        saving = plain_rise - (step_peak(model, loss, batch) - live_bytes())
-    # Other releases of torch have other temporaries: 2.16's plain step peaks one activation lower.
-    assert saving == pytest.approx(plan.baseline_peak_bytes - plan.predicted_peak_bytes, rel=0.2)
+        assert step_peak(model, loss, batch) == lowest < fresh.baseline_peak_bytes
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 import torch
 from rich.console import Console
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from memcallbacks import MemoryTracker
 from memcallbacks.errors import MemcallbacksWarning, UsageError
@@ -131,11 +132,44 @@ def test_a_step_that_fits_is_left_alone():
         assert not any("forward" in vars(module) for module in model.modules())
 
 
-def test_ops_redo_a_cat_and_not_the_layer_that_it_feeds():
+class Costs(TorchDispatchMode):
+    """Makes one operator slow on the fake clock."""
+
+    def __init__(self, clock, slow):
+        super().__init__()
+        self.clock, self.slow = clock, slow
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.clock.sleep(op.overloadpacket is self.slow)
+        return op(*args, **(kwargs or {}))
+
+
+def test_the_same_step_gets_the_same_plan():
+    job = models.resnet()
+    assert plan_checkpoints(*job) == plan_checkpoints(*job)
+
+
+@pytest.mark.parametrize(("slow", "redone"), [("sigmoid", "tanh"), ("tanh", "sigmoid")])
+def test_of_two_equal_savings_the_quicker_is_chosen(clock, slow, redone):
+    class Branches(nn.Linear):
+        def forward(self, x):
+            x = super().forward(x)
+            sums = x.tanh().sum() + x.sigmoid().sum()
+            return sums + x.square().sum() + (x.repeat(8, 1) * 2).sum()
+
+    model, loss, batch = models.supervised(Branches(32, 32), 1024, 32)
+    with Costs(clock, getattr(torch.ops.aten, slow)):
+        baseline = plan_checkpoints(model, loss, batch, level="op").baseline_peak_bytes
+        plan = plan_checkpoints(model, loss, batch, level="op", budget=baseline - batch.nbytes // 2)
+    assert [span.split()[0] for span in plan.recomputed] == [redone]
+
+
+def test_ops_redo_a_cat_and_not_the_layer_that_it_feeds(clock):
     model, loss, batch = models.cats(repeats=6)
     wide_bytes = 128 * 16 * 50 * 4
     baseline = step_peak(model, loss, batch)
-    plan = plan_checkpoints(model, loss, batch, level="op", budget=int(baseline - 4.5 * wide_bytes))
+    with Costs(clock, torch.ops.aten.addmm):
+        plan = plan_checkpoints(model, loss, batch, level="op", budget=int(baseline - 4.5 * wide_bytes))
     calls = []
     model.wide.register_forward_pre_hook(lambda *_: calls.append(1))
 
@@ -160,9 +194,9 @@ def test_a_plan_from_smaller_batches_never_runs_the_large_one(build, level):
     assert sizes == {2, 4}
     assert plan.estimated
     assert "estimated" in str(plan)
-    assert plan.baseline_peak_bytes == pytest.approx(step_peak(model, loss, batch), rel=0.05)
+    assert plan.baseline_peak_bytes == pytest.approx(step_peak(model, loss, batch), rel=0.001)
     with plan.apply(model):
-        assert plan.predicted_peak_bytes == pytest.approx(step_peak(model, loss, batch), rel=0.05)
+        assert plan.predicted_peak_bytes == pytest.approx(step_peak(model, loss, batch), rel=0.001)
 
 
 def test_a_model_whose_first_step_is_special():

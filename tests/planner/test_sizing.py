@@ -84,7 +84,7 @@ def test_a_trunk_is_opened_up_and_its_blocks_are_not(tmp_path):
 @pytest.mark.parametrize("build", [models.resnet, models.gpt, encoder])
 def test_the_peak_at_four_times_the_batch_is_foreseen(build, tmp_path):
     model, loss, batch = build()
-    assert abs(batch_error(model, loss, batch[:1], (2, 4, 16), tmp_path)) < 0.05
+    assert abs(batch_error(model, loss, batch[:1], (2, 4, 16), tmp_path)) < 0.0001
 
 
 def test_the_peak_may_move_from_the_optimizer_to_backward(tmp_path):

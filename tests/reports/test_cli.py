@@ -12,7 +12,7 @@ import pytest
 import memcallbacks
 from memcallbacks.cli import main
 from tests.reports.runs import write_run
-from tests.support import MIB, ROOT, run_python
+from tests.support import MIB, ROOT, assert_warned, run_python
 
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
 
@@ -21,7 +21,13 @@ ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
 def cli(capsys):
     """Runs a command line beside `run`, which peaks at 36 MiB, and `lower`, at 23 MiB."""
     write_run("run"), write_run("lower", scales={})
-    return lambda line: (main(line.split() if isinstance(line, str) else line), *capsys.readouterr())
+
+    def run(line, warns=None):
+        status, out, err = main(line.split() if isinstance(line, str) else line), *capsys.readouterr()
+        assert_warned(err, warns)
+        return status, out, err
+
+    return run
 
 
 def test_summary(cli):

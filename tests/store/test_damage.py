@@ -13,8 +13,6 @@ import memcallbacks
 from memcallbacks.errors import FormatError, MemcallbacksWarning
 from tests.store.rows import steps_of, write_run
 
-pytestmark = pytest.mark.filterwarnings("error::memcallbacks.errors.MemcallbacksWarning")
-
 MIDDLE, JOURNAL = Path("run/rank0/steps/000000001.parquet"), Path("run/rank0/steps/000000003.jsonl")
 
 

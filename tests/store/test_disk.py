@@ -95,7 +95,6 @@ def forked(tmp_path_factory):
     return folder
 
 
-@pytest.mark.filterwarnings("error::memcallbacks.errors.MemcallbacksWarning")
 def test_a_killed_process_loses_no_step_that_it_finished(forked):
     counts = set()
     for index in range(KILLS):

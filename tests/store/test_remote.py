@@ -15,8 +15,6 @@ import memcallbacks
 from memcallbacks.errors import MemcallbacksWarning
 from tests.store.rows import step_row, steps_of, write_run
 
-pytestmark = pytest.mark.filterwarnings("error::memcallbacks.errors.MemcallbacksWarning")
-
 
 @pytest.fixture(autouse=True)
 def bucket(in_own_folder, monkeypatch):

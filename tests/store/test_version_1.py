@@ -13,8 +13,6 @@ import pytest
 import memcallbacks
 from tests.core.trainers import Regressor, loader, trainer
 
-pytestmark = pytest.mark.filterwarnings("error::memcallbacks.MemcallbacksWarning")
-
 WEIGHTS, INPUT, OUTPUT = 4 * (8 * 256 + 256), 4 * 64 * 8, 4 * 64 * 256
 ADAM = 2 * WEIGHTS + 2 * 4
 STATE = {"version": 1, "path": "run", "run_id": "2859ec47d36d4cc6884e6229aec78c34"}

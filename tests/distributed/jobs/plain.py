@@ -3,7 +3,6 @@
 import gc
 import os
 import signal
-import warnings
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -148,7 +147,6 @@ def fastai_learner():
     tell("fastai", RANK, path=memory.results.path)
 
 
-warnings.filterwarnings("error", "memcallbacks")
 gc.freeze()  # which keeps the libraries out of every scan of the heap
 dist.init_process_group("gloo")
 RANK, MESH = dist.get_rank(), init_device_mesh("cpu", (2,))
