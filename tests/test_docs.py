@@ -44,7 +44,7 @@ PRINTS = {
     "memory-grows.md": r"outputs\n.*script\.py:\d+\n.*one 256\.0 KiB tensor a step",
     "out-of-memory.md": rf"0 forward 1 .*script\.py:\d+ {4 * (8 + 2**50) * 4}",
     "planning.md": r"Checkpoint plan at module level, for 28\.0 MiB",
-    "reference.md": r"0\.forward\.linear_1 +524288",
+    "reference.md": r"524288 +activation .* aten::relu",
     "reports.md": r"Stored in lightning_logs",
 }
 

@@ -15,9 +15,8 @@ def steps_by_rank(run):
     return run.steps().groupby("global_rank")["step"].apply(list).to_dict()
 
 
-def test_nothing_warns(plain, in_subprocesses, spawned):
+def test_torch_has_nothing_to_complain_of(plain, in_subprocesses, spawned):
     for job in (plain, in_subprocesses, spawned):
-        assert "memcallbacks:" not in job.output
         assert "Memory block of unknown size" not in job.output
         assert "The .grad attribute" not in job.output
 

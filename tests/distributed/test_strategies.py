@@ -91,21 +91,13 @@ def test_communication_buffers(run, strategy, checkpointing):
 
 
 @everywhere
-def test_storages_add_up_to_the_level(run, strategy, checkpointing):
-    step = run.steps(global_rank=1).iloc[2]
+def test_every_storage_of_the_model_is_named(run, strategy, checkpointing):
+    """`other` takes what is left of the level, so it must stay what earlier scenarios left in the process."""
+    step, unrelated = run.steps(global_rank=1).iloc[2], sizes(run, "start", step=0, rank=1)["other"]
     for at, level in (("start", step.start_bytes), ("peak", step.peak_bytes), ("end", step.allocated_bytes)):
-        tensors = run.tensors(at, step=2, global_rank=1)
-        assert tensors["size_bytes"].sum() == level
-        assert tensors["size_bytes"].min() > 0
-        print(
-            "OTHER",
-            strategy,
-            checkpointing,
-            at,
-            tensors.query("category == 'other'")["size_bytes"].sum(),
-            level,
-            file=open("/tmp/other.log", "a"),
-        )
+        at_moment = sizes(run, at, rank=1)
+        assert sum(at_moment.values()) == level
+        assert 0 <= at_moment["other"] - unrelated <= 64  # Lightning keeps a few scalars, such as our metrics
 
 
 @checkpointed

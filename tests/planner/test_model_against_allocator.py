@@ -18,7 +18,7 @@ def test_any_plan_is_exact_and_its_peak_is_foreseen(build, level):
     plans = [search.plan(None), *(search.describe(random_pieces(search.problem, rng)) for _ in range(3))]
 
     assert any(plan.recomputed for plan in plans)
-    assert plans[0].baseline_peak_bytes == pytest.approx(step_peak(model, loss, batch), rel=0.01)
+    assert plans[0].baseline_peak_bytes == pytest.approx(step_peak(model, loss, batch), rel=0.001)
     for plan in plans:
         with plan.apply(model):
             assert outcome(model, loss, batch) == expected

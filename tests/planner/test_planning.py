@@ -212,7 +212,7 @@ def test_a_model_whose_first_step_is_special():
     assert model.scale is None
     loss(batch)
     with plan.apply(model):
-        assert step_peak(model, loss, batch) == pytest.approx(plan.predicted_peak_bytes, rel=0.01)
+        assert step_peak(model, loss, batch) == pytest.approx(plan.predicted_peak_bytes, rel=0.001)
 
 
 def test_planning_under_a_running_tracker_and_with_a_graph_waiting(tmp_path):
@@ -224,7 +224,7 @@ def test_planning_under_a_running_tracker_and_with_a_graph_waiting(tmp_path):
         with plan.apply(model), tracker.step():
             loss(batch).backward()
     assert plan.predicted_peak_bytes == alone.predicted_peak_bytes
-    assert tracker.results.steps()["peak_bytes"].max() == pytest.approx(plan.predicted_peak_bytes, rel=0.01)
+    assert tracker.results.steps()["peak_bytes"].max() == pytest.approx(plan.predicted_peak_bytes, rel=0.001)
 
     expected, waiting = outcome(model, loss, batch, steps=1), loss(batch)
     plan_checkpoints(model, loss, batch, optimizer=optimizer)

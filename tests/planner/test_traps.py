@@ -221,7 +221,7 @@ def test_planning_a_loss_with_a_gradient_penalty(level):
     assert not any("critic" in span for span in plan.recomputed)
     with plan.apply(model):
         assert outcome(model, loss, batch) == expected
-        assert step_peak(model, loss, batch) == pytest.approx(plan.predicted_peak_bytes, rel=0.01)
+        assert step_peak(model, loss, batch) == pytest.approx(plan.predicted_peak_bytes, rel=0.001)
 
 
 def test_a_replay_sees_the_mode_and_the_weights_of_the_forward_pass():
@@ -334,7 +334,7 @@ def test_other_batch_sizes_evaluation_and_an_interrupted_pass_do_not_disturb_it(
             loss(batch)
         with model[5].conv2.register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
             loss(batch)
-        assert step_peak(model, loss, batch) == pytest.approx(plan.predicted_peak_bytes, rel=0.01)
+        assert step_peak(model, loss, batch) == pytest.approx(plan.predicted_peak_bytes, rel=0.001)
 
 
 @both_levels
