@@ -131,10 +131,12 @@ class MemoryTrackerCallback(Callback):
                 self._tracker.resume(state)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._has_started = False
-        with self._tracker.shielded():
-            # Only rank 0 knows the logger's version. This is our one collective, and Lightning's own way.
-            self._log_dir = trainer.strategy.broadcast(_log_dir(trainer) if trainer.is_global_zero else None)
+        self._has_started, self._log_dir = False, None
+        if trainer.is_global_zero:  # only it knows the logger's version
+            with self._tracker.shielded():
+                self._log_dir = _log_dir(trainer)
+        with self._tracker.shielded():  # our one collective, which rank 0 must join even after a fault
+            self._log_dir = trainer.strategy.broadcast(self._log_dir)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._tracker.stop(summarize=True)

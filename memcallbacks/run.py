@@ -50,7 +50,10 @@ class Run:
 
     @property
     def status(self) -> dict[int, str]:
-        """How each rank ended: "finished", "failed", "interrupted" or "killed"; or "running"."""
+        """How each rank ended: "finished", "failed", "interrupted" or "killed"; or "running".
+
+        "stopped" means that training went on after tracking or storing had stopped, so steps are missing.
+        """
         return {rank: self._records.status(rank) for rank in self._records.ranks()}
 
     @property

@@ -151,6 +151,8 @@ class Tracker:
 
     def _give_up(self, error: Exception) -> None:
         self._say("fault", f"tracking stopped after a fault of its own ({error!r}). Training goes on.")
+        if self._status == "finished":
+            self._status = "stopped"
         self._release()
 
     @contextmanager

@@ -130,11 +130,11 @@ def outlook(steps_left: float | None, device: str | None) -> str:
 
 
 def holders(notes: list[Row]) -> list[Holder]:
-    """The last word on each holder, from one rank's notes."""
+    """The last word on each holder in each fit, from one rank's notes."""
     names = [field.name for field in fields(Holder)]
     last = {}
     for note in notes:
         if note["kind"] == "holder":
             holder = Holder(**{name: note[name] for name in names if name in note})
-            last[holder.holder, holder.scope] = holder
+            last[holder.fit, holder.holder, holder.scope] = holder
     return list(last.values())

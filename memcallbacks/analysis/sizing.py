@@ -1,6 +1,10 @@
 """The largest batch that fits a budget, from runs at smaller ones."""
 
+import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from copy import copy
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,6 +12,7 @@ import pandas as pd
 
 from memcallbacks.analysis.selection import tables_of, traced
 from memcallbacks.errors import UsageError
+from memcallbacks.intercept import intercept
 from memcallbacks.options import is_index
 from memcallbacks.solvers.errors import BudgetError
 from memcallbacks.store.records import Records, Where
@@ -33,6 +38,49 @@ class BatchSize(int):
         """The predicted peak at any other batch size."""
         fixed, per_sample = self._lines
         return round((fixed + per_sample * _checked_size(batch_size)).max())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+    def __deepcopy__(self, memo: Any = None) -> "BatchSize":
+        return self
+
+    __copy__ = __deepcopy__
+
+
+@cache
+def _have_it_saved_as_an_int() -> None:
+    """Teach YAML and `torch.save` to write a batch size as a plain number, which their safe loaders take.
+
+    `__reduce__` is not enough: it must name a callable, and `torch.load` allows none that gives an int.
+    """
+    with suppress(ImportError):
+        import yaml
+
+        for dumper in (yaml.Dumper, yaml.SafeDumper):
+            dumper.add_representer(BatchSize, lambda dumper, size: dumper.represent_int(int(size)))
+    with suppress(KeyError, AttributeError):
+        torch_io = sys.modules["torch.serialization"]
+        intercept(
+            torch_io, "_save", lambda save, value, *args, **kwargs: save(_plain(value), *args, **kwargs)
+        )
+
+
+def _plain(value: Any, depth: int = 6) -> Any:
+    """The value with an int for each batch size in it. Only the containers that hold one are copied."""
+    kind = type(value)
+    if kind is BatchSize:
+        return int(value)
+    if not depth or not (issubclass(kind, dict) or kind in (list, tuple)):
+        return value
+    items = enumerate(value) if kind in (list, tuple) else dict.items(value)
+    changed = {key: plain for key, item in items if (plain := _plain(item, depth - 1)) is not item}
+    if not changed:
+        return value
+    copied = list(value) if kind is tuple else copy(value)
+    for key, plain in changed.items():
+        copied[key] = plain
+    return tuple(copied) if kind is tuple else copied
 
 
 def max_batch_size(
@@ -85,6 +133,7 @@ def max_batch_size(
     grows = per_sample > 0
     size = BatchSize(max(1, ((budget_bytes + 0.25 - fixed[grows]) // per_sample[grows]).min()))
     size._lines = fixed, per_sample
+    _have_it_saved_as_an_int()
     return size
 
 

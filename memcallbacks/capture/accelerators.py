@@ -12,10 +12,10 @@ from memcallbacks.capture.allocator_history import AllocatorHistory, add_history
 from memcallbacks.capture.backends import EXPANDABLE, Backend, Counters, Cuda, backends
 from memcallbacks.capture.driver import Driver
 from memcallbacks.capture.gauges import PROCESS, UNKNOWN, Gauge, HighWater, Sample
-from memcallbacks.capture.intercept import intercept
 from memcallbacks.events.history import held_blocks
 from memcallbacks.events.model import Levels, Trace
 from memcallbacks.events.workspaces import DEFAULT_SIZE, Workspaces
+from memcallbacks.intercept import intercept
 from memcallbacks.options import Options
 
 _workspaces = Workspaces()  # they last as long as the process, so a later fit needs what an earlier one saw

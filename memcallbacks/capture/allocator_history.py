@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from memcallbacks.capture.intercept import intercept
 from memcallbacks.events.history import Entry, HeldBlock, waiting_bytes
 from memcallbacks.events.model import Allocation, Sighting, Trace
+from memcallbacks.intercept import intercept
 
 _C: Any = torch._C
 _MAX_ENTRIES = 1_000_000

@@ -50,8 +50,8 @@ class CpuLedger:
         self._totals: Totals | None = None
 
     @property
-    def light_recording(self) -> type[LightRecording]:
-        """The kind of recording that `follow_light` needs."""
+    def light_recording(self) -> type[LightRecording | TotalsRecording]:
+        """The kind of recording that an untraced step needs."""
         return TotalsRecording if self._totals else LightRecording
 
     def close(self) -> None:
@@ -107,10 +107,11 @@ class CpuLedger:
             self._deaths.append((time.time_ns(), self._counted.pop(counted.address)))
             self._mute.on()
 
+    def follow_allocations(self, allocations: list[Allocation], cuts: list[int]) -> list[Gauge]:
+        return self._gauges(self._followed(allocations, []), cuts)
+
     def follow_light(self, recording: LightRecording, opened_at: int, cuts: list[int]) -> list[Gauge]:
         """One gauge for each piece of the recording: those that end at `cuts`, and the rest."""
-        if isinstance(recording, TotalsRecording):
-            return self._gauges(self._followed(recording.allocations(), []), cuts)
         sizes = recording.sizes()
         if cuts or self._deaths:
             events = [

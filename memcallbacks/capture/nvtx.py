@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.autograd.profiler import record_function
 
-from memcallbacks.capture.intercept import intercept
 from memcallbacks.capture.recordings import in_backward
 from memcallbacks.capture.watchers import Fit, Watcher
 from memcallbacks.events.decoder import Decoded
+from memcallbacks.intercept import intercept
 from memcallbacks.store.schema import Row
 
 _OPTIMIZER_STEP = "Optimizer.step#"  # the range that torch opens around each one

@@ -15,8 +15,8 @@ from typing import Any, cast
 import torch
 
 from memcallbacks.capture.quiet import UnknownFreeMute, quiet_kineto
-from memcallbacks.capture.tree import Names, read_tree
-from memcallbacks.events.model import Trace
+from memcallbacks.capture.tree import Names, read_cpu_allocations, read_tree
+from memcallbacks.events.model import Allocation, Trace
 
 _profiler: Any = torch._C._profiler
 _autograd: Any = torch._C._autograd
@@ -174,8 +174,11 @@ class DetailedRecording:
 
     def read(self, names: Names | None = None) -> Trace:
         """The recorded events. The start levels are for the caller to fill in."""
-        roots, self._result = self._result.experimental_event_tree(), None
+        roots = self._result.experimental_event_tree()
         return read_tree(roots, names or Names(), tracer_evicted=self._tracer_evicted)
+
+    def cpu_allocations(self) -> list[Allocation]:
+        return read_cpu_allocations(self._result.experimental_event_tree())
 
 
 def _prepare(config: Any, activities: set[Any]) -> None:

@@ -37,7 +37,7 @@ class Sampler:
         say: Callable[[str, str], None],
     ) -> None:
         self.latest: Sample = {}
-        self.can_trace = True
+        self._can_trace = True
         self._options, self._subjects, self._on_sample, self._say = options, subjects, on_sample, say
         self._cuts: list[tuple[int, Sample, Callable[[], None]]] = []
         self._opened_at = 0
@@ -110,29 +110,32 @@ class Sampler:
         self._cuts.append((time.time_ns(), self._read(), then))
 
     @contextmanager
-    def boundary(self) -> Iterator[Trace | None]:
+    def boundary(self, *, discard_trace: bool = False) -> Iterator[Trace | None]:
         """Close the recording, hand on its samples, and give its trace, if any. Reopen after the block."""
         collecting = gc.isenabled()
         gc.disable()  # a tensor that the collector freed now would be freed in no recording
         try:
             was_tracing = self._trace is not None
-            yield self._settle()
+            yield self._settle(discard_trace)
             self._reopen(was_tracing)
         finally:
             if collecting:
                 gc.enable()
 
-    def _settle(self) -> Trace | None:
+    def _settle(self, discard_trace: bool) -> Trace | None:
         sample = self._read()  # before closing, which takes memory of its own
         recording = self._recorder.close() if self._recorder else None
         cuts, self._cuts = self._cuts, []
         times = [moment for moment, _, _ in cuts]
-        trace = self._end_trace(recording) if self._trace else None
+        trace = self._end_trace(None if discard_trace else recording) if self._trace else None
         gauges = None
         if self._ledger_is_current and trace:
             gauges = self._ledger.follow_trace(trace, times)
         elif self._ledger_is_current and isinstance(recording, LightRecording):
             gauges = self._ledger.follow_light(recording, self._opened_at, times)
+        elif self._ledger_is_current and isinstance(recording, DetailedRecording):
+            with self.falling_back_to_counters():
+                gauges = self._ledger.follow_allocations(recording.cpu_allocations(), times)
         self._ledger_is_current = gauges is not None
         if trace:
             self._make_peaks_exact(trace, sample, bool(cuts))
@@ -161,7 +164,7 @@ class Sampler:
 
     def prepare_step(self, batch: Any, traced: bool) -> None:
         """Inside a boundary: count the batch, and have the next recording be a detailed one if `traced`."""
-        traced = traced and self.can_trace and self._has_events()
+        traced = traced and self._can_trace and self._has_events()
         if not (traced or self._watches_cpu()) or not self._recorder or not self._recorder.is_free():
             return
         inputs = [Named(tensor, "input", name, None) for name, tensor in tensors_in(batch, "batch")]
@@ -215,19 +218,27 @@ class Sampler:
         for meter in self._process:
             self.latest = {**self.latest, **meter.read()}
 
-    def _end_trace(self, recording: LightRecording | DetailedRecording | None) -> Trace | None:
-        begun, self._trace = self._trace, None
-        trace = None
+    @contextmanager
+    def falling_back_to_counters(self) -> Iterator[None]:
+        """For work on a trace. If that fails, the step keeps its levels, and no later one is traced."""
         try:
-            if begun and isinstance(recording, DetailedRecording):
-                trace = self._read_trace(recording, begun)
+            yield
         except TooManyEvents:
-            self.can_trace = False
+            self._can_trace = False
             self._say(
                 "large",
                 f"a step made more than {MAX_EVENTS:,} events, which is too many to trace. Later steps get "
                 "counters only. If a block holds a whole loop, put `tracker.step()` around each iteration.",
             )
+        except Exception as error:
+            self._can_trace = False
+            self._say("decode", f"a trace could not be read ({error!r}). Later steps get counters only.")
+
+    def _end_trace(self, recording: LightRecording | DetailedRecording | None) -> Trace | None:
+        begun, self._trace, trace = self._trace, None, None
+        if begun and isinstance(recording, DetailedRecording):
+            with self.falling_back_to_counters():
+                trace = self._read_trace(recording, begun)
         self._accelerators.end_trace(trace)
         return trace
 

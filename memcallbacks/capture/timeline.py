@@ -4,6 +4,7 @@ No framework pairs every start with an end, so ending twice is harmless and ever
 """
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,7 +71,8 @@ class Timeline:
                 name = type(watcher).__name__
                 self._fit.say(name, f"{name} failed ({error!r}) and is off for this fit. Training goes on.")
                 if hook != "close":
-                    watcher.close()
+                    with suppress(Exception):  # it may well fail in the same way again
+                        watcher.close()
 
     @property
     def in_step(self) -> bool:
@@ -152,23 +154,18 @@ class Timeline:
         return rows
 
     def _store_trace(self, trace: Trace, step: Row) -> Decoded | None:
-        try:
+        with self.sampler.falling_back_to_counters():
             decoded = decode(trace)
             self._fit.writer.add_trace(decoded, step)
-        except Exception as error:
-            self.sampler.can_trace = False
-            self._fit.say(
-                "decode", f"a trace could not be decoded ({error!r}). Later steps get counters only."
-            )
-            return None
-        step["traced"] = True
-        return decoded
+            step["traced"] = True
+            return decoded
+        return None
 
     def discard_step(self) -> None:
         """The open step turned out to be set-up: it becomes part of the gap before the first real one."""
         if self._step is not None:
             step, self._step = self._step, None
-            with self.sampler.boundary():
+            with self.sampler.boundary(discard_trace=True):
                 self._gap = self._now
                 if not self._epochs[step["stage"]].step_count:
                     del self._epochs[step["stage"]]

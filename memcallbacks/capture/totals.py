@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 from memcallbacks.capture import ranks
-from memcallbacks.capture.recordings import DetailedRecording, LightRecording
+from memcallbacks.capture.recordings import DetailedRecording
 from memcallbacks.events.model import Allocation, Levels, Sighting
 
 
@@ -41,21 +41,20 @@ def start_totals() -> "Totals | None":
     return None if switch is None else Totals(switch)
 
 
-class TotalsRecording(LightRecording):
+class TotalsRecording(DetailedRecording):
     """Allocations alone, through Kineto. It stands in for the light recording, whose events have no total."""
 
     def __init__(self) -> None:
-        self._detailed = DetailedRecording(shapes=False, stacks=False)
+        super().__init__(shapes=False, stacks=False)
         torch._C._autograd._enable_record_function(False)
 
     def close(self) -> None:
         torch.UntypedStorage(1, device="cpu")  # its events read the total at the very end
         torch._C._autograd._enable_record_function(True)
-        self._detailed.close()
+        super().close()
 
-    def allocations(self) -> list[Allocation]:
-        events = [event for event in self._detailed.read().allocations if event.device == "cpu"]
-        events.sort(key=lambda event: event.time)
+    def cpu_allocations(self) -> list[Allocation]:
+        events = super().cpu_allocations()
         # The probe is no part of the user's level, and its total counts as it was before.
         probe = [event for event in events if abs(event.size) == 1][-2:]
         return [
@@ -89,7 +88,7 @@ class Totals:
         )
         recording = TotalsRecording()
         recording.close()
-        self._total = recording.allocations()[-1].levels.allocated or 0
+        self._total = recording.cpu_allocations()[-1].levels.allocated or 0
         _open.add(self)
 
     def close(self) -> None:

@@ -46,6 +46,22 @@ def read_tree(roots: list[Any], names: Names, *, tracer_evicted: bool = False) -
     return trace
 
 
+def read_cpu_allocations(events: list[Any]) -> list[Allocation]:
+    """Only these, in time order. It takes a tree of any size, and needs none of the other types of event."""
+    found = []
+    for event in events:  # the list grows as we go
+        if children := event.children:
+            events += children
+        elif event.tag == torch._C._profiler._EventType.Allocation:
+            found.append(_allocation(event, event.extra_fields))
+    return sorted((each for each in found if each.device == "cpu"), key=lambda each: each.time)
+
+
+def _allocation(event: Any, fields: Any) -> Allocation:
+    levels, device = Levels(fields.total_allocated, None, fields.total_reserved), device_name(fields.device)
+    return Allocation(event.start_time_ns, event.start_tid, device, fields.ptr, fields.alloc_size, levels)
+
+
 _FROM_CALLS = (Kind.MODULE, Kind.SOURCE, Kind.PHASE, Kind.CATEGORY)
 
 
@@ -81,7 +97,7 @@ class _Reader:
                 fields = event.extra_fields
                 kind = type(fields)
                 if kind is self._allocation:
-                    self._add_allocation(event, fields)
+                    self.trace.allocations.append(_allocation(event, fields))
                     if frame:
                         self._add_line_of_loose(event, frame)
                     continue
@@ -111,13 +127,6 @@ class _Reader:
         span = Span(event.start_time_ns, event.end_time_ns, event.start_tid, kind, name, sequence)
         self.trace.spans.append(span)
 
-    def _add_allocation(self, event: Any, fields: Any) -> None:
-        levels = Levels(fields.total_allocated, None, fields.total_reserved)
-        device = device_name(fields.device)
-        self.trace.allocations.append(
-            Allocation(event.start_time_ns, event.start_tid, device, fields.ptr, fields.alloc_size, levels)
-        )
-
     def _add_line_of_loose(self, allocation: Any, frame: _UserFrame) -> None:
         """A free between calls, as in `x = layer(x)`, takes the last known line. A run of them is one."""
         spans, time = self.trace.spans, allocation.start_time_ns
@@ -135,7 +144,7 @@ class _Reader:
             if children := event.children:
                 events += children
             elif type(fields := event.extra_fields) is self._allocation:
-                self._add_allocation(event, fields)
+                self.trace.allocations.append(_allocation(event, fields))
         self._count(len(events))
 
     def _add_torch_event(self, event: Any, fields: Any, frame: _UserFrame | None) -> bool:

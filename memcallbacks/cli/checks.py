@@ -74,6 +74,10 @@ def _within(name: str, found: Peak, limit: int, reason: str) -> Check:
 def _no_leaks(records: Records, step_count: int) -> Check:
     table = findings(records, ANYWHERE)
     leaks = table[table["kind"] == "leak"]
+    notes = (note for rank in records.ranks() for note in records.notes(rank))
+    failures = [note["message"] for note in notes if note.get("topic") in ("LeakWatcher", "HostWatcher")]
+    if leaks.empty and failures:
+        return Check("no-leaks", False, f"The search for leaks is incomplete: {failures[0]}")
     if leaks.empty:
         doubt = " A run this short may hide one." if step_count < _TELLING_STEPS else ""
         return Check("no-leaks", True, f"No leak was found in {counted(step_count, 'step')}.{doubt}")

@@ -47,7 +47,7 @@ def _facts(overview: Overview) -> dict[str, Any]:
         "epochs": overview.epochs,
         "breakdown": detail.breakdown if detail else [],
         "modules": detail.modules if detail else [],
-        "top_ops": detail.top_ops().head(20).filter(regex="^(?!live_|spike_)") if detail else [],
+        "top_ops": detail.top_ops(20) if detail else [],
     }
 
 

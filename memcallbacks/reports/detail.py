@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from memcallbacks.analysis.modules import modules
-from memcallbacks.analysis.ops import ops
+from memcallbacks.analysis.ops import ops, top_ops
 from memcallbacks.analysis.peak import Peak, peak
 from memcallbacks.analysis.selection import select, traced
 from memcallbacks.analysis.tensors import breakdown, tensors
@@ -69,10 +69,8 @@ class Detail:
         table = modules(self._records, self._where)
         return table if len(table) > 1 or table["parameter_bytes"].any() else table.head(0)
 
-    def top_ops(self) -> pd.DataFrame:
-        """By what they allocate, for good or in passing: a kernel's workspace can set the peak too."""
-        need = self.ops["alloc_bytes"] + self.ops["workspace_bytes"]
-        return self.ops.loc[need[need > 0].sort_values(ascending=False, kind="stable").index]
+    def top_ops(self, n: int) -> pd.DataFrame:
+        return top_ops(self._records, self._where, n, None, None, self.step, None)
 
 
 def sizes_are_requested(records: Records) -> bool:

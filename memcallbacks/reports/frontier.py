@@ -51,10 +51,11 @@ def _listed(items: list[str], hint: str = "") -> list[str]:
 
 
 def plot_frontier(frontier: pd.DataFrame, budget_bytes: int | None, ax: "Axes | None" = None) -> "Figure":
-    from matplotlib import pyplot
     from matplotlib.ticker import PercentFormatter
 
-    axes: Any = ax or pyplot.subplots(figsize=(7, 4), layout="constrained")[1]
+    from memcallbacks.reports.plots.canvas import panels
+
+    axes: Any = ax or panels(1)[0]
     unit, unit_name = (GIB, "GiB") if frontier["peak_bytes"].max() >= 2 * GIB else (MIB, "MiB")
     peaks, extra = frontier["peak_bytes"].astype(float) / unit, frontier["extra_time_fraction"]
     chosen = frontier["chosen"]

@@ -20,6 +20,7 @@ _ENDINGS = {
     "failed": "Ended by an exception",
     "killed": "Killed before the end",
     "interrupted": "Interrupted",
+    "stopped": "Tracking stopped early, so steps are missing",
     "running": "Still running",
     "missing": "No data",
 }

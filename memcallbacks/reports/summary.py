@@ -116,7 +116,12 @@ def _modules(detail: Detail, rows: int) -> RenderableType:
 
 
 def _top_ops(detail: Detail, rows: int) -> str:
-    top = _folded(detail.top_ops(), ["op", "phase", "source", "alloc_bytes", "workspace_bytes"])[:rows]
+    """The first rows of `top_ops()`. The last gives way to a larger workspace, which can set the peak too."""
+    ranked = detail.top_ops(len(detail.ops)).query("alloc_bytes > 0 or workspace_bytes > 0")
+    folded = _folded(ranked, ["op", "phase", "source", "alloc_bytes", "workspace_bytes"])
+    top, rest = folded[: rows - 1], folded[rows - 1 :]
+    if rest:
+        top.append(max(rest, key=lambda row: max(row.alloc_bytes, row.workspace_bytes)) if top else rest[0])
     ops = [_name(row.op.removeprefix("aten::"), 31, row.alike) for row in top]
     room = WIDTH - 28 - max([9, *(len(row.phase) for row in top)]) - max([13, *map(len, ops)])
     cells = [

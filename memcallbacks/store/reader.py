@@ -137,10 +137,16 @@ class FolderRecords(Records):
         return int(max(fits)) + 1, int(max(steps)) + 1
 
     def status(self, rank: int) -> str:
-        marks = [note for note in self.notes(rank) if note["kind"] in ("opened", "closed")]
-        if not marks or marks[-1]["kind"] == "closed":
-            return str(marks[-1].get("status", "finished")) if marks else "finished"
-        return "running" if self._is_alive(rank, marks[-1]) else "killed"
+        notes = self.notes(rank)
+        marks = [note for note in notes if note["kind"] in ("opened", "closed")]
+        if marks and marks[-1]["kind"] == "opened":
+            return "running" if self._is_alive(rank, marks[-1]) else "killed"
+        status = str(marks[-1].get("status", "finished")) if marks else "finished"
+        # No later fit makes up for steps that were lost. Release 0.1.0 told of those only in a message.
+        has_gap = any(
+            note.get("status") == "stopped" or note.get("topic") in ("fault", "store") for note in notes
+        )
+        return "stopped" if has_gap and status == "finished" else status
 
     def _is_alive(self, rank: int, opened: Row) -> bool:
         with suppress(psutil.Error, OSError, KeyError, TypeError, ValueError):

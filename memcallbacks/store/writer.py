@@ -175,7 +175,7 @@ class Writer:
             if self._failure and self._notes:  # there may be room again
                 self._notes.write(b"\n")
                 self.note("message", topic="store", message=self._failure)
-            self.note("closed", status=status)
+            self.note("closed", status="stopped" if self._failure and status == "finished" else status)
         with self._guarded():
             notes, self._notes = self._notes, None
             if notes:

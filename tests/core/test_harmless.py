@@ -16,6 +16,8 @@ from torch.profiler import profile, schedule
 import memcallbacks
 from memcallbacks import MemcallbacksWarning, MemoryTracker, tracker
 from memcallbacks.capture import ledger, recordings, sampler, subjects, timeline, tree, watchers
+from memcallbacks.capture.diagnosis import leaks
+from memcallbacks.cli import main
 from memcallbacks.store import writer
 from tests.core.jobs import installed, small_net, train_step
 from tests.support import MIB, run_python
@@ -33,6 +35,18 @@ def watch(steps=4, each=train_step, **options):
             with watching.step(), watching.region("all"):
                 each(model, optimizer)
     return watching.results, model
+
+
+def rises(run):
+    return list(run.steps().eval("peak_bytes - start_bytes"))
+
+
+def broken(*_, **__):
+    raise RuntimeError("injected")
+
+
+def check(run, condition):
+    return main(["check", str(run.path), condition])
 
 
 def unwatched_weights(steps=4):
@@ -263,12 +277,37 @@ def test_a_second_tracker_steps_aside_and_corrupts_nothing():
 
 
 def test_a_step_with_too_many_events_falls_back_to_counters(monkeypatch):
+    expected = rises(watch(trace="none")[0])
     monkeypatch.setattr(tree, "MAX_EVENTS", 100)
     with pytest.warns(MemcallbacksWarning, match="too many to trace") as caught:
-        steps = watch(trace="all")[0].steps()
+        run, _ = watch(trace="all")
     assert len(caught) == 1
-    assert not steps.traced.any()
-    assert steps.peak_exact[1:].all()
+    assert not run.steps().traced.any()
+    assert run.steps().peak_exact.all()
+    assert rises(run) == expected
+
+
+def test_set_up_before_the_first_step_costs_no_trace_and_keeps_its_peak(monkeypatch):
+    monkeypatch.setattr(tree, "MAX_EVENTS", 1000)
+    with MemoryTracker() as watching:
+        for _ in range(2000):
+            torch.empty(1)
+        torch.empty(MIB, dtype=torch.uint8)
+        for _ in range(2):
+            with watching.step():
+                torch.empty(1)
+    steps = watching.results.steps()
+    assert list(steps.traced) == [True, True]
+    assert steps.gap_peak_bytes[0] == steps.start_bytes[0] + MIB
+
+
+@pytest.mark.parametrize("name", ["_ExtraFields_PyCall", "_ExtraFields_TorchOp", "_TensorMetadata"])
+def test_a_missing_profiler_type_costs_only_the_traces(name, monkeypatch):
+    expected = rises(watch(trace="none")[0])
+    monkeypatch.delattr(torch._C._profiler, name)
+    with pytest.warns(MemcallbacksWarning, match=f"{name}.*counters only"):
+        run, _ = watch()
+    assert (rises(run), run.status) == (expected, {0: "finished"})
 
 
 def test_a_missing_private_call_falls_back_to_counters(monkeypatch):
@@ -279,32 +318,69 @@ def test_a_missing_private_call_falls_back_to_counters(monkeypatch):
     assert steps.rss_bytes.notna().sum() == 4
 
 
+# Where a fault is put, and how many of four steps are stored in spite of it.
 FAULTS = [
-    *((timeline.Timeline, name) for name in ("begin", "begin_step", "end_step", "discard_step", "end_epoch")),
-    *((timeline.Timeline, name) for name in ("begin_region", "end_region", "finish")),
-    (timeline, "decode"),
-    (recordings.DetailedRecording, "read"),
-    (recordings.LightRecording, "sizes"),
-    (sampler.Sampler, "_read"),
-    (ledger.CpuLedger, "recount"),
-    (subjects.Subjects, "sightings"),
-    (writer.Writer, "append"),
-    (writer.Writer, "add_trace"),
+    *((timeline.Timeline, name, 0) for name in ("begin", "begin_step", "end_step", "discard_step")),
+    *((timeline.Timeline, name, 0) for name in ("begin_region", "end_region")),
+    (sampler.Sampler, "_read", 0),
+    (ledger.CpuLedger, "recount", 0),
+    (subjects.Subjects, "sightings", 0),
+    (recordings.LightRecording, "sizes", 0),
+    (writer.Writer, "append", 0),
+    *((timeline.Timeline, name, 4) for name in ("end_epoch", "finish")),
 ]
+TRACE_FAULTS = [(timeline, "decode"), (recordings.DetailedRecording, "read"), (writer.Writer, "add_trace")]
 
 
-@pytest.mark.parametrize(("owner", "name"), FAULTS, ids=[name for _, name in FAULTS])
-def test_a_fault_of_ours_warns_once_and_training_goes_on(owner, name, monkeypatch):
-    def broken(*_, **__):
-        raise RuntimeError("injected")
-
+def watch_with_a_fault(owner, name, monkeypatch):
+    """It warns once, leaves nothing installed, and training goes on unchanged."""
     expected, before = unwatched_weights(), installed()
     monkeypatch.setattr(owner, name, broken)
     with pytest.warns(MemcallbacksWarning, match="injected") as caught:
-        _, model = watch()
+        run, model = watch()
     assert len(caught) == 1
     assert installed() == before
     assert all(map(torch.equal, expected, model.parameters()))
+    return run
+
+
+@pytest.mark.parametrize(("owner", "name", "kept"), FAULTS, ids=[name for _, name, _ in FAULTS])
+def test_a_fault_that_stops_tracking_is_told_by_the_run(owner, name, kept, monkeypatch):
+    run = watch_with_a_fault(owner, name, monkeypatch)
+    assert (len(run.steps()), run.status) == (kept, {0: "stopped"})
+    assert "Tracking stopped early" in run.summary()
+    assert check(run, "--max-peak=1TiB") == (1 if kept else 2)
+
+
+@pytest.mark.parametrize(("owner", "name"), TRACE_FAULTS, ids=[name for _, name in TRACE_FAULTS])
+def test_a_fault_in_a_trace_costs_no_step(owner, name, monkeypatch):
+    run = watch_with_a_fault(owner, name, monkeypatch)
+    assert list(run.steps().traced) == [False] * 4
+    assert check(run, "--max-peak=1TiB") == 0
+
+
+def test_a_fault_in_the_leak_search_costs_no_step_and_proves_no_absence_of_leaks(monkeypatch):
+    with pytest.warns(MemcallbacksWarning, match="injected"), MemoryTracker(trace="none") as watching:
+        for step in range(20):
+            with watching.step():
+                if step == 5:
+                    monkeypatch.setattr(leaks, "Survey", broken)
+    run = watching.results
+    assert (len(run.steps()), run.status) == (20, {0: "finished"})
+    assert (check(run, "--max-peak=1TiB"), check(run, "--no-leaks")) == (0, 1)
+
+
+def test_a_later_fit_does_not_hide_that_tracking_stopped(monkeypatch):
+    watching = MemoryTracker(trace="none")
+    with pytest.warns(MemcallbacksWarning, match="injected"), watching, monkeypatch.context() as patch:
+        for _ in range(3):
+            with watching.step():
+                pass
+            patch.setattr(writer.Writer, "append", broken)
+    with watching, watching.step():
+        pass
+    assert (list(watching.results.steps().fit), watching.results.status) == ([0, 1], {0: "stopped"})
+    assert check(watching.results, "--no-leaks") == 1
 
 
 @pytest.mark.parametrize("call", ["_enable_profiler", "_enable_profiler_legacy", "_disable_profiler"])
@@ -341,8 +417,7 @@ def test_ctrl_c_while_the_tracker_starts_leaves_nothing_on(owner, name, monkeypa
 
 def test_a_broken_watcher_costs_no_step_even_when_warnings_are_errors(monkeypatch, capsys):
     class Broken(watchers.Watcher):
-        def step_ended(self, rows, decoded):
-            raise RuntimeError("injected")
+        step_ended = close = broken
 
     monkeypatch.setattr(tracker, "_watchers", lambda fit: [Broken()])
     with warnings.catch_warnings():

@@ -281,3 +281,12 @@ def test_without_lightning_the_error_says_what_to_install():
         check=False,
     )
     assert "pip install lightning" in result.stderr
+
+
+def test_rank_0_joins_the_broadcast_even_if_its_logger_fails(memory, monkeypatch):
+    fitter, sent = trainer(memory, logger=CSVLogger("logs")), []
+    monkeypatch.setattr(CSVLogger, "log_dir", property(lambda _: 1 / 0))
+    monkeypatch.setattr(fitter.strategy, "broadcast", sent.append)
+    with pytest.warns(memcallbacks.MemcallbacksWarning, match="ZeroDivisionError"):
+        memory.setup(fitter, Regressor(), "fit")
+    assert sent == [None]

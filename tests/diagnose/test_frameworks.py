@@ -76,6 +76,31 @@ def test_outputs_that_validation_clears_and_predictions_are_no_leak():
     assert alarms(run) == []
 
 
+class Hoarder(Module):
+    def on_after_backward(self):
+        self.outputs.append(self.net.hidden)
+
+    def validation_step(self, batch):
+        pass
+
+    def on_validation_epoch_end(self):
+        pass
+
+    def predict_step(self, batch):
+        self.outputs.append(batch + 1)
+
+    def on_predict_end(self):
+        self.outputs.clear()
+
+
+def test_predicting_does_not_erase_a_leak_of_the_fit():
+    with pytest.warns(MemcallbacksWarning, match="leaking"):
+        run, trainer = fit(module := Hoarder())
+    trainer.predict(module, loader(20), return_predictions=False)
+    leak = found(run, "leak")
+    assert (leak.holder, leak.size_bytes) == ("self.outputs", 3 * 8 * HIDDEN_BYTES)
+
+
 def test_a_metric_that_is_never_reset():
     with pytest.warns(MemcallbacksWarning, match="leaking"):
         leak = found(fit(Module("metric"))[0], "leak")

@@ -377,3 +377,35 @@ def test_a_dict_from_locals_is_left_as_it_was():
     settings = locals()
     assert leak_of(lambda model, loss, step: model.outputs.append(model.hidden)).holder == "self.outputs"
     assert settings == {"rate": rate}
+
+
+def fits(tracker, *steps_of_each):
+    for stage, count, each_step in steps_of_each:
+        with tracker:
+            for _ in range(count):
+                with tracker.step(stage):
+                    each_step()
+    return tracker.results
+
+
+def test_a_later_fit_that_clears_the_variable_does_not_erase_its_leak():
+    def keep():
+        KEPT.append(torch.ones(WIDTH, WIDTH))
+
+    def keep_twelve():
+        if len(KEPT) >= 12:
+            KEPT.clear()
+        keep()
+
+    with pytest.warns(MemcallbacksWarning, match="`KEPT`"):
+        run = fits(MemoryTracker(trace="none"), ("train", 24, keep), ("predict", 30, keep_twelve))
+    leak = found(run, "leak")
+    assert (leak.holder, leak.size_bytes) == ("KEPT", 24 * HIDDEN_BYTES)
+    assert list(run.findings()["holder"].dropna()) == ["KEPT"]
+
+
+def test_many_later_fits_do_not_erase_a_leak_that_has_no_name(monkeypatch):
+    monkeypatch.setattr(torch, "a_library_cache", [], raising=False)
+    leaking = ("train", 40, lambda: torch.a_library_cache.append(torch.ones(WIDTH, WIDTH)))
+    run = fits(MemoryTracker(trace="none"), leaking, *[("val", 1, list)] * 10)
+    assert "256.0 KiB a step" in found(run, "leak").message

@@ -225,6 +225,13 @@ def test_one_rank_above_the_rest_and_what_ranks_share():
     assert list(run.findings(global_rank=3)["kind"]) == ["jump"]
 
 
+def test_different_leaks_on_two_ranks_are_two_findings():
+    ranks = [by_hand(rss_bytes=GIB + STEPS * 8 * MIB), by_hand(rank=1, allocated_bytes=GIB + STEPS * MIB)]
+    leaks = Run(ManyRanks(ranks)).findings()
+    assert [(row.global_rank, "RSS" in row.message) for row in leaks.itertuples()] == [(0, True), (1, False)]
+    assert not leaks["message"].str.contains("other rank").any()
+
+
 def test_runs_with_nothing_to_read():
     nulls = MemoryRecords({}, logs={"steps": pa.table({"step": STEPS})})
     for run in (MemoryTracker().results, Run(nulls), train(devices=[])):

@@ -28,6 +28,7 @@ def test_the_frontier_trades_time_for_memory_and_is_drawn():
     assert frontier[frontier["peak_bytes"] <= plan.budget_bytes]["chosen"].tolist()[-1]
     assert frontier["chosen"].sum() == 1
 
+    assert plan.plot().canvas.manager is None  # pyplot does not know of it, so nothing keeps it open
     axes = Figure().subplots()
     assert plan.plot(axes) is axes.figure
     lines = {line.get_label(): line.get_xydata() for line in axes.lines}

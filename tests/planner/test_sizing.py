@@ -2,17 +2,23 @@
 
 import copy
 import itertools
+import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import yaml
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from benchmarks.sizing import batch_error, split_errors, tracked
 from memcallbacks import BudgetError, MemoryTracker, max_batch_size, plan_split
 from memcallbacks.errors import UsageError
 from memcallbacks.solvers.partition import best_partition
+from tests.core.trainers import Regressor, loader, trainer
 from tests.planner import models
+from tests.support import run_python
 
 
 def run_of(build, folder, **options):
@@ -131,3 +137,32 @@ def test_runs_without_the_needed_steps_are_refused(tmp_path):
         plan_split(untraced.results, 2)
     with pytest.raises(UsageError, match="backward pass"):
         plan_split(forward.results, 2)
+
+
+class Sized(Regressor):
+    def __init__(self, batch_size, sizes):
+        super().__init__()
+        self.save_hyperparameters()
+
+
+def test_the_batch_size_is_a_plain_number_in_checkpoints_and_in_yaml(tmp_path):
+    model = models.stack(nn.GELU)
+    runs = {
+        n: tracked(model, lambda n=n: model(torch.ones(n, 32)).sum().backward(), tmp_path) for n in (64, 128)
+    }
+    size = max_batch_size(runs, "1GiB")
+    module = Sized(size, {"train": [size], "val": (size, 1)})
+    fitter = trainer(logger=CSVLogger("logs"), max_epochs=1)
+    fitter.fit(module, loader(1))
+    fitter.save_checkpoint("sized.ckpt")
+
+    expected = {"batch_size": int(size), "sizes": {"train": [int(size)], "val": (int(size), 1)}}
+    loaded = run_python(
+        "import torch; print(torch.load('sized.ckpt', weights_only=True)['hyper_parameters'])"
+    )
+    assert loaded.stdout.strip() == str(expected)
+    assert Sized.load_from_checkpoint("sized.ckpt").hparams == expected
+    assert f"batch_size: {size}\n" in Path(fitter.log_dir, "hparams.yaml").read_text()
+    assert yaml.safe_load(yaml.safe_dump(size)) == size
+    assert type(pickle.loads(pickle.dumps(size))) is int
+    assert module.hparams.batch_size is module.hparams.sizes["train"][0] is size  # saving changed nothing

@@ -22,9 +22,9 @@ def cli(capsys):
     """Runs a command line beside `run`, which peaks at 36 MiB, and `lower`, at 23 MiB."""
     write_run("run"), write_run("lower", scales={})
 
-    def run(line, warns=None):
+    def run(line):
         status, out, err = main(line.split() if isinstance(line, str) else line), *capsys.readouterr()
-        assert_warned(err, warns)
+        assert_warned(err)
         return status, out, err
 
     return run
@@ -36,6 +36,29 @@ def test_summary(cli):
     facts = json.loads(cli("summary run --json")[1])
     assert (facts["peak"]["peak_bytes"], facts["peak"]["op"], facts["oom"]) == (36 * MIB, "aten::mm", None)
     assert sum(row["size_bytes"] for row in facts["breakdown"]) == 36 * MIB
+
+
+def test_top_ops_are_the_same_in_python_in_json_and_in_the_summary(cli):
+    import torch
+
+    inputs = torch.ones(1024, 1024)
+    with memcallbacks.MemoryTracker(dirpath="real") as tracker:
+        inputs.logsumexp(0)  # the largest workspace, and almost nothing left behind
+        for make in (
+            torch.ones,
+            torch.zeros,
+            torch.rand,
+            torch.randn,
+            torch.empty,
+            torch.arange,
+            torch.randperm,
+        ):
+            make(MIB // 8)
+    labels = [row["label"] for row in json.loads(cli("summary real --json")[1])["top_ops"]]
+    assert labels == list(tracker.results.top_ops().label)
+    table = cli("summary real")[1].partition("Top operators")[2].partition("\n\n")[0]
+    shown = [line.split()[0] for line in table.splitlines()[1:]]
+    assert shown == ["arange", "randperm", "ones", "zeros", "rand", "logsumexp"]
 
 
 def test_report_and_export(cli):
@@ -176,11 +199,12 @@ def test_everything_works_without_torch_and_leaves_pyplot_alone():
 @pytest.mark.parametrize(
     "lost", ["rank0/ops/*", "rank0/storages/*", "rank0/steps/*", "rank0/notes.jsonl", "rank*"]
 )
-def test_a_run_that_lost_files_is_still_shown(cli, lost):
+def test_a_run_that_lost_files_is_still_shown(capsys, lost):
+    write_run("run")
     for path in Path("run").glob(lost):
         shutil.rmtree(path) if path.is_dir() else path.write_bytes(b"damaged\n")
     for line in ("summary run", "report run", "export run -o a.json", "export run -o a.trace.json"):
-        status, _, errors = cli(line)
+        status, errors = main(line.split()), capsys.readouterr().err
         assert status == 0, errors
         assert all(each.startswith("memcallbacks: warning: ") for each in errors.splitlines())
         assert errors or not lost.endswith("/*")  # a damaged table is never passed over in silence

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import memcallbacks
+from memcallbacks.cli import main
 from memcallbacks.errors import MemcallbacksWarning
 from tests.store.rows import contents, step_row, steps_of, write_run
 from tests.support import run_python
@@ -114,7 +115,8 @@ def test_a_full_disk(forked):
     assert len(warned) == 1 and "cannot write" in warned[0]
     run = memcallbacks.load(forked / "full")
     assert steps_of(run) == list(range(11))
-    assert run.status == {0: "finished"}
+    assert run.status == {0: "stopped"}
+    assert main(["check", str(run.path), "--max-peak=1TiB"]) == 1
     assert "later steps are not stored" in " ".join(run.summary().split())
     assert not list((forked / "full").rglob("*.partial"))
 

@@ -67,3 +67,11 @@ def test_an_exported_fastai_callback_finds_it(run):
     memory = MemoryTrackerCallback.__new__(MemoryTrackerCallback)
     memory.__setstate__({"options": options, "run": STATE, "attributes": {}})
     assert len(memory.results.steps()) == 42
+
+
+@pytest.mark.parametrize("topic", ["fault", "store"])
+def test_a_run_that_it_closed_as_finished_after_a_fault_reads_as_stopped(run, topic):
+    with open("run/rank0/notes.jsonl", "a") as notes:
+        notes.write(f'{{"kind":"message","topic":"{topic}","message":"..."}}\n')
+        notes.write('{"kind":"closed","status":"finished"}\n')
+    assert run.status == {0: "stopped"}

@@ -9,10 +9,8 @@ from memcallbacks.analysis.findings.curves import curves_of
 from memcallbacks.analysis.findings.finding import Finding, to_table
 from memcallbacks.store.records import Records, Where
 
-_FROM_CURVES = (
-    growth.unheld_tensors,
-    growth.unheld_host,
-    growth.in_workers,
+_LEAKS = (growth.unheld_tensors, growth.unheld_host, growth.in_workers)
+_OTHERS = (
     shapes.jumps,
     shapes.retries,
     shapes.spikes,
@@ -21,6 +19,7 @@ _FROM_CURVES = (
     shapes.outside_training,
     savings.savings,
 )
+_LAST_FITS = 8  # the other detectors read traces, so they look at these alone
 
 
 def findings(records: Records, where: Where) -> pd.DataFrame:
@@ -48,10 +47,12 @@ def _of_ranks(records: Records, wanted: list[int]) -> Iterator[Finding]:
 
 def _over_time(records: Records, rank: int, notes: list[dict]) -> Iterator[Finding]:
     found: dict[object, Finding] = {}
-    for curves in curves_of(records, rank, notes):
-        for detect in _FROM_CURVES:
+    every = list(curves_of(records, rank, notes))
+    last_fits = sorted({curves.fit for curves in every})[-_LAST_FITS:]
+    for curves in every:
+        for detect in (*_LEAKS, *_OTHERS) if curves.fit in last_fits else _LEAKS:
             for each in detect(curves):
                 # Fits of one model repeat each other, so the largest stands for all.
-                key = (detect, each.kind, each.device)
+                key = (each.kind, each.subject, each.device)
                 found[key] = max(found.get(key, each), each, key=lambda one: one.size_bytes or 0)
     yield from found.values()

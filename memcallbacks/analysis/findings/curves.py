@@ -21,7 +21,6 @@ _NUMBERS = """
     step fit epoch global_step traced duration_s start_bytes allocated_bytes reserved_bytes peak_bytes
     gap_peak_bytes peak_reserved_bytes rss_bytes alloc_retries device_total_bytes
 """.split()  # noqa: SIM905
-_LAST_FITS = 8
 WARM_UP = 3  # the first steps make gradients, optimizer state and library workspaces
 
 
@@ -106,19 +105,12 @@ def curves_of(records: Records, rank: int, notes: list[Row]) -> Iterator[Curves]
     table = records.log("steps", rank, [*_NUMBERS, *_TEXT])
     table = table.filter(pc.is_valid(table["step"])) if table["step"].null_count else table
     steps = Steps({name: table[name].cast(pa.float64(), safe=False).to_numpy() for name in _NUMBERS})
-    devices, stages = (
-        _masks(table[name], default) for name, default in zip(_TEXT, ("cpu", "train"), strict=True)
-    )
-    fits = np.nan_to_num(steps["fit"])
-    for fit in pd.unique(fits)[-_LAST_FITS:]:
-        has_process = True
-        for device, on_device in devices.items():
-            chosen = {stage: mask & on_device & (fits == fit) for stage, mask in stages.items()}
-            if by_stage := {stage: steps.where(mask) for stage, mask in chosen.items() if mask.any()}:
-                yield Curves(records, notes, rank, device, int(fit), by_stage, has_process)
-                has_process = False
-
-
-def _masks(column: pa.ChunkedArray, default: str) -> dict[str, np.ndarray]:
-    column = column.fill_null(default)
-    return {value: pc.equal(column, value).to_numpy() for value in column.unique().to_pylist()}
+    keys = {"fit": 0, "device": "cpu", "stage": "train"}
+    places = pd.DataFrame({name: table[name].fill_null(default).to_numpy() for name, default in keys.items()})
+    groups: Any = places.groupby(list(keys), sort=False).indices
+    fits: dict[int, dict[str, dict[str, Steps]]] = {}
+    for (fit, device, stage), rows in groups.items():
+        fits.setdefault(int(fit), {}).setdefault(device, {})[stage] = steps.where(rows)
+    for fit, devices in fits.items():
+        for position, (device, stages) in enumerate(devices.items()):
+            yield Curves(records, notes, rank, device, fit, stages, has_process=position == 0)

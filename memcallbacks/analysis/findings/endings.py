@@ -29,6 +29,7 @@ def out_of_memory(records: Records, rank: int, notes: list[Row]) -> Iterator[Fin
                 global_rank=rank,
                 device=report.device,
                 step=report.step,
+                subject=report.cause,
             )
 
 

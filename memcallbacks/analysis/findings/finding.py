@@ -21,20 +21,25 @@ class Finding:
     global_rank: int | None = None
     device: str | None = None
     step: int | None = None
+    subject: str = ""  # tells apart the findings of one kind, such as a leak of tensors and one of RSS
+
+    @property
+    def problem(self) -> tuple[str | None, ...]:
+        """What findings of several ranks have in common if they are about the same problem."""
+        return self.kind, self.subject, self.source, self.device and self.device.partition(":")[0]
 
 
 def to_table(found: Iterable[Finding]) -> pd.DataFrame:
     """The most severe first, then the largest. What several ranks share is the worst rank's row alone."""
     ordered = sorted(found, key=lambda each: (SEVERITIES.index(each.severity), -(each.size_bytes or 0)))
-    alike: dict[object, list[Finding]] = {}
+    ranks_with: dict[object, dict[int | None, None]] = {}
     for each in ordered:
-        alike.setdefault((each.kind, each.holder), []).append(each)
-    others = {key: len({each.global_rank for each in group}) - 1 for key, group in alike.items()}
+        ranks_with.setdefault(each.problem, {})[each.global_rank] = None
     rows = []
     for each in ordered:
-        key = (each.kind, each.holder)
-        if each.global_rank == alike[key][0].global_rank:
-            also = f" Also seen on {others[key]} other rank{'s' * (others[key] > 1)}." if others[key] else ""
+        worst, *others = ranks_with[each.problem]
+        if each.global_rank == worst:
+            also = f" Also seen on {len(others)} other rank{'s' * (len(others) > 1)}." if others else ""
             rows.append(astuple(replace(each, message=each.message + also)))
     table = pd.DataFrame(rows, columns=[field.name for field in fields(Finding)], dtype=object)
-    return table.astype(dict.fromkeys(_NUMBERS, "Int64"))
+    return table.drop(columns="subject").astype(dict.fromkeys(_NUMBERS, "Int64"))

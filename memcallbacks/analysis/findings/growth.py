@@ -22,7 +22,9 @@ class Rise(NamedTuple):
 
 
 def held(rank: int, notes: list[Row]) -> Iterator[Finding]:
-    found = holders(notes)
+    # Of a variable's verdicts in several fits, the worst counts.
+    mildest_first = sorted(holders(notes), key=lambda h: (h.is_leak, h.verdict != "bounded", h.total_bytes))
+    found = list({(holder.holder, holder.scope): holder for holder in mildest_first}.values())
     # Backpropagation through several steps ties every variable of the loop to the same graphs.
     tied = [holder for holder in found if holder.form == "graph" and holder.verdict == "accumulation"]
     repeats = sorted(tied, key=lambda holder: -holder.graphs)[1:]
@@ -39,6 +41,7 @@ def held(rank: int, notes: list[Row]) -> Iterator[Finding]:
                 rank,
                 holder.device,
                 holder.first_step,
+                subject=f"{holder.holder} {holder.scope}",
             )
 
 
@@ -85,6 +88,7 @@ def unheld_tensors(curves: Curves) -> Iterator[Finding]:
         size,
         source=source,
         step=steps.number(rise.start + 1),
+        subject="tensors",
     )
 
 
@@ -135,6 +139,7 @@ def unheld_host(curves: Curves) -> Iterator[Finding]:
         "library or malloc's fragmentation does: try MALLOC_MMAP_THRESHOLD_=131072, or jemalloc.",
         rise.size,
         step=first,
+        subject="rss",
     )
 
 
@@ -162,6 +167,7 @@ def in_workers(curves: Curves) -> Iterator[Finding]:
                 sizes[-1] - sizes[0],
                 holder="loader workers",
                 step=int(steps[0]),
+                subject="workers",
             )
             return
 

@@ -59,7 +59,9 @@ def jumps(curves: Curves) -> Iterator[Finding]:
             f"See what changes at step {step}: layers that are unfrozen, larger batches, a cache or a copy "
             f"of the model. Track with `trace=[{step - 1}, {step}]` and compare `tensors(step=...)` of both."
         )
-        yield curves.finding("jump", "warning", message + place, advice, size, step=step, source=source)
+        yield curves.finding(
+            "jump", "warning", message + place, advice, size, step=step, source=source, subject=column
+        )
         yield from _slower_after(curves, step, size)
         return  # the later levels include the earlier ones
 
@@ -148,6 +150,7 @@ def retries(curves: Curves) -> Iterator[Finding]:
             "Lower the peak a little, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
             None,
             step=first,
+            subject="retries",
         )
 
 
