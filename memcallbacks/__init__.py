@@ -3,8 +3,11 @@
 Names load on first use, so that reading a stored run needs neither torch nor a framework.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from memcallbacks.legacy import OldModules
 
 if TYPE_CHECKING:
     from memcallbacks.analysis.sizing import max_batch_size as max_batch_size
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
     from memcallbacks.loop import MemoryTracker as MemoryTracker
     from memcallbacks.loop import live_tensors as live_tensors
     from memcallbacks.loop import region as region
+    from memcallbacks.pickling import restore as restore
     from memcallbacks.planner import Plan as Plan
     from memcallbacks.planner import load_plan as load_plan
     from memcallbacks.planner import plan_checkpoints as plan_checkpoints
@@ -25,7 +29,9 @@ if TYPE_CHECKING:
     from memcallbacks.solvers.errors import PlanError as PlanError
     from memcallbacks.solvers.errors import RecomputeError as RecomputeError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
+
+sys.meta_path.append(OldModules())
 
 _NAMES = {
     "analysis.sizing": ("max_batch_size",),
@@ -33,6 +39,7 @@ _NAMES = {
     "errors": ("MemcallbacksError", "MemcallbacksWarning"),
     "lightning": ("MemoryTrackerCallback",),
     "loop": ("MemoryTracker", "live_tensors", "region"),
+    "pickling": ("restore",),
     "planner": ("Plan", "load_plan", "plan_checkpoints"),
     "run": ("Run", "compare", "load"),
     "solvers.errors": ("BudgetError", "PlanError", "RecomputeError"),

@@ -1,20 +1,16 @@
 """The callback for `lightning.pytorch` and `pytorch_lightning`."""
 
-import os
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from memcallbacks.adapter import Adapter
 from memcallbacks.errors import UsageError
-from memcallbacks.options import Options
 from memcallbacks.reports import dashboards
 from memcallbacks.reports.metrics import Metrics, Unlogged, epoch_metrics, step_metrics
-from memcallbacks.run import Run
-from memcallbacks.tracker import Tracker
 
 _WRONG_FRAMEWORK = (
     "This MemoryTrackerCallback is for Lightning, and takes only keyword arguments. For fastai, use "
@@ -48,7 +44,7 @@ else:
     LightningModule = Trainer = Any
 
 
-class MemoryTrackerCallback(Callback):
+class MemoryTrackerCallback(Adapter, Callback):
     """Tracks memory through `fit`, `validate`, `test` and `predict`.
 
     >>> memory = MemoryTrackerCallback()
@@ -57,52 +53,15 @@ class MemoryTrackerCallback(Callback):
 
     Every logger gets `memory/<stage>/peak_mib`, `allocated_mib`, `reserved_mib` and `rss_mib` per step, and
     `epoch_peak_mib` and `epoch_delta_mib` per epoch. `EarlyStopping` and `ModelCheckpoint` can monitor them.
-
-    Args:
-        trace: The steps that get an operator trace: "auto", "all", "none", or step numbers.
-        dirpath: The run's folder; by default `memory/` in the TensorBoard or CSV logger's folder, else
-            `memory_logs/version_N` in `default_root_dir`.
-        devices: The devices to watch; by default those in use. `[]` keeps only the process's figures.
-        reset_peaks: Reset the peak counters at each boundary, which makes every peak exact.
-        python_heap: Add tracemalloc's figures to each epoch.
-        driver_peak: Sample the GPU driver's figure for this process, and keep its peak per epoch.
-        nvtx: Mark steps, phases and regions for Nsight Systems.
-        verbose: Print the summary at the end, on rank 0.
+    The run is stored in `memory/` in the TensorBoard or CSV logger's folder, or else in `default_root_dir`.
     """
 
-    def __init__(
-        self,
-        *misplaced: Any,
-        trace: str | Sequence[int] = "auto",
-        dirpath: str | os.PathLike | None = None,
-        devices: Sequence[str] | None = None,
-        reset_peaks: bool = True,
-        python_heap: bool = False,
-        driver_peak: bool = False,
-        nvtx: bool = False,
-        verbose: bool = True,
-    ) -> None:
-        if misplaced:
-            raise UsageError(_WRONG_FRAMEWORK)
-        options = Options(
-            trace=trace,
-            dirpath=dirpath,
-            devices=devices,
-            reset_peaks=reset_peaks,
-            python_heap=python_heap,
-            driver_peak=driver_peak,
-            nvtx=nvtx,
-            verbose=verbose,
-        )
-        self._tracker = Tracker(options)
-        self._unlogged = Unlogged()
-        self._log_dir: str | None = None
-        self._has_started = False
-
-    @property
-    def results(self) -> Run:
-        """The run so far."""
-        return self._tracker.results
+    _positional_error = _WRONG_FRAMEWORK
+    # Lightning gives each callback the module's `log` and `log_dict`, anew for every fit.
+    _not_pickled = (*Adapter._not_pickled, "_unlogged", "_has_started", "log", "log_dict")
+    _log_dir: str | None = None
+    _has_started = False
+    _unlogged: Unlogged
 
     def _refuse_fastai(self, *_: Any, **__: Any) -> None:
         raise UsageError(_WRONG_FRAMEWORK)
@@ -117,10 +76,10 @@ class MemoryTrackerCallback(Callback):
         return self._generate_state_key(dirpath=dirpath) if dirpath else type(self).__qualname__
 
     def state_dict(self) -> dict[str, Any]:
-        return self._tracker.state()
+        return self._tracker.location.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._tracker.resume(state_dict)
+        self._tracker.location.resume(state_dict)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -128,7 +87,7 @@ class MemoryTrackerCallback(Callback):
         """A fit that resumes into another `dirpath` has another state key, and still keeps its history."""
         for key, state in checkpoint.get("callbacks", {}).items():
             if str(key).startswith(type(self).__qualname__):
-                self._tracker.resume(state)
+                self._tracker.location.resume(state)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._has_started, self._log_dir = False, None

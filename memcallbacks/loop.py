@@ -1,6 +1,7 @@
 """The adapter for any training loop, and the functions that need no tracker at hand."""
 
 import os
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import TracebackType
@@ -9,17 +10,17 @@ from typing import Any
 import pandas as pd
 import torch
 
+from memcallbacks.adapter import Adapter
 from memcallbacks.capture import live
-from memcallbacks.capture.subjects import Subjects
+from memcallbacks.capture.subjects import Subjects, alive
 from memcallbacks.errors import UsageError
-from memcallbacks.options import STAGES, Options, device_label, is_index
-from memcallbacks.run import Run
+from memcallbacks.options import STAGES, device_label, is_index, options_in
 from memcallbacks.tracker import Tracker
 
 Models = torch.nn.Module | Sequence[torch.nn.Module] | None
 
 
-class MemoryTracker:
+class MemoryTracker(Adapter):
     """Tracks the memory of a training loop of your own.
 
     >>> with MemoryTracker(model, optimizer) as tracker:
@@ -34,20 +35,13 @@ class MemoryTracker:
         model: A module or a list of them; it gives modules and tensors their names. Left out, the modules
             that traced steps call are used.
         optimizer: An optimizer or a list of them. Left out, those that step are used.
-        trace: The steps that get an operator trace: "auto", "all", "none", or step numbers.
-        dirpath: The run's folder; by default `memory_logs/version_N`. If another run is there, a numbered
-            sibling is used, and `results.path` tells which.
-        devices: The devices to watch; by default those in use. `[]` keeps only the process's figures.
-        reset_peaks: Reset the peak counters at each boundary, which makes every peak exact. False leaves
-            `torch.cuda.max_memory_allocated()` and `ru_maxrss` alone, and gives lower bounds.
-        python_heap: Add tracemalloc's figures to each epoch. This slows Python down.
-        driver_peak: Sample the GPU driver's figure for this process, and keep its peak per epoch.
-        nvtx: Mark steps, phases and regions for Nsight Systems.
-        verbose: Print the summary at the end, on rank 0.
-
-    Raises:
-        ValueError: If an argument is not valid. Nothing raises once training runs.
     """
+
+    _models: Sequence[weakref.ref[torch.nn.Module]] = ()
+    _optimizers: Sequence[weakref.ref[Any]] = ()
+    _is_entered = _block_is_the_step = _in_step = False
+    _next_epoch = 0
+    _not_pickled = (*Adapter._not_pickled, "_models", "_optimizers", "_is_entered", "_in_step")
 
     def __init__(
         self,
@@ -63,26 +57,8 @@ class MemoryTracker:
         nvtx: bool = False,
         verbose: bool = False,
     ) -> None:
-        self._subjects = _subjects_of(model, optimizer)
-        self._tracker = Tracker(
-            Options(
-                trace=trace,
-                dirpath=dirpath,
-                devices=devices,
-                reset_peaks=reset_peaks,
-                python_heap=python_heap,
-                driver_peak=driver_peak,
-                nvtx=nvtx,
-                verbose=verbose,
-            )
-        )
-        self._is_entered = self._block_is_the_step = self._in_step = False
-        self._next_epoch = 0
-
-    @property
-    def results(self) -> Run:
-        """The run so far."""
-        return self._tracker.results
+        super().__init__(**options_in(locals()))
+        self._models, self._optimizers = ([*map(weakref.ref, each)] for each in _listed(model, optimizer))
 
     def __enter__(self) -> "MemoryTracker":
         if self._is_entered:
@@ -92,7 +68,7 @@ class MemoryTracker:
         self._is_entered = self._block_is_the_step = True
         self._next_epoch = 0
         try:
-            self._tracker.start(self._subjects.models, self._subjects.optimizers)
+            self._tracker.start(alive(self._models), alive(self._optimizers))
             self._tracker.begin_step("train")
         except BaseException as interrupt:  # Ctrl-C, after which Python would not call `__exit__`
             self.__exit__(type(interrupt), interrupt, None)
@@ -190,8 +166,8 @@ def live_tensors(model: Models = None, optimizer: Any = None, *, device: Any = N
     Tensors are named after `model` and `optimizer`, or after all that there are in the process. Those that
     only autograd holds are missing; a run's `tensors()` has them. It scans the heap, in tenths of a second.
     """
-    subjects = live.everything() if model is None and optimizer is None else _subjects_of(model, optimizer)
-    return live.live_table(subjects, None if device is None else device_label(device))
+    given = live.everything() if model is None and optimizer is None else _listed(model, optimizer)
+    return live.live_table(Subjects(*given), None if device is None else device_label(device))
 
 
 def _checked_name(name: Any) -> str:
@@ -200,7 +176,7 @@ def _checked_name(name: Any) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
-def _subjects_of(model: Any, optimizer: Any) -> Subjects:
+def _listed(model: Any, optimizer: Any) -> tuple[list[torch.nn.Module], list[Any]]:
     models, optimizers = (
         [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
         for given in (model, optimizer)
@@ -215,6 +191,4 @@ def _subjects_of(model: Any, optimizer: Any) -> Subjects:
             raise UsageError(
                 f"`optimizer` got a {type(each).__name__}. Pass an optimizer, or a list of them."
             )
-    subjects = Subjects()
-    subjects.watch(models, optimizers)
-    return subjects
+    return models, optimizers

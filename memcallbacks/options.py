@@ -4,7 +4,7 @@ import numbers
 import os
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from memcallbacks.errors import UsageError
@@ -14,7 +14,7 @@ STAGES = ("train", "val", "test", "predict", "sanity")
 
 @dataclass(kw_only=True)
 class Options:
-    """See `memcallbacks.MemoryTracker` for what each one means."""
+    """A tracker's options. `Adapter.__init__` says what each one means."""
 
     trace: str | Collection[int] = "auto"
     dirpath: str | os.PathLike[str] | None = None
@@ -34,6 +34,11 @@ class Options:
         for name in ("reset_peaks", "python_heap", "driver_peak", "nvtx", "verbose"):
             if not isinstance(value := getattr(self, name), bool):
                 raise UsageError(f"{name}={value!r} is not valid. Pass True or False.")
+
+
+def options_in(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The options among a constructor's `locals()`. Its signature spells them out, for editors and YAML."""
+    return {option.name: arguments[option.name] for option in fields(Options)}
 
 
 def device_label(device: Any) -> str:

@@ -27,8 +27,6 @@ from memcallbacks.store.schema import Row
 P = ParamSpec("P")
 T = TypeVar("T")
 
-STATE_VERSION = 1
-
 
 def _watchers(fit: Fit) -> list[Watcher]:
     return [*diagnosis_watchers(fit), *([NvtxRanges(fit)] if fit.options.nvtx else [])]
@@ -53,7 +51,7 @@ def _while_running(
 
 
 class Tracker:
-    """Tracks any number of fits, one after another, into one run. Between fits it is plain data."""
+    """Tracks any number of fits, one after another, into one run."""
 
     running: ClassVar[list["Tracker"]] = []
 
@@ -69,22 +67,9 @@ class Tracker:
         self._pid = self._thread = 0
         self._reported: int | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_timeline": None, "_fit": None, "_cleanup": None}
-
     @property
     def results(self) -> Run:
         return Run(self.location.records())
-
-    def state(self) -> dict[str, Any]:
-        """What a checkpoint needs to carry on with this run, in built-in types."""
-        folder = self.location.folder
-        return {"version": STATE_VERSION, "path": folder and str(folder), "run_id": self.location.run_id}
-
-    def resume(self, state: dict[str, Any]) -> None:
-        """Before the first fit: carry on with the run that `state` came from, if it is still there."""
-        if state.get("version") == STATE_VERSION and state.get("path"):
-            self.location.resume(state["path"], state["run_id"])
 
     def start(
         self,
@@ -99,8 +84,7 @@ class Tracker:
         self._pid, self._thread, self._status = os.getpid(), threading.get_ident(), "finished"
         self._cleanup = ExitStack()
         try:
-            subjects = Subjects()
-            subjects.watch(models, optimizers)
+            subjects = Subjects(models, optimizers)
             wanted = self.options.dirpath or (log_dir and f"{log_dir}/memory")
             self._start(subjects, os.fspath(wanted) if wanted else None, root_dir, self._cleanup)
         except Exception as error:

@@ -1,5 +1,7 @@
 """The table of the tensors that are alive right now."""
 
+from typing import Any
+
 import pandas as pd
 import torch
 from torch import nn
@@ -14,18 +16,16 @@ from memcallbacks.store.schema import log_table
 COLUMNS = ["global_rank", "device", "size_bytes", "category", "tensor", "tensor_shape", "dtype", "module"]
 
 
-def everything() -> Subjects:
+def everything() -> tuple[list[nn.Module], list[Any]]:
     """All the models and optimizers in the process."""
     found = instances((nn.Module, torch.optim.Optimizer))
     # A module that is being built, or whose constructor failed, has no `_modules`.
     modules = [each for each in found if isinstance(each, nn.Module) and "_modules" in vars(each)]
     children = {id(child) for module in modules for child in module.children()}
-    subjects = Subjects()
-    subjects.watch(
+    return (
         [each for each in modules if id(each) not in children and next(each.parameters(), None) is not None],
         [each for each in found if not isinstance(each, nn.Module)],
     )
-    return subjects
 
 
 def live_storages(subjects: Subjects) -> list[Sighting]:

@@ -36,13 +36,14 @@ class Named(NamedTuple):
 
 
 class Subjects:
-    def __init__(self) -> None:
+    def __init__(self, models: Iterable[nn.Module], optimizers: Iterable[Any]) -> None:
         self._models: list[weakref.ref[nn.Module]] = []
         self._optimizers: list[weakref.ref[Any]] = []
         self._wrappers: list[weakref.ref[DDP]] | None = None  # until they are first needed
         self._models_are_given = False
         self._searched: set[int] = set()
         self._searches = 0
+        self.watch(models, optimizers)
 
     def watch(self, models: Iterable[nn.Module], optimizers: Iterable[Any]) -> None:
         """Where none are given, those that traced steps call are found."""
@@ -52,11 +53,11 @@ class Subjects:
 
     @property
     def models(self) -> list[nn.Module]:
-        return [model for reference in self._models if (model := reference()) is not None]
+        return alive(self._models)
 
     @property
     def optimizers(self) -> list[Any]:
-        return [optimizer for reference in self._optimizers if (optimizer := reference()) is not None]
+        return alive(self._optimizers)
 
     def parameter_devices(self) -> set[str]:
         """Their types, such as "cpu"."""
@@ -120,10 +121,9 @@ class Subjects:
     def _buckets(self) -> Iterator[Named]:
         if self._wrappers is None:
             self._wrappers = list(map(weakref.ref, data_parallel_wrappers()))
-        for reference in self._wrappers:
-            if (wrapper := reference()) is not None:
-                for index, bucket in enumerate(buckets_of(wrapper)):
-                    yield Named(bucket, "communication", f"DDP bucket {index}", None)
+        for wrapper in alive(self._wrappers):
+            for index, bucket in enumerate(buckets_of(wrapper)):
+                yield Named(bucket, "communication", f"DDP bucket {index}", None)
 
     def sightings(self, extra: Iterable[Named] = ()) -> list[Sighting]:
         now = time.time_ns()
@@ -169,6 +169,10 @@ class Subjects:
                 owner = parameters.get(seen.name)
                 name = f"{owner.name}.grad" if owner and owner.name else None
                 trace.sightings[index] = seen._replace(name=name, module=owner.module if owner else None)
+
+
+def alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:
+    return [each for reference in references if (each := reference()) is not None]
 
 
 def _as_one(views: list[Sighting]) -> Sighting:

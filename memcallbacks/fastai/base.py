@@ -2,43 +2,29 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
 
-from memcallbacks.errors import FormatError, UsageError
-from memcallbacks.options import Options
-from memcallbacks.run import Run, load
-from memcallbacks.tracker import Tracker
+from memcallbacks.adapter import Adapter
+from memcallbacks.errors import UsageError
+from memcallbacks.options import options_in
 
 NAME = "memory_tracker"  # of the learner's attribute that holds the callback
 
 
-class BaseCallback:
+class BaseCallback(Adapter):
     """Adds memory to fastai's epoch table, and keeps a run of every step at `learn.memory_tracker.results`.
 
     `cpu_used_mib` and `cpu_peaked_mib` are the process's RSS above the epoch's start, at its end and at its
     highest. `gpu_used_mib` and `gpu_peaked_mib` are the same for a GPU's allocated bytes, if training uses
     one. `peak_mib` is the most that tensors held at once.
 
-    Args:
-        learn: The learner, which `callback_fns=` passes by itself. Leave it out for `cbs=`.
-        trace: The steps that get an operator trace: "auto", "all", "none", or step numbers.
-        dirpath: The run's folder; by default `memory/` in `TensorBoardCallback`'s `log_dir`, else
-            `memory_logs/version_N` in `learn.path`.
-        devices: The devices to watch; by default those in use. `[]` keeps only the process's figures.
-        reset_peaks: Reset the peak counters at each boundary, which makes every peak exact.
-        python_heap: Add tracemalloc's figures, as `heap_used_mib` and `heap_peaked_mib`.
-        driver_peak: Sample the GPU driver's figure for this process, and keep its peak per epoch.
-        nvtx: Mark steps, phases and regions for Nsight Systems.
-        verbose: Print the summary at the end of a fit, on rank 0.
-
-    Raises:
-        ValueError: If an argument is not valid.
+    Leave `learn` out for `cbs=`; `callback_fns=` passes it by itself. The run is stored in `memory/` in
+    `TensorBoardCallback`'s `log_dir`, or else in `learn.path`.
     """
 
-    _not_exported: tuple[str, ...] = ("_tracker", "_exported")
+    _is_loaded = False  # from an export, and not trained since
 
     def __init__(
         self,
@@ -56,44 +42,17 @@ class BaseCallback:
     ) -> None:
         if learn is not None and not hasattr(learn, "opt_func"):
             raise UsageError(f"{learn!r} is not a Learner. Pass options by keyword, as in trace='all'.")
-        options = Options(
-            trace=trace,
-            dirpath=dirpath,
-            devices=devices,
-            reset_peaks=reset_peaks,
-            python_heap=python_heap,
-            driver_peak=driver_peak,
-            nvtx=nvtx,
-            verbose=verbose,
-        )
-        self._tracker = Tracker(options)
-        self._exported: dict[str, Any] | None = None  # where the run was when this callback was pickled
+        super().__init__(**options_in(locals()))
         if learn is not None:
             self._meet(learn)
 
     def _meet(self, learn: Any) -> None:
         """The constructor was given a learner."""
 
-    @property
-    def results(self) -> Run:
-        """The run so far. On a loaded learner it is the run before the export, if its folder is there."""
-        if self._exported and self._exported["path"]:
-            with suppress(FormatError):
-                return load(self._exported["path"])
-        return self._tracker.results
-
-    def __getstate__(self) -> dict[str, Any]:
-        """The tracker goes as built-in types, so that an export does not depend on our private classes."""
-        return {
-            "options": vars(self._tracker.options),
-            "run": self._exported or self._tracker.state(),
-            "attributes": {key: value for key, value in vars(self).items() if key not in self._not_exported},
-        }
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        tracker = Tracker(Options(**state["options"]))
-        tracker.resume(state["run"])
-        vars(self).update(state["attributes"], _tracker=tracker, _exported=state["run"])
+    def _continue_run(self, state: dict[str, Any]) -> None:
+        """An exported learner may be anywhere by now, so its next fit chooses a folder anew."""
+        self._tracker.location.resume(state["run"])
+        vars(self)["_is_loaded"] = True
 
     def __repr__(self) -> str:
         return type(self).__name__

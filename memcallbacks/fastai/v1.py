@@ -21,7 +21,7 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
     _stage: str | None = None
     _recorder: Any = None
     _has_started = _in_validate = False
-    _not_exported = (*BaseCallback._not_exported, "_learn", "_table", "_stage", "_recorder", "_has_started")
+    _not_pickled = (*BaseCallback._not_pickled, "_learn", "_table", "_stage", "_recorder", "_has_started")
 
     def __getattr__(self, name: str) -> Any:
         """fastai would ask the learner, which an instance made for `callback_fns=` does not have yet."""
@@ -31,7 +31,7 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
         # fastai calls a class or a partial anew for every fit.
         earlier = getattr(learn, NAME, None)
         if isinstance(earlier, BaseCallback) and earlier._tracker.options == self._tracker.options:
-            self._tracker, self._exported = earlier._tracker, earlier._exported
+            self._tracker = earlier._tracker
         self(learn)
 
     def __call__(self, learn: Any) -> "MemoryTrackerCallback":
@@ -75,7 +75,7 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
             if self._has_started:
                 self._tracker.watch(*models_and_optimizers(self.learn))
             else:
-                self._has_started, self._exported = True, None
+                self._has_started = True
                 self._tracker.start(*models_and_optimizers(self.learn), root_dir=str(self.learn.path))
             self._tracker.begin_epoch(epoch)
 

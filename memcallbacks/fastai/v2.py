@@ -21,7 +21,7 @@ class MemoryTrackerCallback(BaseCallback, Callback):
     order = Recorder.order + 0.5  # after it makes the headings, and before anything reads them
     _followed: FollowedFit | None = None
     _table: Table | None = None
-    _not_exported = (*BaseCallback._not_exported, "_followed", "_table")
+    _not_pickled = (*BaseCallback._not_pickled, "_followed", "_table")
 
     def before_fit(self) -> None:
         learn, self._table = self.learn, None
@@ -38,11 +38,11 @@ class MemoryTrackerCallback(BaseCallback, Callback):
                 position = len(names) - bool(recorder.add_time)
                 recorder.metric_names = L(names[:position] + table.names + names[position:])
             if not hasattr(learn, "lr_finder") and not (self._followed and self._followed.is_open):
-                self._followed = FollowedFit(learn, self._tracker, table, evaluations=not self._exported)
+                self._followed = FollowedFit(learn, self._tracker, table, evaluations=not self._is_loaded)
 
     def before_train(self) -> None:
         if self._followed and self._followed.is_open:
-            self._exported = None  # a loaded learner that trains is no longer only for inference
+            self._is_loaded = False  # a loaded learner that trains is no longer only for inference
 
     def after_epoch(self) -> None:
         """`validate()` returns the table's row, so we add nothing to it: our columns' monitors sit it out."""

@@ -3,31 +3,33 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
+import msgspec
 import pandas as pd
 from torch import nn
 
 from memcallbacks.errors import FormatError
+from memcallbacks.pickling import Portable
 from memcallbacks.recompute.module_spans import ModuleRecomputer
 from memcallbacks.recompute.op_spans import OpRecomputer
-from memcallbacks.recompute.patching import Handle, check_unplanned
+from memcallbacks.recompute.patching import Handle, Recomputer, check_unplanned
 from memcallbacks.recompute.safety import bare_model, is_unit
 from memcallbacks.reports.frontier import describe_plan, plot_frontier
 from memcallbacks.solvers.errors import PlanError
-from memcallbacks.solvers.pieces import ModuleSpan, OpSpan
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _FORMAT, _VERSION = "memcallbacks-plan", 1
+_RECOMPUTERS: dict[str, type[Recomputer[Any]]] = {"module": ModuleRecomputer, "op": OpRecomputer}
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(Portable):
     """What to recompute, as made by `plan_checkpoints` or read by `load_plan`.
 
     Peaks are absolute levels of a whole step, like the tracker's `peak_bytes`. `estimated` says that they
@@ -35,7 +37,9 @@ class Plan:
     better plan. Times are those of the machine that made the plan.
     """
 
-    level: str
+    _kind = "plan"
+
+    level: Literal["module", "op"]
     budget_bytes: int | None
     baseline_peak_bytes: int
     predicted_peak_bytes: int
@@ -66,10 +70,9 @@ class Plan:
         """
         model = bare_model(model)
         check_unplanned(model)
-        modules = self._modules_in(model)
+        self._check_fit(model)
         calls = {name: count for name, (_, count) in self._modules.items()}
-        recomputer = ModuleRecomputer if self.level == "module" else OpRecomputer
-        return Handle(recomputer(model, self._spans, calls), modules)
+        return _RECOMPUTERS[self.level](model, self._spans, calls).install()
 
     def frontier(self) -> pd.DataFrame:
         """The best plans, by rising `peak_bytes` and falling `extra_time_s`. This one is `chosen`."""
@@ -85,15 +88,20 @@ class Plan:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the plan as JSON, for `load_plan`."""
-        stored = {field.name.lstrip("_"): getattr(self, field.name) for field in fields(self)}
-        stored["spans"] = [span._asdict() for span in self._spans]
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(json.dumps({"format": _FORMAT, "version": _VERSION, **stored}) + "\n", "utf-8")
+        Path(path).write_text(json.dumps(self.__getstate__()) + "\n", "utf-8")
+
+    def __getstate__(self) -> dict[str, Any]:
+        stored = {field.name.lstrip("_"): getattr(self, field.name) for field in fields(self)}
+        return {"format": _FORMAT, "version": _VERSION, **stored, "spans": [s._asdict() for s in self._spans]}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        vars(self).update(vars(_parse(stored, "This pickle")))
 
     def __repr__(self) -> str:
         return describe_plan(self, self._refusals)
 
-    def _modules_in(self, model: nn.Module) -> dict[str, nn.Module]:
+    def _check_fit(self, model: nn.Module) -> None:
         present = dict(model.named_modules())
         for name, (kind, _) in self._modules.items():
             if name not in present or (name and class_name(present[name]) != kind):
@@ -101,7 +109,6 @@ class Plan:
                 raise _misfit(f"it expects {name!r} to be a {kind}, and there is {found}")
         if parameter_digest(model) != self._parameters:
             raise _misfit("the names or shapes of the parameters differ")
-        return {name: present[name] for name in self._modules}
 
 
 def _misfit(reason: str) -> PlanError:
@@ -120,56 +127,31 @@ def parameter_digest(model: nn.Module) -> str:
 
 
 def load_plan(path: str | os.PathLike) -> Plan:
-    """Read a plan that `Plan.save` wrote. Raises `FormatError` for any other file."""
+    """Read a plan that `Plan.save` wrote. Raises a `ValueError` if the file is anything else."""
     try:
         stored = json.loads(Path(path).read_bytes())
     except (ValueError, RecursionError):
         stored = None
     if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
         raise FormatError(f"{path} is not a checkpoint plan. Plans are written by plan.save(path).")
+    return _parse(stored, path)
+
+
+def _parse(stored: dict[str, Any], origin: object) -> Plan:
     if stored.get("version") != _VERSION:
         raise FormatError(
-            f"{path} is a plan of format version {stored.get('version')!r}, and this memcallbacks reads "
+            f"{origin} is a plan of format version {stored.get('version')!r}, and this memcallbacks reads "
             f"version {_VERSION}. Upgrade it, or plan again."
         )
     try:
-        return _parse(stored)
-    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
-        raise FormatError(f"{path} is a damaged plan ({error!r}). Plan again.") from error
-
-
-def _parse(stored: dict[str, Any]) -> Plan:
-    modules = {name: (str(kind), int(count)) for name, (kind, count) in stored["modules"].items()}
-
-    def call(name: str, occurrence: int) -> tuple[str, int]:
-        if occurrence not in range(modules[name][1]):
-            raise ValueError(f"{name} has no call {occurrence}")
-        return name, occurrence
-
-    def module_span(span: dict[str, Any]) -> ModuleSpan:
-        first, *others = span["calls"]
-        return ModuleSpan(tuple(call(*member) for member in (first, *others)))
-
-    def op_span(span: dict[str, Any]) -> OpSpan:
-        ops, redone = (tuple(map(str, span[key])) for key in ("ops", "redone"))
-        return OpSpan(
-            call(*span["scope"]), int(span["first"]), int(span["last"]), ops, redone, str(span["module"])
-        )
-
-    if not stored["frontier"] or not float(stored["step_time_s"]) > 0:
-        raise ValueError("it has no frontier or no step time")
-    return Plan(
-        level=stored["level"],
-        budget_bytes=None if stored["budget_bytes"] is None else int(stored["budget_bytes"]),
-        baseline_peak_bytes=int(stored["baseline_peak_bytes"]),
-        predicted_peak_bytes=int(stored["predicted_peak_bytes"]),
-        predicted_extra_time_s=float(stored["predicted_extra_time_s"]),
-        step_time_s=float(stored["step_time_s"]),
-        estimated=bool(stored["estimated"]),
-        approximate=bool(stored["approximate"]),
-        _spans=tuple(map({"module": module_span, "op": op_span}[stored["level"]], stored["spans"])),
-        _modules=modules,
-        _parameters=str(stored["parameters"]),
-        _frontier=tuple((int(peak), float(seconds)) for peak, seconds in stored["frontier"]),
-        _refusals={name: str(reason) for name, reason in stored["refusals"].items()},
-    )
+        plan = msgspec.convert({field.name: stored[field.name.lstrip("_")] for field in fields(Plan)}, Plan)
+        kind = _RECOMPUTERS[plan.level].span_type
+        spans = tuple(msgspec.convert([span[name] for name in kind._fields], kind) for span in plan._spans)
+        if not (plan._frontier and plan.step_time_s > 0 and all(span.calls for span in spans)):
+            raise ValueError("it has no frontier, no step time or an empty span")
+        for name, occurrence in (call for span in spans for call in span.calls):
+            if occurrence not in range(plan._modules[name][1]):
+                raise ValueError(f"{name} has no call {occurrence}")
+    except (KeyError, TypeError, ValueError, msgspec.ValidationError) as error:
+        raise FormatError(f"{origin} is a damaged plan ({error!r}). Plan again.") from error
+    return replace(plan, _spans=spans)

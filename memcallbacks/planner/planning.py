@@ -21,7 +21,7 @@ from memcallbacks.solvers.errors import BudgetError, PlanError
 from memcallbacks.solvers.extrapolation import extrapolate
 from memcallbacks.solvers.module_spans import module_problem
 from memcallbacks.solvers.op_spans import op_problem
-from memcallbacks.solvers.pieces import ModuleSpan, Piece
+from memcallbacks.solvers.pieces import Piece
 from memcallbacks.solvers.search import Frontier
 from memcallbacks.solvers.step import ModuleCall, Step
 from memcallbacks.units import format_bytes, parse_size
@@ -77,7 +77,7 @@ def plan_checkpoints(
     return Search(profile(probe, batch, probe_batches), verbose=verbose).plan(budget_bytes)
 
 
-def make_probe(model: nn.Module, loss: Any, optimizer: Any, level: str, zero_grad: str | None) -> Probe:
+def make_probe(model: nn.Module, loss: Any, optimizer: Any, level: Any, zero_grad: str | None) -> Probe:
     model = bare_model(model)
     check_unplanned(model)
     optimizers = _optimizers(optimizer)
@@ -214,7 +214,7 @@ class Search:
     def describe(self, pieces: list[Piece], budget_bytes: int | None = None) -> Plan:
         profile, model = self.profile, self.profile.probe.model
         spans = [piece.span for piece in pieces if piece.span]
-        names = {name for s in spans for name, _ in (s.calls if isinstance(s, ModuleSpan) else [s.scope])}
+        names = {name for span in spans for name, _ in span.calls}
         if spans:
             names.add(next(iter(profile.calls)))  # the first module to be called shows where a step begins
         peak, seconds = self._peak(pieces), sum(piece.seconds for piece in pieces)

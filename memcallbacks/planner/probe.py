@@ -8,7 +8,7 @@
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -35,7 +35,7 @@ class Probe:
     loss: Callable[[Any], torch.Tensor]
     optimizers: Sequence[Any]
     device: torch.device
-    level: str = "module"
+    level: Literal["module", "op"] = "module"
     zero_grad: str = "before_forward"
 
     def profile(self, batch: Any) -> tuple[Step, dict[str, int]]:

@@ -2,17 +2,17 @@
 
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
-from memcallbacks.recompute.patching import Call, Forward, Interceptor
+from memcallbacks.recompute.patching import Call, Forward, Recomputer
 from memcallbacks.recompute.safety import Contents, refusal_of, unit_of
 from memcallbacks.recompute.slots import Recording, Slot
 from memcallbacks.recompute.state import KernelState, ModuleState, RandomState, generators_for
@@ -24,14 +24,14 @@ from memcallbacks.solvers.pieces import ModuleSpan
 _LEAKY_SAVER = torch.autograd.Function.apply.__code__ if torch.__version__ < "2.14" else None
 
 
-class ModuleRecomputer(Interceptor):
-    def __init__(self, model: nn.Module, spans: Sequence[ModuleSpan], calls_per_step: dict[str, int]) -> None:
-        super().__init__(calls_per_step)
-        self.model = model
-        self.places = {call: (span, index) for span in spans for index, call in enumerate(span.calls)}
-        self.proven: set[ModuleSpan] = set()  # those whose replay has given the same values once
-        for span in spans:
-            self.check(span)
+class ModuleRecomputer(Recomputer[ModuleSpan]):
+    """Runs a plan at module level: it records each span's calls in place of what they save."""
+
+    _kind, span_type = "module spans", ModuleSpan
+
+    @cached_property
+    def places(self) -> dict[Call, tuple[ModuleSpan, int]]:
+        return {call: (span, index) for span in self.spans for index, call in enumerate(span.calls)}
 
     def check(self, span: ModuleSpan) -> None:
         names = [name for name, _ in span.calls]

@@ -1,8 +1,8 @@
 """Recomputes spans of operators by running the recorded calls again. No Python of the user's runs twice."""
 
 import weakref
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from memcallbacks.errors import warn
 from memcallbacks.recompute.operators import NodeMode, Operation, is_view, storage_key, tensors_in
-from memcallbacks.recompute.patching import Call, Forward, Interceptor
+from memcallbacks.recompute.patching import Call, Forward, Recomputer
 from memcallbacks.recompute.safety import holds_units
 from memcallbacks.recompute.slots import Recording, Slot, thread
 from memcallbacks.recompute.state import RandomState, generators_for
@@ -22,22 +22,31 @@ from memcallbacks.solvers.op_spans import ops_that_rebuild
 from memcallbacks.solvers.pieces import OpSpan
 
 
-class OpRecomputer(Interceptor):
-    def __init__(self, model: nn.Module, spans: Sequence[OpSpan], calls_per_step: dict[str, int]) -> None:
-        super().__init__(calls_per_step)
-        self.spans: dict[Call, dict[int, OpSpan]] = {}
-        for span in spans:
-            self.spans.setdefault(span.scope, {})[span.first] = span
-        self.proven: set[OpSpan] = set()  # those whose replay has given the same values once
-        self.warned = False
-        for name, _ in self.spans:
-            _check(name, model.get_submodule(name))
+class OpRecomputer(Recomputer[OpSpan]):
+    """Runs a plan at op level: it records each span's operators in place of what they save."""
+
+    _kind, span_type = "op spans", OpSpan
+    warned = False
+
+    @cached_property
+    def scopes(self) -> dict[Call, dict[int, OpSpan]]:
+        """The spans of each module call, by their first node."""
+        scopes: dict[Call, dict[int, OpSpan]] = {}
+        for span in self.spans:
+            scopes.setdefault(span.scope, {})[span.first] = span
+        return scopes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"model": None}  # or a copy of one module would take all the others
+
+    def check(self, span: OpSpan) -> None:
+        _check(span.scope[0], self.model.get_submodule(span.scope[0]))
 
     def intercept(self, call: Call, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if self.progress.busy or call not in self.spans:
+        if self.progress.busy or call not in self.scopes:
             return forward.__wrapped__(*args, **kwargs)
         _check(forward.name, forward.module)  # the model may have been sharded since
-        mode = _Mode(self.spans[call], self.proven)
+        mode = _Mode(self.scopes[call], self.proven)
         self.progress.busy = True
         try:
             with mode, saved_tensors_hooks(mode.pack, Slot.unpack):

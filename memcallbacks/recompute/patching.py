@@ -3,16 +3,19 @@
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 from torch import nn
 
+from memcallbacks.pickling import Portable
 from memcallbacks.recompute.safety import DATA_PARALLEL
 from memcallbacks.recompute.slots import thread
 from memcallbacks.solvers.errors import PlanError
+from memcallbacks.solvers.pieces import ModuleSpan, OpSpan
 
+Span = TypeVar("Span", ModuleSpan, OpSpan)
 Call = tuple[str, int]  # a module's name, and how many of its calls came before in the step
 
 
@@ -48,8 +51,40 @@ class Interceptor(ABC):
         return name, calls[name] - 1
 
 
-class Forward:
+class Recomputer(Interceptor, Portable, Generic[Span]):
+    """An interceptor that runs a plan's spans. It pickles them as a plan's JSON has them."""
+
+    span_type: type[Span]
+
+    def __init__(self, model: nn.Module, spans: Sequence[Span], calls_per_step: dict[str, int]) -> None:
+        super().__init__(calls_per_step)
+        self.model = model
+        self.spans: Sequence[Span] = spans
+        self.proven: set[Span] = set()  # those whose replay has given the same values once
+
+    @abstractmethod
+    def check(self, span: Span) -> None:
+        """Raise a `PlanError` if the span cannot be run safely on the model as it is now."""
+
+    def install(self) -> "Handle":
+        for span in self.spans:
+            self.check(span)
+        return Handle(self, {name: self.model.get_submodule(name) for name in self.calls_per_step})
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in ("model", "calls_per_step", "active")}
+        return state | {"spans": [span._asdict() for span in self.spans]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        spans = [self.span_type(**span) for span in state["spans"]]
+        Recomputer.__init__(self, state["model"], spans, state["calls_per_step"])
+        self.active = state["active"]
+
+
+class Forward(Portable):
     """Stands in for one module's `forward`. Unlike a closure, it can be pickled and deep-copied."""
+
+    _kind = "forward"
 
     def __init__(self, interceptor: Interceptor, name: str, module: nn.Module) -> None:
         self.interceptor, self.name, self.module = interceptor, name, module
@@ -72,17 +107,27 @@ class Forward:
         return self.interceptor.intercept(self.interceptor.count(self.name), self, args, kwargs)
 
 
-def _refuse_replica() -> NoReturn:
-    raise PlanError(DATA_PARALLEL)
+class ReplicaGuard(Portable):
+    """Stands in for the method that `nn.DataParallel` copies a module with."""
+
+    _kind = "replica guard"
+
+    def __call__(self) -> NoReturn:
+        raise PlanError(DATA_PARALLEL)
 
 
-class Handle:
+REPLICA_GUARD = ReplicaGuard()
+
+
+class Handle(Portable):
     """A plan at work on a model. `remove()`, or the end of a `with` block, restores the model."""
+
+    _kind = "handle"
 
     def __init__(self, interceptor: Interceptor, modules: dict[str, nn.Module]) -> None:
         self._forwards = [Forward(interceptor, name, module) for name, module in modules.items()]
         for forward in self._forwards:
-            vars(forward.module).update(forward=forward, _replicate_for_data_parallel=_refuse_replica)
+            vars(forward.module).update(forward=forward, _replicate_for_data_parallel=REPLICA_GUARD)
 
     def remove(self) -> None:
         """Calling it again does nothing. A graph that was built before can still be run backward."""

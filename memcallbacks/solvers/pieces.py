@@ -39,6 +39,10 @@ class OpSpan(NamedTuple):
     redone: tuple[str, ...]
     module: str = ""  # the innermost one at its last node, which saves what is rebuilt
 
+    @property
+    def calls(self) -> tuple[tuple[str, int], ...]:
+        return (self.scope,)
+
     def __str__(self) -> str:
         counts = Counter(name.removeprefix("aten::") for name in self.redone)
         names = ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items())

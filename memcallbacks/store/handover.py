@@ -15,16 +15,16 @@ import psutil
 class Handover:
     """A private temporary file. It exists only once a child has written it, and goes with its creator."""
 
-    def __init__(self) -> None:
-        self._creator = os.getpid()
-        self._path = Path(tempfile.gettempdir(), f"memcallbacks-{uuid.uuid4().hex}.json")
-        weakref.finalize(self, _remove, self._path, self._creator)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if _descends_from(state["_creator"]):
-            vars(self).update(state)
+    def __init__(self, state: tuple[int, str] | None = None) -> None:
+        if state and _descends_from(state[0]):
+            self._creator, self._path = state[0], Path(state[1])
         else:  # a copy in the same process, or one loaded from a file, has runs of its own
-            Handover.__init__(self)
+            self._creator = os.getpid()
+            self._path = Path(tempfile.gettempdir(), f"memcallbacks-{uuid.uuid4().hex}.json")
+            weakref.finalize(self, _remove, self._path, self._creator)
+
+    def state(self) -> tuple[int, str]:
+        return self._creator, str(self._path)
 
     def leave(self, message: dict[str, Any]) -> None:
         if self._path.exists() or _descends_from(self._creator):

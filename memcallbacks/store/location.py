@@ -27,6 +27,7 @@ from memcallbacks.store.records import MemoryRecords, Records
 from memcallbacks.store.upload import UploadingWriter
 from memcallbacks.store.writer import Writer
 
+_STATE_VERSION = 1
 _SEARCH_DEPTH = 3  # as from a project's folder to lightning_logs/version_0/memory
 
 
@@ -49,14 +50,10 @@ class Location:
         self._run_id: str | None = None
         self._earlier: Address | None = None  # the folder of the run that this one resumes
         self._staged: dict[int, Path] = {}  # by rank, the local side of a remote folder
-        self._handover = Handover()
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._hear_from_children()
-        return vars(self)
+        self.handover = Handover()
 
     def _hear_from_children(self) -> None:
-        if message := self._handover.collect():
+        if message := self.handover.collect():
             self._folder, self._run_id = address_of(message["folder"]), message["run_id"]
 
     @property
@@ -64,14 +61,20 @@ class Location:
         self._hear_from_children()
         return self._folder
 
-    @property
-    def run_id(self) -> str | None:
-        self._hear_from_children()
-        return self._run_id
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint needs to continue this run, in built-in types."""
+        folder = self.folder or self._earlier
+        return {"version": _STATE_VERSION, "path": folder and str(folder), "run_id": self._run_id}
 
-    def resume(self, folder: str, run_id: str) -> None:
-        if self.folder is None:
-            self._earlier, self._run_id = address_of(folder), run_id
+    def resume(self, state: dict[str, Any]) -> None:
+        """Before the first fit: continue the run that `state` came from, in whichever folder the fit gets."""
+        if state.get("version") == _STATE_VERSION and state.get("path") and self.folder is None:
+            self._earlier, self._run_id = address_of(state["path"]), state["run_id"]
+
+    def reopen(self, state: dict[str, Any], handover: tuple[int, str] | None) -> None:
+        """The same, in the run's own folder."""
+        self.resume(state)
+        self._folder, self.handover = self._earlier, Handover(handover)
 
     def open(
         self,
@@ -103,7 +106,7 @@ class Location:
             )
             writer = self._writer(folder, history, rank, facts)
         self._folder, self._run_id = folder.address, start.run_id
-        self._handover.leave({"folder": str(folder), "run_id": start.run_id})
+        self.handover.leave({"folder": str(folder), "run_id": start.run_id})
         # A rank may be ahead of the agreement, as when an elastic job restarts and finds the old one.
         fit, step = FolderRecords(writer.path.parent).next_numbers([rank])
         self.next_fit, self.next_step = max(fit, start.fit), max(step, start.step)
@@ -131,7 +134,7 @@ class Location:
         return UploadingWriter(staging, folder, rank, is_behind, **facts)
 
     def records(self) -> Records:
-        return self._records_at(self.folder) or MemoryRecords(new_manifest(), self.folder)
+        return self._records_at(self.folder or self._earlier) or MemoryRecords(new_manifest(), self.folder)
 
     def _records_at(self, address: Address | None) -> FolderRecords | None:
         """None unless our run is there. Of a remote one that cannot be reached, what is still local."""

@@ -232,7 +232,7 @@ def test_forked_loader_workers_inherit_no_recording(trace):
     with MemoryTracker(trace=trace) as watching:
         answers = list(torch.utils.data.DataLoader(Reports(), num_workers=1, multiprocessing_context="fork"))
     assert not any(answers)
-    assert watching.results.steps().peak_bytes.notna().all()
+    assert list(watching.results.steps().peak_exact) == [True]
     assert watching.results.regions().empty
 
 

@@ -48,6 +48,7 @@ SIGNATURES = {
     "Plan.plot": "self ax=None *",
     "Plan.save": "self path *",
     "load_plan": "path *",
+    "restore": "kind *",
     "max_batch_size": "runs budget * device=None",
     "plan_split": "run n_devices * layers=None step=None global_rank=None",
 }

@@ -1,6 +1,7 @@
 """The ways that people attach a callback and drive a learner."""
 
 import pickle
+import re
 from functools import partial
 from pathlib import Path
 
@@ -171,7 +172,9 @@ def test_a_loaded_learner_only_tracks_again_once_it_trains(capsys):
     learn.summary()
     assert stages(learn.memory_tracker) == AN_EPOCH
     learn.export()
-    assert b"memcallbacks.tracker" not in Path("export.pkl").read_bytes()
+    assert set(re.findall(rb"memcallbacks\.[\w.]+", Path("export.pkl").read_bytes())) == {
+        b"memcallbacks.fastai"
+    }
     files = {path: path.stat().st_mtime_ns for path in Path().rglob("*")}
     capsys.readouterr()
 

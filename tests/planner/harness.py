@@ -12,7 +12,6 @@ from torch.profiler import ProfilerActivity, profile
 
 from memcallbacks.planner import planning
 from memcallbacks.recompute.module_spans import ModuleRecomputer
-from memcallbacks.recompute.patching import Handle
 from memcallbacks.solvers.pieces import ModuleSpan
 
 
@@ -107,6 +106,4 @@ def recompute(model, *spans):
     """Force spans of modules that are each called once, whether or not a planner would choose them."""
     names = Counter(name for span in spans for name in span)
     spans = [ModuleSpan(tuple((name, 0) for name in span)) for span in spans]
-    return Handle(
-        ModuleRecomputer(model, spans, dict(names)), {name: model.get_submodule(name) for name in names}
-    )
+    return ModuleRecomputer(model, spans, dict(names)).install()

@@ -19,7 +19,7 @@ from tests.store.rows import begin, contents, step_row, steps_of, write_run
 
 def resuming(earlier):
     location = Location()
-    location.resume(str(earlier.folder), earlier.run_id)
+    location.resume(earlier.state())
     return location
 
 
@@ -92,10 +92,11 @@ def test_ranks_resume_in_step_after_a_crash_whatever_their_number(world_size):
 
 
 def test_a_copy_of_a_tracker_has_a_run_of_its_own():
-    original = Location()
+    original = memcallbacks.MemoryTracker(trace="none")
     twin = copy.deepcopy(original)
-    write_run(location=original)
-    assert twin.folder is None
+    with original:
+        pass
+    assert (len(original.results.steps()), twin.results.path) == (1, None)
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("[]")])
