@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from memcallbacks import MemoryTracker
-from memcallbacks.capture.process import RSS, LinuxRssMeter
+from memcallbacks.capture.counters.process import RSS, LinuxRssMeter
 from memcallbacks.units import format_bytes
 
 

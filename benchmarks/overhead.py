@@ -21,8 +21,9 @@ from torch.distributed._tools.mem_tracker import MemTracker
 
 from benchmarks import workloads
 from memcallbacks import MemoryTracker, MemoryTrackerCallback
-from memcallbacks.capture.quiet import quiet_kineto
-from memcallbacks.capture.recordings import LightRecording, standalone_recording
+from memcallbacks.capture.profiler.log_levels import quiet_kineto
+from memcallbacks.capture.profiler.recordings import LightRecording
+from memcallbacks.capture.profiler.slot import standalone_recording
 
 SHORT_RUN = 30  # steps, for the variants whose every step costs the same
 

@@ -23,8 +23,9 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.workloads import mean_square, next_token
-from memcallbacks.capture.quiet import quiet_kineto
-from memcallbacks.planner import plan_checkpoints, planning
+from memcallbacks.capture.profiler.log_levels import quiet_kineto
+from memcallbacks.planning import checkpoints
+from memcallbacks.planning.checkpoints import plan_checkpoints
 from memcallbacks.units import MIB
 
 LOWEST_MIB = {"toy": 29, "resnet18": 109, "resnet50": 237, "densenet121": 77, "gpt2": 77}
@@ -175,9 +176,11 @@ def report(name, repeats):
 
     for level, limit in SOLVE_SECONDS.items():
         began = time.process_time()
-        profiled = planning.profile(planning.make_probe(case.model, case.loss, None, level, None), case.batch)
+        profiled = checkpoints.profile(
+            checkpoints.make_probe(case.model, case.loss, None, level, None), case.batch
+        )
         profiled_at = time.process_time()
-        searches[level] = planning.Search(profiled)
+        searches[level] = checkpoints.Search(profiled)
         plans[f"{level}, lowest"] = searches[level].plan(None)
         seconds = time.process_time() - profiled_at
         capped = ", approximate" if plans[f"{level}, lowest"].approximate else ""

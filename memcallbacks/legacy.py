@@ -8,8 +8,32 @@ from typing import Any
 
 State = dict[str, Any]
 
-# By old module and name, where it is now. None is for what `adapter_state` takes apart or throws away.
-_MOVED: dict[str, dict[str, str | None]] = {}
+# By old module and name, where each is now. None is for what is only taken apart, or thrown away.
+_MOVED: dict[str, dict[str, str | None]] = {
+    "analysis.oom": {"OutOfMemory": "diagnosis.oom:OutOfMemory"},
+    "analysis.sizing": {"BatchSize": "planning.batch_size:BatchSize"},
+    "analysis.splitting": {"Split": "planning.split:Split"},
+    "capture.subjects": {"Subjects": None},
+    "planner.plan": {"Plan": "planning.plan:Plan"},
+    "recompute.module_spans": {"ModuleRecomputer": "planning.recompute.module_spans:ModuleRecomputer"},
+    "recompute.op_spans": {"OpRecomputer": "planning.recompute.op_spans:OpRecomputer"},
+    "recompute.patching": {
+        "Forward": "planning.recompute.patching:Forward",
+        "Handle": "planning.recompute.patching:Handle",
+        "_refuse_replica": "planning.recompute.patching:REPLICA_GUARD",
+        "_Progress": None,
+    },
+    "reports.metrics": {"Unlogged": None},
+    "reports.plots.canvas": {"Picture": "reports.plots.figures:Picture"},
+    "reports.text": {"Shown": "reports.formatting:Shown"},
+    "solvers.errors": {name: f"errors:{name}" for name in ("PlanError", "BudgetError", "RecomputeError")},
+    "solvers.pieces": {name: f"planning.search.problem:{name}" for name in ("ModuleSpan", "OpSpan")},
+    "store.handover": {"Handover": None},
+    "store.location": {"Location": None},
+    "store.reader": {"FolderRecords": "store.folder_data:FolderRecords"},
+    "store.records": {"MemoryRecords": "store.run_data:MemoryRecords"},
+    "tracker": {"Tracker": None},
+}
 
 
 def _plan_state(old: State) -> State:

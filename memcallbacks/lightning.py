@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from memcallbacks.adapter import Adapter
 from memcallbacks.errors import UsageError
-from memcallbacks.reports import dashboards
-from memcallbacks.reports.metrics import Metrics, Unlogged, epoch_metrics, step_metrics
+from memcallbacks.tracking import dashboards
+from memcallbacks.tracking.adapter import Adapter
+from memcallbacks.tracking.metrics import Metrics, Unlogged, epoch_metrics, step_metrics
 
 _WRONG_FRAMEWORK = (
     "This MemoryTrackerCallback is for Lightning, and takes only keyword arguments. For fastai, use "

@@ -10,12 +10,12 @@ from typing import Any
 import pandas as pd
 import torch
 
-from memcallbacks.adapter import Adapter
-from memcallbacks.capture import live
-from memcallbacks.capture.subjects import Subjects, alive
+from memcallbacks.capture.tensors import live_table
+from memcallbacks.capture.tensors.models import Subjects, alive
 from memcallbacks.errors import UsageError
 from memcallbacks.options import STAGES, device_label, is_index, options_in
-from memcallbacks.tracker import Tracker
+from memcallbacks.tracking.adapter import Adapter
+from memcallbacks.tracking.tracker import Tracker
 
 Models = torch.nn.Module | Sequence[torch.nn.Module] | None
 
@@ -166,8 +166,8 @@ def live_tensors(model: Models = None, optimizer: Any = None, *, device: Any = N
     Tensors are named after `model` and `optimizer`, or after all that there are in the process. Those that
     only autograd holds are missing; a run's `tensors()` has them. It scans the heap, in tenths of a second.
     """
-    given = live.everything() if model is None and optimizer is None else _listed(model, optimizer)
-    return live.live_table(Subjects(*given), None if device is None else device_label(device))
+    given = live_table.everything() if model is None and optimizer is None else _listed(model, optimizer)
+    return live_table.live_table(Subjects(*given), None if device is None else device_label(device))
 
 
 def _checked_name(name: Any) -> str:

@@ -7,12 +7,12 @@ from memcallbacks.errors import FormatError
 
 # Users' files hold these keys, so they never change. The classes may move.
 _CLASSES = {
-    "plan": "planner.plan:Plan",
-    "handle": "recompute.patching:Handle",
-    "forward": "recompute.patching:Forward",
-    "replica guard": "recompute.patching:ReplicaGuard",
-    "module spans": "recompute.module_spans:ModuleRecomputer",
-    "op spans": "recompute.op_spans:OpRecomputer",
+    "plan": "planning.plan:Plan",
+    "handle": "planning.recompute.patching:Handle",
+    "forward": "planning.recompute.patching:Forward",
+    "replica guard": "planning.recompute.patching:ReplicaGuard",
+    "module spans": "planning.recompute.module_spans:ModuleRecomputer",
+    "op spans": "planning.recompute.op_spans:OpRecomputer",
 }
 
 

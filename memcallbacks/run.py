@@ -10,20 +10,20 @@ import pandas as pd
 from memcallbacks.analysis import epochs, modules, ops, tensors
 from memcallbacks.analysis.compare import Comparison
 from memcallbacks.analysis.compare import compare as compare_records
-from memcallbacks.analysis.findings import findings
-from memcallbacks.analysis.oom import OutOfMemory, oom
 from memcallbacks.analysis.peak import Peak, peak
 from memcallbacks.analysis.selection import select
 from memcallbacks.analysis.streams import streams
+from memcallbacks.diagnosis import findings
+from memcallbacks.diagnosis.oom import OutOfMemory, oom
 from memcallbacks.errors import UsageError
 from memcallbacks.importers import open_file
 from memcallbacks.reports.exports import export
 from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.page import write_page
 from memcallbacks.reports.summary import summary
+from memcallbacks.store.directory import open_run
 from memcallbacks.store.folders import address_of
-from memcallbacks.store.location import open_run
-from memcallbacks.store.records import Records, Where
+from memcallbacks.store.run_data import Records, Where
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

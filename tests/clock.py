@@ -5,11 +5,11 @@ from importlib import import_module
 
 # The modules that decide something by how long work took.
 TIMED = (
-    "planner.marks",
+    "planning.probe.marks",
     "capture.sampler",
-    "capture.driver",
-    "capture.allocator_history",
-    "capture.diagnosis.host",
+    "capture.counters.nvml",
+    "capture.counters.cuda_history",
+    "watchers.host",
 )
 TICK_S = 2**-13  # sums of it are exact
 

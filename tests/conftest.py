@@ -8,7 +8,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+import memcallbacks
 from tests.clock import FakeClock
+from tests.reports.runs import write_run
 from tests.support import HAS_CPU_FSDP2, HAS_TORCHSCRIPT, no_warning_of_ours
 
 collect_ignore = [] if HAS_TORCHSCRIPT else ["fastai"]
@@ -73,3 +75,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs torch.jit.script")
     with no_warning_of_ours():
         return (yield)
+
+
+@pytest.fixture
+def made():
+    return lambda *folder, **options: memcallbacks.load(write_run(*folder, **options))

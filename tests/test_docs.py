@@ -16,7 +16,7 @@ BLOCKS = {
 A_MODULE = """
 from functools import partial
 import lightning
-from tests.core.trainers import Regressor, loader
+from tests.trainers import Regressor, loader
 
 lightning.Trainer = Trainer = partial(lightning.Trainer, accelerator="cpu", max_epochs=1)
 Regressor.train_dataloader = lambda self: loader()

@@ -15,9 +15,9 @@ import torch
 from torch import nn
 
 import memcallbacks
-from tests.core.trainers import Regressor, loader, trainer
-from tests.planner.harness import outcome, step_peak
+from tests.planning.harness import outcome, step_peak
 from tests.support import ROOT, run_python
+from tests.trainers import Regressor, loader, trainer
 
 OLD = Path(__file__).parent / "pickles"
 LEVELS = pytest.mark.parametrize("level", ["module", "op"])
@@ -114,6 +114,32 @@ def test_a_fastai_export_with_a_plan_names_nothing_private():
 def test_a_pickle_from_a_later_release_says_so():
     with pytest.raises(ValueError, match=r"'hologram'.*Upgrade"):
         memcallbacks.restore("hologram")
+
+
+@LEVELS
+def test_an_old_planned_model_trains_and_is_saved_anew(level):
+    model = torch.load(OLD / f"planned_{level}.pt", weights_only=False)
+    assert (model.plan.level, len(model.plan.recomputed)) == (level, 3)
+    again, names = reloaded(model)
+    assert names == {"memcallbacks.restore"}
+    for each in (model, again):
+        assert_trains_by_a_plan(each)
+        assert_can_be_planned_again(each)
+
+
+def test_an_old_planned_model_loads_in_a_process_that_has_not_imported_us():
+    script = (
+        "import sys, torch; torch.load(sys.argv[1], weights_only=False)(torch.ones(2, 8)).sum().backward()"
+    )
+    run_python(script, OLD / "planned_module.pt")
+
+
+def test_an_old_fastai_export_with_a_plan_trains():
+    from fastai.learner import load_learner
+
+    learn = load_learner(OLD / "export.pkl")
+    assert_trains_by_a_plan(learn.model)
+    assert learn.memory_tracker.results.steps().empty
 
 
 def test_old_trackers_go_on_tracking(stored_run):

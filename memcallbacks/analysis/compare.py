@@ -11,7 +11,7 @@ from memcallbacks.analysis.peak import peak
 from memcallbacks.analysis.selection import Selected, select, table_of, traced
 from memcallbacks.analysis.tensors import breakdown
 from memcallbacks.events.model import CATEGORIES
-from memcallbacks.store.records import ANYWHERE, Records, Where
+from memcallbacks.store.run_data import ANYWHERE, Records, Where
 from memcallbacks.units import KIB, format_bytes
 
 _STEPS = [

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from memcallbacks.store.records import Records, Where, empty, to_frame
+from memcallbacks.store.run_data import Records, Where, empty, to_frame
 
 _KEYS = ["fit", "epoch", "stage", "global_rank", "device"]
 _STAGE_ORDER = {stage: n for n, stage in enumerate(("sanity", "train", "val", "test", "predict"))}

@@ -8,7 +8,7 @@ from memcallbacks.analysis.tensors import alive_at
 from memcallbacks.errors import UsageError
 from memcallbacks.events.model import CATEGORIES
 from memcallbacks.options import is_index
-from memcallbacks.store.records import Records, Where
+from memcallbacks.store.run_data import Records, Where
 
 _SUMS = ("parameter", "buffer", "gradient", "optimizer", "activation")
 _PEAKS = {

@@ -7,7 +7,7 @@ from memcallbacks.analysis.selection import select, tables_of, traced
 from memcallbacks.errors import UsageError
 from memcallbacks.events.model import CATEGORIES
 from memcallbacks.options import is_index
-from memcallbacks.store.records import Records, Where
+from memcallbacks.store.run_data import Records, Where
 
 _DEVICE_STEP = ["global_rank", "step", "device"]
 _INTERNAL = ["moment", "peak_moment"]

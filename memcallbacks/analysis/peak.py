@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from memcallbacks.analysis.selection import Selected, table_of
-from memcallbacks.store.records import Records, Where
+from memcallbacks.store.run_data import Records, Where
 from memcallbacks.units import format_bytes, short_source
 
 _COLUMNS = ("step", "global_rank", "device", "stage", "traced", "peak_bytes", "peak_exact", "gap_peak_bytes")

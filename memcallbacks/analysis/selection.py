@@ -6,7 +6,7 @@ import pandas as pd
 
 from memcallbacks.errors import UsageError
 from memcallbacks.options import is_index
-from memcallbacks.store.records import ANYWHERE, Records, Where, empty, listing
+from memcallbacks.store.run_data import ANYWHERE, Records, Where, empty, listing
 
 _COLUMNS = (
     "step",

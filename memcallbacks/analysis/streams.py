@@ -6,7 +6,7 @@ import pandas as pd
 
 from memcallbacks.analysis.selection import select, table_of
 from memcallbacks.analysis.tensors import alive_at, moment_of
-from memcallbacks.store.records import Records, Where
+from memcallbacks.store.run_data import Records, Where
 
 
 def streams(records: Records, where: Where, step: int | None = None, at: int | str = "peak") -> pd.DataFrame:

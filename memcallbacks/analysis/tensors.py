@@ -6,7 +6,7 @@ from memcallbacks.analysis.selection import Selected, table_of
 from memcallbacks.errors import UsageError
 from memcallbacks.events.model import CATEGORIES
 from memcallbacks.options import is_index
-from memcallbacks.store.records import Records, to_frame
+from memcallbacks.store.run_data import Records, to_frame
 from memcallbacks.store.schema import log_table
 
 _INTERNAL = ["epoch", "born_moment", "freed_moment"]

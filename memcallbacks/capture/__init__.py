@@ -1,1 +1,1 @@
-"""Everything that reads the live process. Private torch calls stay in here."""
+"""Reads the live process. `sampler.Sampler` is its one door for a fit."""

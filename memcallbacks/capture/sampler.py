@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from memcallbacks.capture.accelerators import AcceleratorMeter
-from memcallbacks.capture.census import tensors_in
-from memcallbacks.capture.gauges import UNKNOWN, Gauge, Sample
-from memcallbacks.capture.ledger import CpuLedger
-from memcallbacks.capture.process import RSS, process_meters
-from memcallbacks.capture.recorder import Recorder
-from memcallbacks.capture.recordings import DetailedRecording, LightRecording, check_private_calls
-from memcallbacks.capture.subjects import Named, Subjects
-from memcallbacks.capture.tree import MAX_EVENTS, TooManyEvents
+from memcallbacks.capture.counters.accelerators import AcceleratorMeter
+from memcallbacks.capture.counters.process import RSS, process_meters
+from memcallbacks.capture.cpu.level import CpuLedger
+from memcallbacks.capture.profiler.event_tree import MAX_EVENTS, TooManyEvents
+from memcallbacks.capture.profiler.recordings import DetailedRecording, LightRecording, check_private_calls
+from memcallbacks.capture.profiler.slot import Recorder
+from memcallbacks.capture.readings import UNKNOWN, Gauge, Sample
+from memcallbacks.capture.tensors.models import Named, Subjects
+from memcallbacks.capture.tensors.scan import tensors_in
 from memcallbacks.events.model import Levels, Trace
 from memcallbacks.options import Options
 from memcallbacks.units import MIB

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NoReturn
 
-from memcallbacks import __version__
 from memcallbacks.errors import UsageError
 from memcallbacks.units import parse_size
+from memcallbacks.version import __version__
 
 _RUN = "a run's folder or URL, a log folder that holds one, a profiler trace or an allocator snapshot"
 

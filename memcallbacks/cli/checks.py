@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from fractions import Fraction
 
-from memcallbacks.analysis.findings import findings
 from memcallbacks.analysis.peak import Peak, peak
+from memcallbacks.diagnosis import findings
 from memcallbacks.errors import UsageError
+from memcallbacks.reports.formatting import counted
 from memcallbacks.reports.overview import describe_endings, ranks_by_ending
-from memcallbacks.reports.text import counted
-from memcallbacks.store.records import ANYWHERE, Records
+from memcallbacks.store.run_data import ANYWHERE, Records
 from memcallbacks.units import format_bytes
 
 _TOLERANCE = Fraction(5, 100)

@@ -15,12 +15,12 @@ from rich.progress import track
 from memcallbacks.analysis.compare import compare
 from memcallbacks.cli.checks import run_checks
 from memcallbacks.reports.exports import export
+from memcallbacks.reports.formatting import for_terminal, plain_rows, printable
 from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.page import write_page
 from memcallbacks.reports.summary import summary
-from memcallbacks.reports.text import for_terminal, plain_rows, printable
 from memcallbacks.run import local_path, open_records
-from memcallbacks.store.records import Records, Where
+from memcallbacks.store.run_data import Records, Where
 
 _STDERR = Console(stderr=True)
 

@@ -16,7 +16,10 @@ _MARKS = {
     "zero_grad": {"": (Kind.PHASE, "other")},
     "closure": {"": (Kind.PHASE, "")},
     "recompute_fn": {"torch/utils/checkpoint.py": (Kind.PHASE, "recompute")},
-    "replay": {"memcallbacks/recompute/": (Kind.PHASE, "recompute")},
+    # Traces that were exported under release 0.1.0 have the second path.
+    "replay": dict.fromkeys(
+        ("memcallbacks/planning/recompute/", "memcallbacks/recompute/"), (Kind.PHASE, "recompute")
+    ),
     **{
         function: {"torch/distributed/fsdp/": _COMMUNICATION}
         for function in ("_unshard", "_reduce_grad", "unshard", "wait_for_unshard", "foreach_reduce")

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from memcallbacks.adapter import Adapter
 from memcallbacks.errors import UsageError
 from memcallbacks.options import options_in
+from memcallbacks.tracking.adapter import Adapter
 
 NAME = "memory_tracker"  # of the learner's attribute that holds the callback
 

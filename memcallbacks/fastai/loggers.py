@@ -3,9 +3,9 @@
 import sys
 from typing import Any
 
-from memcallbacks.reports import dashboards
-from memcallbacks.reports.metrics import Metrics
 from memcallbacks.run import Run
+from memcallbacks.tracking import dashboards
+from memcallbacks.tracking.metrics import Metrics
 
 
 def _attached(learn: Any, class_name: str) -> list[Any]:

@@ -14,8 +14,8 @@ from fastai.callback import core
 from memcallbacks.fastai.base import models_and_optimizers
 from memcallbacks.fastai.loggers import Loggers, log_dir
 from memcallbacks.fastai.table import Table
-from memcallbacks.reports.metrics import Unlogged, epoch_metrics, step_metrics
-from memcallbacks.tracker import Tracker
+from memcallbacks.tracking.metrics import Unlogged, epoch_metrics, step_metrics
+from memcallbacks.tracking.tracker import Tracker
 
 Body = Callable[[], None]
 

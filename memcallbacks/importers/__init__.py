@@ -6,12 +6,12 @@ from pathlib import Path
 import pyarrow as pa
 
 from memcallbacks.errors import FormatError
-from memcallbacks.importers.assembly import assemble
 from memcallbacks.importers.files import parse_json, read_bytes
 from memcallbacks.importers.pickles import is_pickle, parse_pickle
 from memcallbacks.importers.profiler import read_profiler_trace
 from memcallbacks.importers.snapshot import read_snapshot
-from memcallbacks.store.records import Records
+from memcallbacks.importers.tables import assemble
+from memcallbacks.store.run_data import Records
 
 # Checking every field of a million events up front would cost more than reading them.
 _SIGNS_OF_DAMAGE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, pa.ArrowException)

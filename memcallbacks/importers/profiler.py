@@ -10,7 +10,9 @@ from typing import Any
 
 from memcallbacks.errors import FormatError
 from memcallbacks.events.model import Allocation, Kind, Levels, Trace
-from memcallbacks.importers.assembly import (
+from memcallbacks.importers.files import MAX_DEPTH, WHAT_OPENS
+from memcallbacks.importers.profiler_spans import STEP_MARK, Clock, Event, SpanReader
+from memcallbacks.importers.tables import (
     MAX_DEVICES,
     MAX_SIZE,
     MAX_STEPS,
@@ -20,8 +22,6 @@ from memcallbacks.importers.assembly import (
     out_of_memory_message,
     whole,
 )
-from memcallbacks.importers.files import MAX_DEPTH, WHAT_OPENS
-from memcallbacks.importers.profiler_spans import STEP_MARK, Clock, Event, SpanReader
 from memcallbacks.units import MIB
 
 # c10's device types. ROCm's allocator says HIP, although its tensors say `cuda`.

@@ -12,9 +12,9 @@ from typing import Any
 from memcallbacks.errors import FormatError
 from memcallbacks.events.functions import phase_of
 from memcallbacks.events.model import Kind, Sighting, Span, Trace, classify
-from memcallbacks.importers.assembly import Annotation
+from memcallbacks.events.user_code import is_users
 from memcallbacks.importers.files import MAX_DEPTH
-from memcallbacks.importers.frames import is_users
+from memcallbacks.importers.tables import Annotation
 
 Event = dict[str, Any]
 

@@ -6,7 +6,9 @@ from typing import Any
 from memcallbacks.errors import FormatError
 from memcallbacks.events.history import Entry, HeldBlock, held_blocks, waiting_bytes
 from memcallbacks.events.model import Allocation, Levels, Sighting, Trace
-from memcallbacks.importers.assembly import (
+from memcallbacks.importers.files import WHAT_OPENS
+from memcallbacks.importers.snapshot_stacks import TICK, Stacks
+from memcallbacks.importers.tables import (
     MAX_DEVICES,
     Annotation,
     Imported,
@@ -14,8 +16,6 @@ from memcallbacks.importers.assembly import (
     out_of_memory_message,
     whole,
 )
-from memcallbacks.importers.files import WHAT_OPENS
-from memcallbacks.importers.snapshot_stacks import TICK, Stacks
 from memcallbacks.store.schema import Row
 
 _ALLOCATED = {"alloc": 1, "free_requested": -1}

@@ -8,7 +8,7 @@ from memcallbacks.events import workspaces
 from memcallbacks.events.functions import phase_of
 from memcallbacks.events.history import Entry
 from memcallbacks.events.model import Allocation, Kind, Span
-from memcallbacks.importers.frames import is_users
+from memcallbacks.events.user_code import is_users
 
 TICK = 10  # nanoseconds between two events, at least
 

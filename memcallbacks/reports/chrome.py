@@ -12,8 +12,8 @@ import pandas as pd
 from memcallbacks.analysis.selection import traced
 from memcallbacks.events.model import CATEGORIES
 from memcallbacks.reports.detail import Detail, floats, stretches, thinned
-from memcallbacks.reports.text import plain_rows
-from memcallbacks.store.records import Records, Where
+from memcallbacks.reports.formatting import plain_rows
+from memcallbacks.store.run_data import Records, Where
 
 Event = dict[str, Any]
 

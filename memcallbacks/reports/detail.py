@@ -13,7 +13,7 @@ from memcallbacks.analysis.ops import ops, top_ops
 from memcallbacks.analysis.peak import Peak, peak
 from memcallbacks.analysis.selection import select, traced
 from memcallbacks.analysis.tensors import breakdown, tensors
-from memcallbacks.store.records import ANYWHERE, MemoryRecords, Records, Where
+from memcallbacks.store.run_data import ANYWHERE, MemoryRecords, Records, Where
 from memcallbacks.store.schema import TRACES
 
 

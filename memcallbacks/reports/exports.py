@@ -9,16 +9,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from memcallbacks.analysis.epochs import epochs
-from memcallbacks.analysis.findings import findings
 from memcallbacks.analysis.modules import modules
 from memcallbacks.analysis.ops import ops
 from memcallbacks.analysis.selection import select, traced
 from memcallbacks.analysis.tensors import breakdown, tensors
+from memcallbacks.diagnosis import findings
 from memcallbacks.errors import UsageError
 from memcallbacks.reports.chrome import write_trace
+from memcallbacks.reports.formatting import plain_rows
 from memcallbacks.reports.output import Progress, replacing, silently
-from memcallbacks.reports.text import plain_rows
-from memcallbacks.store.records import ANYWHERE, Records, Where
+from memcallbacks.store.run_data import ANYWHERE, Records, Where
 
 FORMATS = ("csv", "parquet", "json", "chrome")
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from memcallbacks.reports.detail import floats, thinned
-from memcallbacks.store.records import Records, Where
+from memcallbacks.store.run_data import Records, Where
 
 _LEVELS = ("peak_bytes", "allocated_bytes", "reserved_bytes", "rss_bytes")
 _COLUMNS = ("step", "device", "stage", "fit", "epoch", "traced", "duration_s", *_LEVELS)

@@ -8,7 +8,7 @@ from typing import Any
 
 from memcallbacks.errors import UsageError
 from memcallbacks.store.folders import MANIFEST
-from memcallbacks.store.records import Records
+from memcallbacks.store.run_data import Records
 
 # Given the items of some long work and its name, it hands them out one by one.
 Progress = Callable[[Sequence[Any], str], Iterable[Any]]

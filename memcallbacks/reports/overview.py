@@ -8,12 +8,12 @@ from typing import Any
 import pandas as pd
 
 from memcallbacks.analysis.epochs import epochs
-from memcallbacks.analysis.findings import findings
-from memcallbacks.analysis.oom import oom
 from memcallbacks.analysis.peak import peak
+from memcallbacks.diagnosis import findings
+from memcallbacks.diagnosis.oom import oom
 from memcallbacks.reports.detail import Detail, sizes_are_requested
-from memcallbacks.reports.text import counted
-from memcallbacks.store.records import ANYWHERE, Records, Where, listing
+from memcallbacks.reports.formatting import counted
+from memcallbacks.store.run_data import ANYWHERE, Records, Where, listing
 from memcallbacks.units import format_bytes
 
 _ENDINGS = {

@@ -13,8 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from memcallbacks.reports.detail import Detail
-from memcallbacks.reports.overview import Overview
-from memcallbacks.reports.text import (
+from memcallbacks.reports.formatting import (
     Shown,
     counted,
     for_terminal,
@@ -23,6 +22,7 @@ from memcallbacks.reports.text import (
     printable,
     shortened,
 )
+from memcallbacks.reports.overview import Overview
 from memcallbacks.units import format_bytes, short_source
 
 WIDTH, HEIGHT = 80, 45

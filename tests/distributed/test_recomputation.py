@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from memcallbacks.capture.recordings import DetailedRecording
-from memcallbacks.capture.tree import Names
+from memcallbacks.capture.profiler.recordings import DetailedRecording
+from memcallbacks.capture.tensors.models import Names
 from memcallbacks.events.calls import place_calls
 from memcallbacks.events.model import Kind, Span
 

@@ -21,7 +21,7 @@ from torch.utils.data import TensorDataset
 
 import memcallbacks
 from memcallbacks.fastai import MemoryTrackerCallback, PeakMemMetric, enable_callback_fns
-from memcallbacks.tracker import Tracker
+from memcallbacks.tracking.tracker import Tracker
 
 MIB = 2**20
 COLUMNS = ["cpu_used_mib", "cpu_peaked_mib", "peak_mib"]

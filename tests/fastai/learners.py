@@ -10,7 +10,7 @@ from fastai.learner import Learner
 from fastai.metrics import accuracy
 from torch import nn
 
-from memcallbacks.tracker import Tracker
+from memcallbacks.tracking.tracker import Tracker
 
 COLUMNS = ["cpu_used_mib", "cpu_peaked_mib", "peak_mib"]
 HEADINGS = ["epoch", "train_loss", "valid_loss", "accuracy", *COLUMNS, "time"]

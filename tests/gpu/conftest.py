@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from memcallbacks.capture import accelerators
+from memcallbacks.capture.counters import accelerators
 from memcallbacks.events.workspaces import Workspaces
 from tests.gpu.fake_cuda import FakeCuda
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from memcallbacks.capture import accelerators, backends
+from memcallbacks.capture.counters import accelerators, backends
 from tests.gpu.fake_cuda import FakeLayer, train_step
 from tests.gpu.tracking import mib, track, track_with_messages
 from tests.support import MIB

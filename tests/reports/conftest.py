@@ -5,11 +5,6 @@ from tests.reports.runs import write_run
 from tests.support import ROOT
 
 
-@pytest.fixture
-def made():
-    return lambda *folder, **options: memcallbacks.load(write_run(*folder, **options))
-
-
 @pytest.fixture(scope="session")
 def million_steps(tmp_path_factory):
     """With one spike, of 10 + 9 * 13 MiB."""

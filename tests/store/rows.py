@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from memcallbacks.store.location import Location
+from memcallbacks.store.directory import Location
 
 
 def step_row(step, rank=0, fit=0):

@@ -12,8 +12,8 @@ import pytest
 
 import memcallbacks
 from memcallbacks.errors import FormatError, UsageError
+from memcallbacks.store.directory import Location
 from memcallbacks.store.folders import Folder
-from memcallbacks.store.location import Location
 from tests.store.rows import begin, contents, step_row, steps_of, write_run
 
 

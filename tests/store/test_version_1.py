@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import memcallbacks
-from tests.core.trainers import Regressor, loader, trainer
+from tests.trainers import Regressor, loader, trainer
 
 WEIGHTS, INPUT, OUTPUT = 4 * (8 * 256 + 256), 4 * 64 * 8, 4 * 64 * 256
 ADAM = 2 * WEIGHTS + 2 * 4

@@ -10,11 +10,11 @@ from memcallbacks.analysis.epochs import epochs
 from memcallbacks.analysis.selection import traced
 from memcallbacks.reports import palette
 from memcallbacks.reports.detail import Detail, by_height, floats, stretches, thinned
+from memcallbacks.reports.formatting import plain_rows, printable
 from memcallbacks.reports.history import History, histories
 from memcallbacks.reports.output import Progress
 from memcallbacks.reports.overview import Overview
-from memcallbacks.reports.text import plain_rows, printable
-from memcallbacks.store.records import ANYWHERE, Records, Where
+from memcallbacks.store.run_data import ANYWHERE, Records, Where
 from memcallbacks.units import short_source
 
 # With plotly.js, which is under 5 MB, these stay under 15 MB.

@@ -6,11 +6,11 @@ from matplotlib.figure import Figure
 from memcallbacks.analysis.selection import select
 from memcallbacks.errors import UsageError
 from memcallbacks.reports.detail import Detail
-from memcallbacks.reports.plots.canvas import literal
+from memcallbacks.reports.formatting import path_parts
+from memcallbacks.reports.plots.figures import literal
 from memcallbacks.reports.plots.one_step import overlay_steps, plot_step
 from memcallbacks.reports.plots.whole_run import plot_run
-from memcallbacks.reports.text import path_parts
-from memcallbacks.store.records import Records, Where
+from memcallbacks.store.run_data import Records, Where
 
 KINDS = ("step", "categories", "run")
 

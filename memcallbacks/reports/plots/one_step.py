@@ -7,7 +7,15 @@ from matplotlib.figure import Figure
 from memcallbacks.errors import UsageError
 from memcallbacks.reports import palette
 from memcallbacks.reports.detail import Detail, floats, stretches, thinned
-from memcallbacks.reports.plots.canvas import POINTS, finish, literal, mark_peak, panels, size_axis, top_label
+from memcallbacks.reports.plots.figures import (
+    POINTS,
+    finish,
+    literal,
+    mark_peak,
+    panels,
+    size_axis,
+    top_label,
+)
 from memcallbacks.units import format_bytes
 
 Levels = dict[str, np.ndarray]

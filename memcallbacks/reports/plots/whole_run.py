@@ -3,14 +3,14 @@
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from memcallbacks.analysis.findings import findings
 from memcallbacks.analysis.peak import Peak, peak
+from memcallbacks.diagnosis import findings
 from memcallbacks.errors import UsageError
 from memcallbacks.reports import palette
 from memcallbacks.reports.detail import floats
 from memcallbacks.reports.history import Curve, History, curve, histories
-from memcallbacks.reports.plots import canvas
-from memcallbacks.store.records import Records, Where
+from memcallbacks.reports.plots import figures
+from memcallbacks.store.run_data import Records, Where
 
 _PANELS = {
     "Tensors": ("reserved_bytes", "peak_bytes", "allocated_bytes"),
@@ -24,7 +24,7 @@ _STYLES = {"reserved_bytes": "--", "duration_s": "."}
 def plot_run(runs: list[Records], names: list[str], where: Where, ax: Axes | None) -> Figure:
     peaks = [peak(run, where) for run in runs]
     shown = [_history(run, where, found) for run, found in zip(runs, peaks, strict=True)]
-    curves = [history.curves(canvas.POINTS) for history in shown]
+    curves = [history.curves(figures.POINTS) for history in shown]
     if len(runs) > 1:
         curves = [
             {c: each[c] for c in ("peak_bytes", "rss_bytes", *_PANELS["Step time"]) if c in each}
@@ -33,7 +33,7 @@ def plot_run(runs: list[Records], names: list[str], where: Where, ax: Axes | Non
     titles = [title for title, columns in _PANELS.items() if any(set(columns) & set(each) for each in curves)]
     if not titles:
         raise UsageError("No step of this run has a level or a duration, so there is nothing to plot.")
-    panels = [ax] if ax else canvas.panels(*[2.6, 1, 1][: len(titles)])
+    panels = [ax] if ax else figures.panels(*[2.6, 1, 1][: len(titles)])
     highest = max(found.peak_bytes or 0 for found in peaks)
     units = [
         _draw_panel(panel, title, curves, names, highest if title == "Tensors" else 0)
@@ -41,17 +41,17 @@ def plot_run(runs: list[Records], names: list[str], where: Where, ax: Axes | Non
     ]
     panels[-1].set_xlabel("Step")
     if len(runs) > 1:
-        return canvas.finish(panels[0], "The peak of each step" if "Tensors" in titles else "Each step")
+        return figures.finish(panels[0], "The peak of each step" if "Tensors" in titles else "Each step")
 
     records, history, found = runs[0], shown[0], peaks[0]
     _mark_epochs(panels, history)
     if "Tensors" in titles and found.peak_bytes is not None:
         _draw_lowest_rank(panels[0], records, where, history, units[0])
         when = f"{'next to' if found.between_steps else 'in'} step {found.step}"
-        canvas.mark_peak(panels[0], found.step or 0, found.peak_bytes, units[0], when)
+        figures.mark_peak(panels[0], found.step or 0, found.peak_bytes, units[0], when)
     _mark_findings(panels[0], records, history)
     rank = f", rank {history.global_rank}" if len(records.ranks()) > 1 else ""
-    return canvas.finish(panels[0], f"The whole run on {history.device}{rank}")
+    return figures.finish(panels[0], f"The whole run on {history.device}{rank}")
 
 
 def _history(records: Records, where: Where, found: Peak) -> History:
@@ -68,7 +68,7 @@ def _draw_panel(ax: Axes, title: str, curves: list[dict[str, Curve]], names: lis
         (run, name, *each[name]) for run, each in enumerate(curves) for name in _PANELS[title] if name in each
     ]
     highest = max(least, *(y.max() for *_, y in drawn))
-    unit = (canvas.time_axis if title == "Step time" else canvas.size_axis)(ax, title, highest)
+    unit = (figures.time_axis if title == "Step time" else figures.size_axis)(ax, title, highest)
     for run, name, x, y in drawn:
         colour, label = (
             (palette.RUNS[run], names[run]) if names[1:] else (palette.LEVELS[name], _LABELS.get(name))
@@ -90,7 +90,7 @@ def _draw_lowest_rank(ax: Axes, records: Records, where: Where, history: History
     if len(records.ranks_in(where)) > 1:
         steps = records.frame("steps", where, ["step", "device", "peak_bytes"])
         steps = steps[steps["device"].str.startswith(history.device.partition(":")[0])]
-        x, y = curve(steps.groupby("step")["peak_bytes"].min().reset_index(), "peak_bytes", canvas.POINTS)
+        x, y = curve(steps.groupby("step")["peak_bytes"].min().reset_index(), "peak_bytes", figures.POINTS)
         ax.plot(x, y / unit, ":", lw=1.2, color="0.25", label="lowest rank")
 
 
@@ -100,12 +100,12 @@ def _mark_epochs(panels: list[Axes], history: History) -> None:
         for panel in panels:
             panel.axvline(step, lw=0.7, color="0.8", zorder=0)
         name = f" epoch {epoch}" if position == 0 or len(starts) < 8 else f" {epoch}"
-        canvas.top_label(panels[0], step, name, "left")
+        figures.top_label(panels[0], step, name, "left")
 
 
 def _mark_findings(ax: Axes, records: Records, history: History) -> None:
     marks, across = history.marks(findings(records, Where(history.global_rank))), ax.get_xaxis_transform()
     for (kind, rows), marker in zip(marks.groupby("kind", sort=False), "^sDvPX*<>", strict=False):
-        steps, label = floats(rows["step"]), canvas.literal(kind, 30).replace("_", " ")
+        steps, label = floats(rows["step"]), figures.literal(kind, 30).replace("_", " ")
         ax.vlines(steps, 0, 0.9, transform=across, lw=0.8, color=palette.ALERT, alpha=0.4)
         ax.plot(steps, [0.03] * len(steps), marker, ms=6, transform=across, color=palette.ALERT, label=label)

@@ -1,0 +1,1 @@
+"""The levels and peaks that allocators, drivers and the kernel keep count of."""

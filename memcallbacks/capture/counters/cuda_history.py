@@ -1,0 +1,100 @@
+"""The CUDA allocator's own history over a traced step, which adds active bytes and streams to its events."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from memcallbacks.capture.patch import intercept
+from memcallbacks.events.history import Entry, HeldBlock, waiting_bytes
+from memcallbacks.events.model import Allocation, Sighting, Trace
+
+_C: Any = torch._C
+_MAX_ENTRIES = 1_000_000
+_THEIR_CALLS = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy", "_cuda_isHistoryEnabled")
+_SLOW_READ_S = 1.0  # the user's history may be of any length, with stacks whose symbols have to be looked up
+
+
+class AllocatorHistory:
+    """A process has one history. If the user has it on we only read, and if they want it we let go."""
+
+    def __init__(self, say: Callable[[str, str], None]) -> None:
+        self._say = say
+        self._undo: list[Callable[[], None]] = []  # not empty while the history is ours
+        self._reads_theirs = True
+
+    def begin(self) -> None:
+        """CUDA must be initialised, with the native allocator."""
+        if not _C._cuda_isHistoryEnabled():
+            torch.cuda.memory._record_memory_history("all", None, "python", _MAX_ENTRIES)
+            self._undo.append(lambda: torch.cuda.memory._record_memory_history(None, None, "python"))
+            self._undo.extend(intercept(_C, name, self._hand_over) for name in _THEIR_CALLS)
+
+    def _hand_over(self, their_call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.end()
+        return their_call(*args, **kwargs)
+
+    def snapshot(self) -> dict[str, Any] | None:
+        if self._undo:
+            return torch.cuda.memory._snapshot()
+        if not self._reads_theirs:
+            return None
+        began = time.monotonic()
+        snapshot = torch.cuda.memory._snapshot()
+        if time.monotonic() - began > _SLOW_READ_S:
+            self._reads_theirs = False
+            self._say(
+                "history",
+                "the allocator history that you record is slow to read, so later traces have no active bytes "
+                "per op and no streams.",
+            )
+        return snapshot
+
+    def end(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+
+def add_history(trace: Trace, device: str, entries: Sequence[Entry], blocks: list[HeldBlock]) -> None:
+    """Give a device's events their streams and active levels, and sight the `blocks` held at the end."""
+    events = sorted((event for event in trace.allocations if event.device == device), key=lambda e: e.time)
+    end = max((event.time for event in events), default=0) + 1
+    trace.sightings += [
+        Sighting(end, device, block.address, block.size, stream=block.stream)
+        for block in blocks
+        if not block.waiting
+    ]
+    positions = _positions(events, entries)
+    if not positions:
+        return
+    # The history has requested bytes, so a block's size is known only if the profiler saw it go.
+    sizes = {position: abs(event.size) for position, event in zip(positions, events, strict=True)}
+    waiting = waiting_bytes(entries, {b.address: b.size for b in blocks if b.waiting}, sizes.get)
+    trace.allocations = [event for event in trace.allocations if event.device != device]
+    for position, event in zip(positions, events, strict=True):
+        allocated, waits = event.levels.allocated, waiting[position + 1]
+        levels = event.levels._replace(
+            active=None if waits is None or allocated is None else allocated + waits
+        )
+        trace.allocations.append(event._replace(levels=levels, stream=entries[position]["stream"]))
+
+
+def _positions(events: list[Allocation], entries: Sequence[Entry]) -> list[int]:
+    """Each event's entry in the history, or nothing if one lacks it. The clocks differ, so order has to tell.
+
+    The history may begin long before the step and has every thread, so the search runs backwards and skips.
+    """
+    positions = []
+    position = len(entries)
+    for event in reversed(events):
+        action = "alloc" if event.size > 0 else "free_requested"
+        position -= 1
+        while position >= 0 and (
+            entries[position]["action"] != action or entries[position]["addr"] != event.address
+        ):
+            position -= 1
+        if position < 0:
+            return []
+        positions.append(position)
+    return positions[::-1]

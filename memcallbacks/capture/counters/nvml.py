@@ -1,0 +1,111 @@
+"""NVIDIA's driver's view of a GPU, through NVML: it sees the context, NCCL's buffers and other processes."""
+
+import os
+import threading
+import time
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+
+from memcallbacks.capture.readings import Gauge
+
+_REFRESH_S = 1.0  # a query can take milliseconds
+_SAMPLE_EVERY_S = 0.02
+
+
+class _Usage(NamedTuple):
+    process: int | None = None
+    device: int | None = None
+
+
+class _Gpu:
+    def __init__(self, nvml: Any, handle: Any) -> None:
+        self._nvml, self._handle = nvml, handle
+        self.usage = self.peak = _Usage()
+        self.read_at, self.reserved = float("-inf"), 0
+
+    def query(self) -> _Usage:
+        """In a container the driver may list the host's process ids, and on Windows it lists no sizes."""
+        process = device = None
+        with suppress(self._nvml.NVMLError):
+            device = self._nvml.nvmlDeviceGetMemoryInfo(self._handle).used
+        with suppress(self._nvml.NVMLError):
+            listed = self._nvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
+            process = next((each.usedGpuMemory for each in listed if each.pid == os.getpid()), None)
+        return _Usage(process, device)
+
+
+class Driver:
+    """With `sample_peaks`, a thread also watches for the highest figures between two readings."""
+
+    def __init__(self, *, sample_peaks: bool) -> None:
+        self._sample_peaks = sample_peaks
+        self._nvml: Any = None
+        self._gpus: dict[int, _Gpu] = {}
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def add(self, index: int) -> bool:
+        """Begin to watch a CUDA device that is in use. Returns whether the driver knows it."""
+        handle = None if torch.version.hip else self._handle(index)
+        if handle is None:
+            return False
+        self._gpus[index] = _Gpu(self._nvml, handle)
+        if self._sample_peaks and self._thread is None:
+            self._thread = threading.Thread(target=self._sample, name="memcallbacks-driver", daemon=True)
+            self._thread.start()
+        return True
+
+    def _handle(self, index: int) -> Any:
+        """NVML numbers devices in its own order, and knows nothing of `CUDA_VISIBLE_DEVICES`."""
+        with suppress(Exception):  # it is not installed, or there is no driver library to load
+            if self._nvml is None:
+                import pynvml
+
+                pynvml.nvmlInit()
+                self._nvml = pynvml
+            uuid = torch.cuda.get_device_properties(index).uuid
+            for prefix in ("GPU", "MIG"):
+                with suppress(self._nvml.NVMLError):
+                    return self._nvml.nvmlDeviceGetHandleByUUID(f"{prefix}-{uuid}")
+        return None
+
+    def read(self, index: int, reserved: int) -> dict[str, Gauge]:
+        """The driver is asked again once the allocator has grown or shrunk, or a second has passed."""
+        gpu = self._gpus.get(index)
+        if gpu is None:
+            return {}
+        if (now := time.monotonic()) > gpu.read_at + _REFRESH_S or reserved != gpu.reserved:
+            gpu.usage, gpu.read_at, gpu.reserved = gpu.query(), now, reserved
+            self._note(gpu, gpu.usage)
+        process, device = gpu.usage
+        gauges = {
+            "outside": Gauge(process - reserved if process is not None and process >= reserved else None),
+            "device_used": Gauge(device),
+        }
+        if self._sample_peaks:
+            with self._lock:
+                peak, gpu.peak = gpu.peak, gpu.usage
+            gauges["driver"] = Gauge(process, peak.process, False)
+            gauges["device_used"] = Gauge(device, peak.device, False)
+        return gauges
+
+    def _note(self, gpu: _Gpu, usage: _Usage) -> None:
+        with self._lock:
+            pairs = zip(gpu.peak, usage, strict=True)
+            gpu.peak = _Usage(*(max((n for n in pair if n is not None), default=None) for pair in pairs))
+
+    def _sample(self) -> None:
+        while not self._closed.wait(_SAMPLE_EVERY_S):
+            for gpu in list(self._gpus.values()):
+                self._note(gpu, gpu.query())
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._thread:
+            self._thread.join()
+        if nvml := self._nvml:
+            self._nvml, self._gpus = None, {}
+            with suppress(nvml.NVMLError):
+                nvml.nvmlShutdown()  # it counts its users, so the user's own session stays open

@@ -1,0 +1,113 @@
+"""The whole process's memory: its resident set, and Python's heap."""
+
+import mmap
+import os
+import sys
+import tracemalloc
+from contextlib import ExitStack, suppress
+
+import psutil
+
+from memcallbacks.capture.readings import PROCESS, HighWater, Meter, Sample
+
+if sys.platform != "win32":
+    import resource
+
+RSS, HEAP = (PROCESS, "rss"), (PROCESS, "heap")
+
+
+def process_meters(*, reset_peaks: bool, python_heap: bool) -> list[Meter]:
+    try:
+        rss: Meter = LinuxRssMeter(reset_peaks)
+    except (OSError, ValueError):
+        rss = PortableRssMeter()
+    return [rss, HeapMeter(reset_peaks)] if python_heap else [rss]
+
+
+def _max_rss() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+class LinuxRssMeter:
+    """The kernel's own high-water mark sees every spike, which no sampling thread does."""
+
+    def __init__(self, reset_peaks: bool) -> None:
+        self._water = HighWater()
+        self._clear_refs: int | None = None
+        with ExitStack() as stack:
+
+            def opened(name: str, flags: int) -> int:
+                descriptor = os.open(f"/proc/self/{name}", flags)
+                stack.callback(os.close, descriptor)
+                return descriptor
+
+            self._status, self._statm = opened("status", os.O_RDONLY), opened("statm", os.O_RDONLY)
+            self._mark_in_status()  # a sandbox's kernel may lack it
+            if reset_peaks:
+                with suppress(OSError):
+                    self._clear_refs = opened("clear_refs", os.O_WRONLY)
+            self._close = stack.pop_all().close
+        self._was_reset = self._reset()
+        self._inherited = _max_rss()
+
+    def _mark_in_status(self) -> int:
+        status = os.pread(self._status, 65536, 0)
+        return int(status[status.index(b"VmHWM:") :].split(None, 2)[1]) * 1024
+
+    def _reset(self) -> bool:
+        try:
+            return self._clear_refs is not None and bool(os.write(self._clear_refs, b"5"))
+        except OSError:
+            return False
+
+    def read(self) -> Sample:
+        level = int(os.pread(self._statm, 256, 0).split()[1]) * mmap.PAGESIZE
+        # `ru_maxrss` is the same mark at a fifth of the cost, but never falls below the parent process's.
+        if (mark := _max_rss()) <= self._inherited:
+            mark = self._mark_in_status()
+        gauge = self._water.gauge(level, mark, was_reset=self._was_reset)
+        self._was_reset = self._reset()
+        return {RSS: gauge}
+
+    def close(self) -> None:
+        self._close()
+
+
+class PortableRssMeter:
+    """macOS and Windows keep a high-water mark that cannot be reset, so only a new record is exact."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._water = HighWater()
+
+    def read(self) -> Sample:
+        info = self._process.memory_info()
+        mark = getattr(info, "peak_wset", None) or _max_rss()
+        return {RSS: self._water.gauge(info.rss, mark, was_reset=False)}
+
+    def close(self) -> None:
+        pass
+
+
+class HeapMeter:
+    """Python's own objects, through tracemalloc. It sees NumPy arrays, but not tensors."""
+
+    def __init__(self, reset_peaks: bool) -> None:
+        self._reset_peaks = reset_peaks
+        self._water = HighWater()
+        self._is_ours = not tracemalloc.is_tracing()
+        if self._is_ours:
+            tracemalloc.start()
+
+    def read(self) -> Sample:
+        if not tracemalloc.is_tracing():
+            return {}
+        reset = self._reset_peaks or self._is_ours
+        gauge = self._water.gauge(*tracemalloc.get_traced_memory(), was_reset=reset)
+        if reset:
+            tracemalloc.reset_peak()
+        return {HEAP: gauge}
+
+    def close(self) -> None:
+        if self._is_ours:
+            tracemalloc.stop()

@@ -1,0 +1,1 @@
+"""The level of the CPU allocator, which keeps no count of its own."""

@@ -1,0 +1,187 @@
+"""Keeps the CPU's level right while gloo's threads free blocks, which no recording sees.
+
+Whether a collective's buffer dies on the caller's thread or on gloo's is a race, so events alone drift
+upwards by megabytes a minute. The allocator can keep a running total over all threads, and Kineto's events
+carry it: where it moves by more than an event's size, another thread was at work.
+"""
+
+import ctypes
+import math
+import os
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Container
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from itertools import count
+from pathlib import Path
+
+import torch
+
+from memcallbacks.capture import ranks
+from memcallbacks.capture.profiler.recordings import DetailedRecording
+from memcallbacks.events.model import Allocation, Levels, Sighting
+
+
+@cache
+def _total_switch() -> ctypes.c_bool | None:
+    """The flag that c10 exports. At the level INFO it is of no use, as it would log each allocation."""
+    for path in (Path(torch.__file__).parent / "lib").glob("libc10.*"):
+        with suppress(OSError, ValueError):
+            library = ctypes.CDLL(str(path))
+            if ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level").value > 0:
+                return ctypes.c_bool.in_dll(library, "FLAGS_caffe2_report_cpu_memory_usage")
+    return None
+
+
+def start_totals() -> "Totals | None":
+    """None in a single process, which does not need them, and where torch cannot keep them."""
+    switch = _total_switch() if ranks.count() > 1 else None
+    return None if switch is None else Totals(switch)
+
+
+class TotalsRecording(DetailedRecording):
+    """Allocations alone, through Kineto. It stands in for the light recording, whose events have no total."""
+
+    def __init__(self) -> None:
+        super().__init__(shapes=False, stacks=False)
+        torch._C._autograd._enable_record_function(False)
+
+    def close(self) -> None:
+        torch.UntypedStorage(1, device="cpu")  # its events read the total at the very end
+        torch._C._autograd._enable_record_function(True)
+        super().close()
+
+    def cpu_allocations(self) -> list[Allocation]:
+        events = super().cpu_allocations()
+        # The probe is no part of the user's level, and its total counts as it was before.
+        probe = [event for event in events if abs(event.size) == 1][-2:]
+        return [
+            event._replace(size=0) if event in probe[1:] else event
+            for event in events
+            if event not in probe[:1]
+        ]
+
+
+@dataclass(slots=True)
+class _Orphan:
+    """A block whose free no event reports. It lives on, or another thread frees it after `used_until`."""
+
+    address: int
+    size: int
+    used_until: float
+
+
+class Totals:
+    """Has the allocator count every thread, from now until `close`."""
+
+    def __init__(self, switch: ctypes.c_bool) -> None:
+        self._switch = switch
+        self._was_on, self._switch.value = self._switch.value, True
+        # Shared memory reports a total of 0, so the true total must never be.
+        self._floor: torch.UntypedStorage | None = torch.UntypedStorage(1, device="cpu")
+        self._unseen = count(-1, -1)  # addresses for blocks that other threads make
+        self._born: set[int] = set()
+        self._held = self._foreign = (
+            0  # live bytes that were born since now; at most so many on other threads
+        )
+        recording = TotalsRecording()
+        recording.close()
+        self._total = recording.cpu_allocations()[-1].levels.allocated or 0
+        _open.add(self)
+
+    def close(self) -> None:
+        if self in _open:
+            _open.remove(self)
+            self._switch.value, self._floor = self._was_on, None
+
+    def complete(
+        self, reported: list[Allocation], sightings: list[Sighting], census: Container[int]
+    ) -> list[Allocation]:
+        """One recording's events, in order, with those of other threads put in where the total shows them.
+
+        The frees of older blocks that the `census` missed are left out: those never were in the level.
+        """
+        unfreed = _orphans(reported, sightings)
+        events: list[Allocation] = []
+        orphans: list[_Orphan] = []
+        for index, event in enumerate(reported):
+            counts = event.size != 0
+            if total := event.levels.allocated:
+                gap, self._total = total - event.size - self._total, total
+                unseen = self._explain(gap, event.time, orphans) if gap else []
+                events += [Allocation(event.time, event.thread, "cpu", *block, Levels()) for block in unseen]
+                counts = counts and (
+                    self._follow(event) or event.address in census or self._is_foreign(event)
+                )
+            if index in unfreed:
+                orphans.append(unfreed[index])
+            if counts:
+                events.append(event)
+        return events
+
+    def _follow(self, event: Allocation) -> bool:
+        """Whether a recording saw this block born."""
+        if event.size > 0:
+            self._born.add(event.address)
+        elif event.address in self._born:
+            self._born.remove(event.address)
+        else:
+            return False
+        self._held += event.size
+        return True
+
+    def _is_foreign(self, free: Allocation) -> bool:
+        if -free.size > self._foreign:
+            return False
+        self._foreign += free.size
+        self._held += free.size
+        return True
+
+    def _explain(self, gap: int, time: int, orphans: list[_Orphan]) -> list[tuple[int, int]]:
+        """Addresses and sizes that add up to `gap`. Which blocks died is a guess, but not the sum."""
+        gap = max(gap, -self._held)  # any more was in older blocks
+        self._held += gap
+        if gap > 0:
+            self._foreign += gap
+            orphans.append(_Orphan(next(self._unseen), gap, time))
+            return [(orphans[-1].address, gap)]
+        freed = []
+        idle = [orphan for orphan in orphans if orphan.used_until <= time]
+        for orphan in sorted(idle, key=lambda orphan: (orphan.size != -gap, -orphan.used_until)):
+            if orphan.size <= -gap:
+                orphans.remove(orphan)
+                freed.append((orphan.address, -orphan.size))
+                gap += orphan.size
+        self._foreign = min(self._foreign, self._held)
+        return [*freed, (next(self._unseen), gap)] if gap else freed
+
+
+def _orphans(events: list[Allocation], sightings: list[Sighting]) -> dict[int, _Orphan]:
+    """By the index of the event that made each."""
+    seen_at: dict[int, list[int]] = defaultdict(list)
+    for seen in sorted(sightings, key=lambda seen: seen.time):
+        seen_at[seen.address].append(seen.time)
+    orphans = {}
+    following: dict[int, Allocation] = {}
+    for index, event in reversed(list(enumerate(events))):
+        after = following.get(event.address)
+        if event.size > 0 and (after is None or after.size >= 0):
+            times = seen_at.get(event.address, [])
+            last = bisect_left(times, after.time if after else math.inf)
+            orphans[index] = _Orphan(event.address, event.size, max([event.time, *times[last - 1 : last]]))
+        following[event.address] = event
+    return orphans
+
+
+_open: set[Totals] = set()
+
+
+def _close_all() -> None:
+    for totals in list(_open):
+        totals.close()
+
+
+if hasattr(os, "register_at_fork"):  # a loader's worker has no use for it
+    os.register_at_fork(after_in_child=_close_all)

@@ -1,0 +1,1 @@
+"""Recording through torch's profiler."""

@@ -1,0 +1,245 @@
+"""Turns the event tree of a detailed recording into plain events."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from memcallbacks.capture.profiler.source_lines import operator_line
+from memcallbacks.capture.tensors.models import STRANGER, Names
+from memcallbacks.capture.torch_private import device_name, dtype_facts
+from memcallbacks.events.functions import MARKED_FUNCTIONS, mark_of
+from memcallbacks.events.model import Allocation, Kind, Levels, Sighting, Span, Trace, classify
+from memcallbacks.events.user_code import user_path
+
+# Far above real models: a step of a 100-layer transformer makes about 300,000 events.
+MAX_EVENTS = 2_000_000
+
+_CUSTOM_OPS = "torch/_library/custom_ops.py"  # newer torch runs these without telling the profiler
+_classify = cache(classify)
+
+
+class TooManyEvents(Exception):
+    """A recording is past `MAX_EVENTS`."""
+
+
+def read_tree(roots: list[Any], names: Names, *, tracer_evicted: bool = False) -> Trace:
+    reader = _Reader(names)
+    reader.walk(roots)
+    trace = reader.trace
+    if tracer_evicted:
+        # The calls that were open at that moment never returned, so they would claim all that follows.
+        cut = reader.last_call
+        trace.spans = [
+            span._replace(end=min(span.end, cut)) if span.kind in _FROM_CALLS else span
+            for span in trace.spans
+        ]
+    return trace
+
+
+def read_cpu_allocations(events: list[Any]) -> list[Allocation]:
+    """Only these, in time order. It takes a tree of any size, and needs none of the other types of event."""
+    found = []
+    for event in events:  # the list grows as we go
+        if children := event.children:
+            events += children
+        elif event.tag == torch._C._profiler._EventType.Allocation:
+            found.append(_allocation(event, event.extra_fields))
+    return sorted((each for each in found if each.device == "cpu"), key=lambda each: each.time)
+
+
+def _allocation(event: Any, fields: Any) -> Allocation:
+    levels, device = Levels(fields.total_allocated, None, fields.total_reserved), device_name(fields.device)
+    return Allocation(event.start_time_ns, event.start_tid, device, fields.ptr, fields.alloc_size, levels)
+
+
+_FROM_CALLS = (Kind.MODULE, Kind.SOURCE, Kind.PHASE, Kind.CATEGORY)
+
+
+@dataclass(slots=True)
+class _UserFrame:
+    """A running function of the user's, and the last position in it that is known."""
+
+    path: str
+    first_line: int
+    position: tuple[int, int]
+
+
+class _Reader:
+    def __init__(self, names: Names) -> None:
+        self.trace = Trace()
+        self.last_call = 0
+        self._names = names
+        self._events = 0
+        self._last_loose: Span | None = None
+        self._met_wrapper = False  # among the last op's inputs
+        types: Any = torch._C._profiler
+        self._allocation, self._op = types._ExtraFields_Allocation, types._ExtraFields_TorchOp
+        self._call, self._c_call = types._ExtraFields_PyCall, types._ExtraFields_PyCCall
+        self._tensor = types._TensorMetadata
+        self._inner_node = types.RecordScope.BACKWARD_FUNCTION  # repeats the engine's event around it
+
+    def walk(self, roots: list[Any]) -> None:
+        """Depth first with a stack of its own, since the tree is as deep as the user's call stack."""
+        stack: list[tuple[Iterator[Any], _UserFrame | None]] = [(iter(roots), None)]
+        while stack:
+            siblings, frame = stack[-1]
+            for event in siblings:
+                fields = event.extra_fields
+                kind = type(fields)
+                if kind is self._allocation:
+                    self.trace.allocations.append(_allocation(event, fields))
+                    if frame:
+                        self._add_line_of_loose(event, frame)
+                    continue
+                children, inner = event.children, None
+                if kind is self._op:
+                    if self._add_torch_event(event, fields, frame):
+                        self._add_inside_op(children, event.start_time_ns if self._met_wrapper else None)
+                        continue
+                elif kind is self._call or kind is self._c_call:
+                    if frame:
+                        self._add_call_site(event, fields.caller.line_number, frame)
+                    if children and kind is self._call:
+                        inner = self._add_call(event, fields)
+                if children:
+                    self._count(len(children))
+                    stack.append((iter(children), inner))
+                    break
+            else:
+                stack.pop()
+
+    def _count(self, events: int) -> None:
+        self._events += events
+        if self._events > MAX_EVENTS:
+            raise TooManyEvents
+
+    def _add_span(self, event: Any, kind: Kind, name: str, sequence: int = -1) -> None:
+        span = Span(event.start_time_ns, event.end_time_ns, event.start_tid, kind, name, sequence)
+        self.trace.spans.append(span)
+
+    def _add_line_of_loose(self, allocation: Any, frame: _UserFrame) -> None:
+        """A free between calls, as in `x = layer(x)`, takes the last known line. A run of them is one."""
+        spans, time = self.trace.spans, allocation.start_time_ns
+        span = Span(time, time, allocation.start_tid, Kind.SOURCE, f"{frame.path}:{frame.position[0]}")
+        if spans and spans[-1] is self._last_loose and spans[-1].name == span.name:
+            span = spans.pop()._replace(end=time)
+        spans.append(span)
+        self._last_loose = span
+
+    def _add_inside_op(self, events: list[Any], unwrapped_at: int | None) -> None:
+        """A wrapper such as DTensor has no address, and inner ops show its data, as of `unwrapped_at`."""
+        for event in events:  # the list grows as we go
+            if unwrapped_at and type(fields := event.extra_fields) is self._op:
+                self._add_inputs(unwrapped_at, fields.inputs)
+            if children := event.children:
+                events += children
+            elif type(fields := event.extra_fields) is self._allocation:
+                self.trace.allocations.append(_allocation(event, fields))
+        self._count(len(events))
+
+    def _add_torch_event(self, event: Any, fields: Any, frame: _UserFrame | None) -> bool:
+        """Returns whether it is an op, and so owns all that happens inside it."""
+        if fields.scope == self._inner_node:
+            return False
+        kind, name = _classify(fields.name) or (Kind.FUNCTION, fields.name)
+        sequence = fields.sequence_number
+        if kind is Kind.NODE and sequence < 0:
+            sequence = self._inner_sequence(event)
+        if kind is not Kind.FUNCTION or sequence >= 0:
+            self._add_span(event, kind, name, sequence)
+        if kind is not Kind.OP:
+            return False
+        self._met_wrapper = False
+        self._add_inputs(event.start_time_ns, fields.inputs)
+        if frame:
+            frame.position = operator_line(frame.path, frame.first_line, name, frame.position)
+            self._add_span(event, Kind.SOURCE, f"{frame.path}:{frame.position[0]}")
+        return True
+
+    def _inner_sequence(self, node: Any) -> int:
+        """Torch copies the number to the engine's event only if no hook, such as FSDP's, ran an op first."""
+        inner = (child.extra_fields for child in node.children)
+        return next(
+            (f.sequence_number for f in inner if type(f) is self._op and f.scope == self._inner_node), -1
+        )
+
+    def _add_inputs(self, time: int, inputs: list[Any]) -> None:
+        for value in inputs:
+            for tensor in value if type(value) is list else (value,):
+                if type(tensor) is self._tensor:
+                    self._add_sighting(time, tensor)
+
+    def _add_sighting(self, time: int, tensor: Any, *identity: Any) -> None:
+        if tensor is not None and (address := tensor.storage_data_ptr):
+            shape, (dtype, item_size) = tuple(tensor.sizes), dtype_facts(tensor.dtype)
+            size, device = math.prod(shape) * item_size, device_name(tensor.device)
+            self.trace.sightings.append(Sighting(time, device, address, size, shape, dtype, *identity))
+        elif tensor is not None and all(tensor.sizes):
+            self._met_wrapper = True
+
+    def _add_call_site(self, event: Any, line: int, frame: _UserFrame) -> None:
+        if line != frame.position[0]:
+            frame.position = (line, 0)
+        if event.children:
+            self._add_span(event, Kind.SOURCE, f"{frame.path}:{line}")
+
+    def _add_call(self, event: Any, fields: Any) -> _UserFrame | None:
+        self.last_call = max(self.last_call, event.start_time_ns)
+        site = fields.callsite
+        if site.function_name == "_wrapped_call_impl" and (module := fields.module):
+            self._add_module(event, module.self_ptr)
+        elif site.function_name == "__call__" and (op := custom_op_span(event, site)):
+            self._add_span(event, Kind.OP, *op)
+        elif site.function_name in MARKED_FUNCTIONS and (mark := mark_of(site.file_name, site.function_name)):
+            self._add_span(event, *mark)
+            if mark[1] == "optimizer":
+                self._add_optimizer(event)
+        if path := user_path(site.file_name):
+            self._add_span(event, Kind.SOURCE, f"{path}:{site.line_number}")
+            return _UserFrame(path, site.line_number, (site.line_number, 0))
+        return None
+
+    def _add_module(self, event: Any, module_id: int) -> None:
+        name = self._names.modules.get(module_id)
+        if name is None:
+            self._names.strangers.add(module_id)
+            name = f"{STRANGER}{module_id}"
+        self._add_span(event, Kind.MODULE, name)
+
+    def _add_optimizer(self, step: Any) -> None:
+        """Torch notes each parameter's gradient as an optimizer's step ends; by ours it may be gone."""
+        for event in step.children:
+            fields = event.extra_fields
+            if type(fields) is self._call and (optimizer := fields.optimizer):
+                self._names.optimizers.add(optimizer.self_ptr)
+                for parameter, gradient, _ in optimizer.parameters:
+                    owner = f"{STRANGER}{parameter.storage_data_ptr}"
+                    self._add_sighting(event.start_time_ns, gradient, "gradient", owner)
+
+
+def custom_op_span(event: Any, site: Any) -> tuple[str, int] | None:
+    """The op's name and autograd's sequence number, if this Python call is a custom op's."""
+    if site.function_name != "__call__" or not site.file_name.replace("\\", "/").endswith(_CUSTOM_OPS):
+        return None
+    names = _names_by_kernel()
+    name, sequence = None, -1
+    events = event.children
+    for inner in events:  # the list grows as we go
+        fields = inner.extra_fields
+        if hasattr(fields, "callsite"):
+            name = name or names.get((fields.callsite.function_name, fields.callsite.line_number))
+        elif hasattr(fields, "sequence_number"):
+            name = name or (fields.name if fields.name in names.values() else None)
+            sequence = fields.sequence_number if sequence < 0 else sequence
+        events += inner.children
+    return name or "custom::op", sequence
+
+
+def _names_by_kernel() -> dict[tuple[str, int], str]:
+    definitions = getattr(torch._library.custom_ops, "OPDEFS", {})
+    codes = {name: getattr(op._init_fn, "__code__", None) for name, op in definitions.items()}
+    return {(code.co_name, code.co_firstlineno): name for name, code in codes.items() if code}

@@ -1,0 +1,153 @@
+"""Owns the process's one profiler slot, and gives it up whenever the user's own profiler wants it."""
+
+import atexit
+import gc
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any, ClassVar
+
+import torch
+import torch.autograd.profiler as kineto
+import torch.autograd.profiler_legacy as legacy
+
+from memcallbacks.capture.profiler.log_levels import UnknownFreeMute
+from memcallbacks.capture.profiler.recordings import (
+    DetailedRecording,
+    LightRecording,
+    close_whatever_is_open,
+    profiler_is_on,
+)
+from memcallbacks.capture.torch_private import in_backward
+from memcallbacks.errors import UsageError
+from memcallbacks.events.model import Trace
+
+Recording = LightRecording | DetailedRecording
+
+# Asking first is not enough: a profiler in warm-up cannot be seen, and one that starts inside ours raises.
+_THEIR_CALLS = [
+    (kineto, "_prepare_profiler", True),
+    (kineto, "_enable_profiler", True),
+    (kineto, "_disable_profiler", False),
+    (legacy, "_enable_profiler_legacy", True),
+    (legacy, "_disable_profiler_legacy", False),
+]
+
+
+class Recorder:
+    """Holds at most one open recording. At most one recorder is installed in a process."""
+
+    installed: ClassVar["Recorder | None"] = None
+
+    def __init__(self, on_step_aside: Callable[[], None]) -> None:
+        self._on_step_aside = on_step_aside
+        self._recording: Recording | None = None
+        self._may_be_on = False  # from before a recording opens until it has closed: Ctrl-C can come any time
+        self._thread = threading.get_ident()
+        self._theirs_is_on = _profiler_in_warm_up()
+        self._originals = [(module, name, getattr(module, name)) for module, name, _ in _THEIR_CALLS]
+        for module, name, starts in _THEIR_CALLS:
+            setattr(module, name, self._yielding(getattr(module, name), starts))
+        Recorder.installed = self
+
+    def uninstall(self) -> None:
+        try:
+            self.close()
+        finally:
+            for module, name, original in self._originals:
+                setattr(module, name, original)
+            self._originals = []
+            if Recorder.installed is self:
+                Recorder.installed = None
+
+    def is_free(self) -> bool:
+        if self._may_be_on or in_backward():
+            return False
+        if self._theirs_is_on or profiler_is_on():
+            self._on_step_aside()
+            return False
+        return True
+
+    def open(self, kind: Callable[[], Recording]) -> None:
+        """Start a recording. Ask `is_free` first."""
+        self._may_be_on, self._thread = True, threading.get_ident()
+        self._recording = kind()
+
+    def close(self) -> Recording | None:
+        """The recording that was open all the time since `open`, if any."""
+        if not self._may_be_on or threading.get_ident() != self._thread or in_backward():
+            return None
+        recording, self._recording = self._recording, None
+        if recording:
+            recording.close()
+        else:
+            close_whatever_is_open()
+        self._may_be_on = False
+        return recording
+
+    def _yielding(self, their_call: Callable[..., Any], starts: bool) -> Callable[..., Any]:
+        @wraps(their_call)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._theirs_is_on = starts
+            if starts and self.close():
+                self._on_step_aside()
+            return their_call(*args, **kwargs)
+
+        return call
+
+    @classmethod
+    @contextmanager
+    def paused(cls) -> Iterator[None]:
+        """Free the slot for a recording of our own that belongs to no tracker."""
+        recorder = cls.installed
+        if recorder:
+            recorder.close()
+        if profiler_is_on() or (recorder._theirs_is_on if recorder else _profiler_in_warm_up()):
+            raise UsageError("A torch profiler is running, and only one can. Call this outside its block.")
+        yield
+
+
+def _profiler_in_warm_up() -> bool:
+    return any(
+        getattr(profile, "entered", False) and getattr(profile, "kineto_results", None) is None
+        for profile in gc.get_referrers(kineto.profile)
+        if type(profile) is kineto.profile
+    )
+
+
+def _uninstall() -> None:
+    if Recorder.installed:
+        Recorder.installed.uninstall()
+
+
+def _before_fork() -> None:
+    """A child must not be the one to stop Kineto once that has started CUPTI, whose threads it lacks."""
+    recorder = Recorder.installed
+    if recorder and isinstance(recorder._recording, DetailedRecording) and torch.cuda.is_initialized():
+        recorder.close()
+
+
+# A forked loader worker would record without bound, and a tracer left on at exit crashes the interpreter.
+atexit.register(_uninstall)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_uninstall)
+
+
+@contextmanager
+def standalone_recording(*, shapes: bool = False, stacks: bool = False) -> Iterator[Trace]:
+    """Record a block apart from any tracker, which steps aside. The trace is filled in when the block ends.
+
+    On the CPU, its levels count only the blocks that were born under some recording: sum the sizes instead.
+    """
+    with Recorder.paused():
+        trace, mute = Trace(), UnknownFreeMute()
+        recording = DetailedRecording(shapes=shapes, stacks=stacks)
+        mute.on()
+        try:
+            yield trace
+        finally:
+            mute.off()
+            recording.close()
+    vars(trace).update(vars(recording.read()))

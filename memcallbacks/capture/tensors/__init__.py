@@ -1,0 +1,1 @@
+"""Finds live tensors, and gives them the names of their models."""

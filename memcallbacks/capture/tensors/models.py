@@ -1,0 +1,213 @@
+"""The models and optimizers being trained, held weakly, and the names of their modules and tensors."""
+
+import math
+import time
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from memcallbacks.capture.tensors.parallel import DDP, buckets_of, data_parallel_wrappers, sharded_tensors
+from memcallbacks.capture.tensors.scan import gradient_of, instances, sight, tensors_in
+from memcallbacks.events.model import Kind, Sighting, Trace
+
+# Wrappers keep the real module under one of these names, which the user never wrote.
+_WRAPPED = (
+    "_orig_mod",
+    "_fsdp_wrapped_module",
+    "_checkpoint_wrapped_module",
+    "_forward_module",
+    "_original_module",
+)
+_PARALLEL = (DDP, nn.DataParallel)
+_MAX_SEARCHES = 3  # each scans the heap
+# Marks a name that is only an id or an address so far; `Subjects.resolve` replaces it.
+STRANGER = "\0"
+
+
+@dataclass
+class Names:
+    """By id: what the reader should call modules; and the other modules and the optimizers that it met."""
+
+    modules: dict[int, str] = field(default_factory=dict)
+    strangers: set[int] = field(default_factory=set)
+    optimizers: set[int] = field(default_factory=set)
+
+
+class Named(NamedTuple):
+    tensor: torch.Tensor
+    category: str
+    name: str | None
+    module: str | None
+
+
+class Subjects:
+    def __init__(self, models: Iterable[nn.Module], optimizers: Iterable[Any]) -> None:
+        self._models: list[weakref.ref[nn.Module]] = []
+        self._optimizers: list[weakref.ref[Any]] = []
+        self._wrappers: list[weakref.ref[DDP]] | None = None  # until they are first needed
+        self._models_are_given = False
+        self._searched: set[int] = set()
+        self._searches = 0
+        self.watch(models, optimizers)
+
+    def watch(self, models: Iterable[nn.Module], optimizers: Iterable[Any]) -> None:
+        """Where none are given, those that traced steps call are found."""
+        if given := [weakref.ref(model) for model in models]:
+            self._models, self._models_are_given = given, True
+        self._optimizers = [weakref.ref(optimizer) for optimizer in optimizers] or self._optimizers
+
+    @property
+    def models(self) -> list[nn.Module]:
+        return alive(self._models)
+
+    @property
+    def optimizers(self) -> list[Any]:
+        return alive(self._optimizers)
+
+    def parameter_devices(self) -> set[str]:
+        """Their types, such as "cpu"."""
+        return {parameter.device.type for model in self.models for parameter in model.parameters()}
+
+    def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
+        """A wrapper has the same name as the module that it wraps."""
+        models, seen = self.models, set()
+        taken: Counter[str] = Counter()
+        for model in models:
+            root = ""
+            if len(models) > 1:
+                root = type(_unwrapped(model)).__name__.removeprefix("FSDP")
+                taken[root] += 1
+                root += f"_{taken[root]}" if taken[root] > 1 else ""
+            stack = [(root, model)]
+            while stack:
+                name, module = stack.pop()
+                if id(module) not in seen:
+                    seen.add(id(module))
+                    yield name, module
+                    for key, child in reversed(list(module.named_children())):
+                        stack.append((name if _wraps(module, key) else _join(name, key), child))
+
+    def named_tensors(self) -> Iterator[Named]:
+        """Parameters, gradients, buffers, optimizer state and communication buffers.
+
+        A storage that comes twice, such as a tied weight's, has its first name.
+        """
+        yield from self._buckets()
+        names = {id(module): (name, module) for name, module in self.named_modules()}
+        owners: dict[int, Named] = {}
+        for _, unit in names.values():
+            for shard, category, module, key in sharded_tensors(unit):
+                module_name = names[id(module)][0] if id(module) in names else names[id(unit)][0]
+                owners.setdefault(id(shard), Named(shard, category, _join(module_name, key), module_name))
+        for module_name, module in names.values():
+            for category, tensors in (("parameter", module._parameters), ("buffer", module._buffers)):
+                for key, tensor in tensors.items():
+                    if tensor is not None and not nn.parameter.is_lazy(tensor):
+                        owners.setdefault(
+                            id(tensor), Named(tensor, category, _join(module_name, key), module_name)
+                        )
+        for optimizer in self.optimizers:
+            for group in getattr(optimizer, "param_groups", ()):
+                for parameter in group["params"]:
+                    owners.setdefault(id(parameter), Named(parameter, "parameter", None, None))
+        yield from owners.values()
+        for owner in owners.values():
+            if (gradient := gradient_of(owner.tensor)) is not None:
+                yield Named(gradient, "gradient", owner.name and f"{owner.name}.grad", owner.module)
+        for optimizer in self.optimizers:
+            local = getattr(optimizer, "optim", optimizer)  # ZeroRedundancyOptimizer keeps its shard there
+            for parameter, state in getattr(local, "state", {}).items():
+                if id(parameter) in owners and isinstance(state, dict):
+                    _, _, name, module_name = owners[id(parameter)]  # type: ignore[assignment]
+                    for key, value in state.items():
+                        for path, tensor in tensors_in(value, _join(name or "", str(key))):
+                            yield Named(tensor, "optimizer", path, module_name)
+
+    def _buckets(self) -> Iterator[Named]:
+        if self._wrappers is None:
+            self._wrappers = list(map(weakref.ref, data_parallel_wrappers()))
+        for wrapper in alive(self._wrappers):
+            for index, bucket in enumerate(buckets_of(wrapper)):
+                yield Named(bucket, "communication", f"DDP bucket {index}", None)
+
+    def sightings(self, extra: Iterable[Named] = ()) -> list[Sighting]:
+        now = time.time_ns()
+        by_storage: dict[tuple[str, int], list[Sighting]] = defaultdict(list)
+        for named in (*self.named_tensors(), *extra):
+            for seen in sight(now, *named):
+                by_storage[seen.device, seen.address].append(seen)
+        return list(map(_as_one, by_storage.values()))
+
+    def names(self) -> Names:
+        return Names({id(module): name for name, module in self.named_modules()})
+
+    def discover(self, names: Names) -> None:
+        """Look for the models and optimizers that a trace met and that nobody handed over."""
+        wanted = names.optimizers - set(map(id, self.optimizers))
+        wanted |= set() if self._models_are_given else names.strangers
+        if not wanted - self._searched or self._searches >= _MAX_SEARCHES:
+            return
+        self._searched |= wanted
+        self._searches += 1
+        found = [each for each in instances((nn.Module, torch.optim.Optimizer)) if id(each) in wanted]
+        self._optimizers += [weakref.ref(each) for each in found if not isinstance(each, nn.Module)]
+        modules = [*self.models, *(each for each in found if isinstance(each, nn.Module))]
+        inner = {id(child) for module in modules for child in module.modules() if child is not module}
+        roots = [
+            module for module in modules if id(module) not in inner and any(True for _ in module.parameters())
+        ]
+        self._models = self._models if self._models_are_given else list(map(weakref.ref, roots))
+
+    def resolve(self, trace: Trace) -> None:
+        """Replace the ids and addresses that the reader left in place of names."""
+        modules = {f"{STRANGER}{key}": name for key, name in self.names().modules.items()}
+        trace.spans = [
+            span._replace(name=modules[span.name]) if span.name in modules else span
+            for span in trace.spans
+            if span.kind is not Kind.MODULE or span.name in modules or not span.name.startswith(STRANGER)
+        ]
+        parameters = {
+            f"{STRANGER}{seen.address}": seen for seen in trace.sightings if seen.category == "parameter"
+        }
+        for index, seen in enumerate(trace.sightings):
+            if seen.name and seen.name.startswith(STRANGER):
+                owner = parameters.get(seen.name)
+                name = f"{owner.name}.grad" if owner and owner.name else None
+                trace.sightings[index] = seen._replace(name=name, module=owner.module if owner else None)
+
+
+def alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:
+    return [each for reference in references if (each := reference()) is not None]
+
+
+def _as_one(views: list[Sighting]) -> Sighting:
+    """A storage that several tensors share out, as FSDP's gradients do, belongs to their common module."""
+    first = views[0]
+    if len(views) == 1 or first.module is None or first.shape is None:
+        return first
+    parts = [view for view in views if view.category == first.category and view.module is not None]
+    fills = math.prod(first.shape) * getattr(torch, str(first.dtype)).itemsize >= first.size
+    if fills or len({view.name for view in parts}) == 1:
+        return first
+    depths = zip(*(str(view.module).split(".") for view in parts), strict=False)
+    module = ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, depths))
+    return first._replace(name=f"{first.name} and {len(parts) - 1} more", module=module, shape=None)
+
+
+def _wraps(module: nn.Module, key: str) -> bool:
+    return key in _WRAPPED or (key == "module" and isinstance(module, _PARALLEL))
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    inner = next((child for key, child in module.named_children() if _wraps(module, key)), None)
+    return module if inner is None else _unwrapped(inner)
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name

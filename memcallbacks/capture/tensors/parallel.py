@@ -1,0 +1,72 @@
+"""The tensors that DDP and FSDP keep out of sight. It reads private attributes, and can do without."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from memcallbacks.capture import ranks
+from memcallbacks.capture.tensors.scan import instances
+
+DDP = nn.parallel.DistributedDataParallel
+
+
+def data_parallel_wrappers() -> list[DDP]:
+    """Frameworks hand us the module inside, which does not know its wrapper. This scans the heap."""
+    return instances(DDP) if ranks.is_distributed() else []
+
+
+class _Intercept(TorchDispatchMode):
+    """Notes each op's first argument, and runs none."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: list[torch.Tensor] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> torch.Tensor:
+        self.tensors.append(args[0])
+        return torch.empty(0, device="meta")
+
+
+def buckets_of(wrapper: DDP) -> list[torch.Tensor]:
+    """The reducer shows its buckets to nobody, but passes them to `zeros_like` when asked for copies."""
+    if torch._C._current_graph_task_id() != -1:  # in backward, the reducer may hold its lock
+        return []
+    torch._C._autograd._enable_record_function(False)  # these are not the user's ops
+    try:
+        with (
+            suppress(AttributeError, RuntimeError),
+            _Intercept() as intercept,
+        ):  # a sparse bucket has no tensor
+            wrapper.reducer._get_zeros_like_grad_buckets()
+    finally:
+        torch._C._autograd._enable_record_function(True)
+    tensors, intercept.tensors = intercept.tensors, []
+    return tensors
+
+
+def sharded_tensors(module: nn.Module) -> Iterator[tuple[torch.Tensor, str, nn.Module, str]]:
+    """Tensor, category, owner and name of the local shards and gather buffers of the FSDP unit at `module`.
+
+    Between steps a unit may be left gathered, and its `parameters()` are then the buffers and not the shards.
+    """
+    with suppress(AttributeError):
+        if (handle := vars(module).get("_handle")) is not None:
+            flat = handle.flat_param
+            found = {
+                "_flat_param": ("parameter", getattr(flat, "_local_shard", flat)),
+                "_flat_param (gathered)": ("communication", getattr(flat, "_full_param_padded", None)),
+                "_flat_param.grad": ("gradient", flat.grad),
+            }
+            yield from ((t, category, module, name) for name, (category, t) in found.items() if t is not None)
+        elif hasattr(type(module), "_get_fsdp_state"):
+            state: Any = module._get_fsdp_state()  # type: ignore[operator]
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            for parameter in (each for group in groups if group for each in group.fsdp_params):
+                owner, name = parameter._module_info.module, parameter._module_info.param_name
+                yield parameter.sharded_param, "parameter", owner, name
+                for gathered in parameter.all_gather_outputs:
+                    yield gathered, "communication", owner, f"{name} (gathered)"

@@ -1,0 +1,107 @@
+"""Finds the tensors that are alive, and the storages behind them, without keeping any."""
+
+import gc
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from itertools import islice
+from typing import Any, TypeVar
+
+import torch
+
+from memcallbacks.capture.torch_private import device_name, dtype_facts
+from memcallbacks.events.model import Sighting
+
+T = TypeVar("T")
+
+_MAX_DEPTH, _MAX_ITEMS = 4, 1000  # of the containers that a batch or an optimizer's state is searched through
+_take_ownership: Any = getattr(torch.Tensor, "_fix_weakref", None)
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
+}
+
+
+def instances(base: type[T] | tuple[type[T], ...]) -> list[T]:
+    """Every live instance. It scans the whole heap, in tenths of a second: never do it per step."""
+    objects = gc.get_objects()
+    # `isinstance` would ask each object for its `__class__`, which wakes up lazy proxies.
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, base)}
+    return [found for found in objects if type(found) in kinds]
+
+
+def all_tensors() -> Iterator[torch.Tensor]:
+    """Every tensor that Python can reach. One that only autograd or other C++ code holds is missed."""
+    tensors = instances(torch.Tensor)
+    # In older torch, C++ may own such an object, and empty it with a warning while we hold it. This owns it.
+    for tensor in tensors if _take_ownership else ():
+        _take_ownership(tensor)
+    for tensor in tensors:
+        try:
+            gradient = gradient_of(tensor)
+        except RuntimeError:  # another thread was quicker
+            continue
+        yield tensor
+        if gradient is not None:
+            yield gradient
+
+
+def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    with torch._C.DisableTorchFunction():
+        # Asking if a view is a leaf rebuilds its graph, and raises for FSDP's, whose base has changed.
+        if (base := tensor._base) is not None and base.requires_grad:
+            return None
+        return tensor.grad if tensor.is_leaf else None
+
+
+def tensors_in(value: Any, name: str, depth: int = _MAX_DEPTH) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in a nest of containers, each with the expression that leads to it."""
+    items: Iterable[tuple[str, Any]] = ()
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, Mapping):
+        items = ((f"{name}[{key!r}]", item) for key, item in value.items())
+    elif isinstance(value, list | tuple):
+        items = ((f"{name}[{index}]", item) for index, item in enumerate(value))
+    elif is_dataclass(value):
+        items = ((f"{name}.{field.name}", getattr(value, field.name, None)) for field in fields(value))
+    for path, item in islice(items, _MAX_ITEMS if depth else 0):
+        yield from tensors_in(item, path, depth - 1)
+
+
+def storages_of(tensor: torch.Tensor) -> list[tuple[torch.Tensor, torch.UntypedStorage]]:
+    """The plain tensors that hold this one's data, with their storages: a DTensor's shard, sparse parts."""
+    # Subclasses such as fastai's would run slow Python code for each of these calls.
+    with torch._C.DisableTorchFunction():
+        if hasattr(type(tensor), "__tensor_flatten__"):
+            parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]  # type: ignore[attr-defined]
+        elif tensor.layout in _SPARSE_PARTS:
+            parts = [getattr(tensor.detach(), name)() for name in _SPARSE_PARTS[tensor.layout]]
+        elif torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+            return []  # a fake or wrapper tensor: asking for its address warns
+        else:
+            try:
+                storage = tensor.untyped_storage()
+                return [(tensor, storage)] if storage.data_ptr() and storage.nbytes() else []
+            except RuntimeError:  # its layout has no storage
+                return []
+    return [found for part in parts if isinstance(part, torch.Tensor) for found in storages_of(part)]
+
+
+def sight(time: int, tensor: torch.Tensor, *identity: Any) -> list[Sighting]:
+    """A sighting of each storage behind a tensor; `identity` is its category, name and module."""
+    with torch._C.DisableTorchFunction():
+        return [
+            Sighting(
+                time,
+                device_name(storage.device),
+                storage.data_ptr(),
+                storage.nbytes(),
+                None if part.is_nested else tuple(part.shape),
+                dtype_facts(part.dtype)[0],
+                *identity,
+            )
+            for part, storage in storages_of(tensor)
+        ]

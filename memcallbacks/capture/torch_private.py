@@ -1,0 +1,34 @@
+"""Small questions that only torch's private calls answer, for all who ask them."""
+
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import torch
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def nodes_made() -> int:
+    """Autograd numbers the nodes that a thread makes, and this is the next number."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_of(tensor: torch.Tensor) -> Any:
+    with suppress(RuntimeError):  # a view whose base was changed in place may refuse
+        return tensor.grad_fn
+    return None
+
+
+@cache
+def device_name(device: torch.device) -> str:
+    """ROCm's allocator calls its devices `hip`, although its tensors say `cuda`."""
+    kind = "cuda" if device.type == "hip" else device.type
+    return "cpu" if kind == "cpu" else f"{kind}:{max(device.index or 0, 0)}"
+
+
+@cache
+def dtype_facts(dtype: torch.dtype) -> tuple[str, int]:
+    return str(dtype).removeprefix("torch."), dtype.itemsize

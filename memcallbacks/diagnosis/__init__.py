@@ -1,0 +1,58 @@
+"""What is wrong with a run's memory, or could be better. Each finding has its evidence and one fix."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from memcallbacks.diagnosis import crashes, imbalance, leaks, patterns, savings
+from memcallbacks.diagnosis.finding import Finding, to_table
+from memcallbacks.diagnosis.series import curves_of
+from memcallbacks.store.run_data import Records, Where
+
+_LEAKS = (leaks.unheld_tensors, leaks.unheld_host, leaks.in_workers)
+_OTHERS = (
+    patterns.jumps,
+    patterns.retries,
+    patterns.spikes,
+    patterns.surge,
+    patterns.reserved_growth,
+    patterns.outside_training,
+    savings.savings,
+)
+_LAST_FITS = 8  # the other detectors read traces, so they look at these alone
+
+
+def findings(records: Records, where: Where) -> pd.DataFrame:
+    """One row per finding, the most severe first."""
+    wanted = records.ranks_in(where)
+    if where.device is not None:
+        records.frame("steps", where, ["device"])  # raises if the run has no such device
+    devices = None if where.device is None else (None, where.device_name)
+    return to_table(each for each in _of_ranks(records, wanted) if devices is None or each.device in devices)
+
+
+def _of_ranks(records: Records, wanted: list[int]) -> Iterator[Finding]:
+    levels = imbalance.rank_levels(records) if len(wanted) > 1 else None
+    if levels is not None:
+        yield from imbalance.imbalance(levels)
+    read = imbalance.worth_reading(wanted, levels)
+    for rank in wanted:
+        notes = records.notes(rank)
+        yield from crashes.out_of_memory(records, rank, notes)
+        yield from crashes.killed(records, rank, notes, with_steps=rank in read)
+        yield from leaks.held(rank, notes)
+        if rank in read:
+            yield from _over_time(records, rank, notes)
+
+
+def _over_time(records: Records, rank: int, notes: list[dict]) -> Iterator[Finding]:
+    found: dict[object, Finding] = {}
+    every = list(curves_of(records, rank, notes))
+    last_fits = sorted({curves.fit for curves in every})[-_LAST_FITS:]
+    for curves in every:
+        for detect in (*_LEAKS, *_OTHERS) if curves.fit in last_fits else _LEAKS:
+            for each in detect(curves):
+                # Fits of one model repeat each other, so the largest stands for all.
+                key = (each.kind, each.subject, each.device)
+                found[key] = max(found.get(key, each), each, key=lambda one: one.size_bytes or 0)
+    yield from found.values()

@@ -1,0 +1,63 @@
+"""Out-of-memory errors, and runs that end with no word."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from memcallbacks.diagnosis.finding import Finding
+from memcallbacks.diagnosis.oom import explain, headline, split_errors
+from memcallbacks.store.run_data import Records
+from memcallbacks.store.schema import Row
+from memcallbacks.units import MIB, format_bytes
+
+_SHOWN_STEPS, _TREND_STEPS = 4, 50
+
+
+def out_of_memory(records: Records, rank: int, notes: list[Row]) -> Iterator[Finding]:
+    caught, fatal = split_errors(records, rank, notes)
+    for kind, severity, error in (("oom", "error", fatal), ("oom_caught", "warning", caught and caught[-1])):
+        if error:
+            report = explain(error, rank, notes)
+            went_on = f" Training went on after {len(caught):,} such error{'s' * (len(caught) > 1)}."
+            yield Finding(
+                kind,
+                severity,
+                headline(report) + ("" if error is fatal else went_on),
+                report.advice[0],
+                source=report.source,
+                size_bytes=report.requested_bytes,
+                global_rank=rank,
+                device=report.device,
+                step=report.step,
+                subject=report.cause,
+            )
+
+
+def killed(records: Records, rank: int, notes: list[Row], *, with_steps: bool) -> Iterator[Finding]:
+    marks = [note["kind"] for note in notes if note["kind"] in ("opened", "closed")]
+    if marks[-1:] != ["opened"] or records.status(rank) != "killed":
+        return
+    message = "The run ended abruptly: its process was killed, or crashed."
+    advice = "If the kernel killed it for memory, `dmesg` or the scheduler's log says so (exit code 137)."
+    columns = ["step", "traced", "rss_bytes"]
+    rows = records.log("steps", rank, columns)[-10 * _TREND_STEPS :].to_pylist() if with_steps else []
+    last = {row["step"]: row for row in rows}  # each device repeats the process's figures
+    known = [row for step, row in last.items() if step is not None and row["rss_bytes"] is not None]
+    if not known:
+        yield Finding("killed", "error", message, advice, global_rank=rank)
+        return
+    shown = known[-_SHOWN_STEPS:]
+    message += f" RSS in its last steps ({shown[0]['step']} to {shown[-1]['step']}): "
+    message += ", ".join(format_bytes(row["rss_bytes"]) for row in shown) + "."
+    plain = [row for row in known if not row["traced"]][-_TREND_STEPS:]
+    if len(plain) >= _SHOWN_STEPS:
+        steps, levels = np.array([(row["step"], row["rss_bytes"]) for row in plain], dtype=float).T
+        rate, span = np.polyfit(steps, levels, 1)[0], int(steps[-1] - steps[0])
+        if rate * span >= max(4 * MIB, 0.01 * levels[0]):
+            message += f" It was rising by {format_bytes(rate)} a step over the last {span} steps."
+            advice += " Then stop the growth first."
+        else:
+            message += f" It was not rising over the last {span} steps."
+            advice += " Then look for one large allocation, or at loader workers."
+    size, step = known[-1]["rss_bytes"], known[-1]["step"]
+    yield Finding("killed", "error", message, advice, size_bytes=size, global_rank=rank, step=step)

@@ -1,0 +1,180 @@
+"""Memory that keeps rising: under the name of its holder where one was found, else from the curves alone."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from memcallbacks.diagnosis.finding import Finding
+from memcallbacks.diagnosis.holders import holders, outlook
+from memcallbacks.diagnosis.series import Curves, Steps
+from memcallbacks.store.schema import Row
+from memcallbacks.units import MIB, format_bytes, short_source
+
+_BLOCKS, _FEWEST_STEPS = 6, 18
+_LEAST_TENSOR_BYTES, _LEAST_HOST_BYTES = MIB, 48 * MIB  # malloc's own drift reaches tens of MiB
+_EVEN_SHARE = 1 / 3  # of the mean rise, which each block must have: growth that dies away is no leak
+
+
+class Rise(NamedTuple):
+    start: int  # the index of the last value before it
+    size: float
+
+
+def held(rank: int, notes: list[Row]) -> Iterator[Finding]:
+    # Of a variable's verdicts in several fits, the worst counts.
+    mildest_first = sorted(holders(notes), key=lambda h: (h.is_leak, h.verdict != "bounded", h.total_bytes))
+    found = list({(holder.holder, holder.scope): holder for holder in mildest_first}.values())
+    # Backpropagation through several steps ties every variable of the loop to the same graphs.
+    tied = [holder for holder in found if holder.form == "graph" and holder.verdict == "accumulation"]
+    repeats = sorted(tied, key=lambda holder: -holder.graphs)[1:]
+    for holder in found:
+        if holder.verdict != "bounded" and holder not in repeats:
+            yield Finding(
+                holder.verdict,
+                "warning" if holder.is_leak else "info",
+                holder.message(),
+                holder.advice(),
+                holder.holder,
+                holder.source,
+                holder.total_bytes,
+                rank,
+                holder.device,
+                holder.first_step,
+                subject=f"{holder.holder} {holder.scope}",
+            )
+
+
+def rise_of(levels: np.ndarray, least: float) -> Rise | None:
+    """The rise of at least `least` that the levels end with, if their floor climbs evenly to a new height."""
+    length = len(levels)
+    while length >= _FEWEST_STEPS:
+        floors = np.array([block.min() for block in np.array_split(levels[-length:], _BLOCKS)])
+        rises, size = np.diff(floors), floors[-1] - floors[0]
+        if size >= least and rises.min() >= _EVEN_SHARE * rises.mean():
+            # It began somewhere after the start of the longer stretch that was tried last.
+            start = len(levels) - 1 - int(levels[-length * 3 // 2 :][::-1].argmin())
+            # The last tooth of a saw rises too, but no higher than the teeth before it.
+            is_new = not start or floors[-1] > np.quantile(levels[:start], 0.9) + size / 4
+            return Rise(start, levels[-3:].min() - levels[start]) if is_new else None
+        length = length * 2 // 3
+    return None
+
+
+def unheld_tensors(curves: Curves) -> Iterator[Finding]:
+    steps = curves.steady.knowing("allocated_bytes")
+    levels = steps["allocated_bytes"]
+    rise = rise_of(levels, _LEAST_TENSOR_BYTES)
+    if rise is None or any(holder.form == "cycle" for holder in curves.holders):
+        return
+    size = levels[-1] - levels[rise.start]
+    named = sum(holder.total_bytes for holder in curves.holders if holder.device == curves.device)
+    # Batches that get longer leave more behind too, but their steps grow by more than that.
+    passing = (steps["peak_bytes"] - levels)[rise.start :]
+    third = max(len(passing) // 3, 1)
+    if named >= size / 3 or np.median(passing[-third:]) - np.median(passing[:third]) > size:
+        return
+    rate = size / (steps.number(-1) - steps.number(rise.start))
+    room = steps["device_total_bytes"][-1] - steps["peak_bytes"][-1]
+    maker, source = _likely_maker(curves, steps.where(slice(rise.start + 1, None)), rate)
+    yield curves.finding(
+        "leak",
+        "warning",
+        f"Tensor memory grows by {format_bytes(rate)} a step from step {steps.number(rise.start + 1)}, "
+        f"{format_bytes(size)} in all, and no variable of yours was found to hold it.{maker}"
+        + outlook(room / rate if room > 0 else None, curves.device),
+        "Call `memcallbacks.live_tensors()` at two steps and compare. What it does not list is held by a "
+        "graph (`retain_graph`, `create_graph`) or by an extension.",
+        size,
+        source=source,
+        step=steps.number(rise.start + 1),
+        subject="tensors",
+    )
+
+
+def _likely_maker(curves: Curves, steps: Steps, rate: float) -> tuple[str, str | None]:
+    traced = np.flatnonzero(steps["traced"] == 1)
+    if not len(traced):
+        return "", None
+    step = steps.number(traced[-1])
+    storages = curves.trace("storages", step)
+    left = storages[storages["born_op"].notna() & storages["freed_op"].isna()]
+    left = left[~left["category"].isin(["gradient", "optimizer"])].dropna(subset=["op", "source"])
+    if left.empty:
+        return "", None
+    sizes = left.groupby(["op", "source"])["size_bytes"].sum()
+    # A variable that each step overwrites leaves a tensor behind too, so several of the right size all count.
+    likely = sizes[sizes.between(rate / 2, rate * 2)].index[:3]
+    if likely.empty:
+        return "", None
+    makers = ", ".join(f"{op} at {short_source(source)}" for op, source in likely)
+    only_source = likely[0][1] if len(likely) == 1 else None
+    return f" Step {step} leaves about that much behind from {makers}.", only_source
+
+
+def unheld_host(curves: Curves) -> Iterator[Finding]:
+    """Growth of the process that tensors, and files that it maps, do not account for."""
+    if not curves.has_process or any(holder.is_leak and holder.device == "cpu" for holder in curves.holders):
+        return
+    steps = curves.steady.where(curves.steady["traced"] != 1).knowing("rss_bytes")
+    levels = steps["rss_bytes"]
+    if curves.device == "cpu":
+        levels = levels - np.nan_to_num(steps["allocated_bytes"])
+    if samples := _host_samples(curves, "mapped_bytes"):
+        levels = levels - np.interp(
+            steps["step"], *np.array([(n["step"], n["mapped_bytes"]) for n in samples]).T
+        )
+    rise = rise_of(levels, _LEAST_HOST_BYTES)
+    named = [holder for holder in curves.holders if holder.graphs_per_step or holder.host_bytes_per_step]
+    if rise is None or any(holder.is_leak or holder.host_bytes >= rise.size / 3 for holder in named):
+        return
+    first = steps.number(rise.start + 1)
+    rate = rise.size / (steps.number(-3) - steps.number(rise.start))
+    yield curves.finding(
+        "leak",
+        "warning",
+        f"The process's RSS grows by {format_bytes(rate)} a step from step {first}, "
+        f"{format_bytes(rise.size)} in all, with no tensor behind it.",
+        "Track with `python_heap=True` to see whether Python's objects grow. If they do not, a native "
+        "library or malloc's fragmentation does: try MALLOC_MMAP_THRESHOLD_=131072, or jemalloc.",
+        rise.size,
+        step=first,
+        subject="rss",
+    )
+
+
+def in_workers(curves: Curves) -> Iterator[Finding]:
+    samples = _host_samples(curves, "worker_bytes") if curves.has_process else []
+    for pid in dict.fromkeys(note.get("worker_pid") for note in reversed(samples)):
+        life = [note for note in samples if note.get("worker_pid") == pid]
+        steps, sizes = np.array([(note["step"], note["worker_bytes"]) for note in life], dtype=float).T
+        # A worker runs ahead of training, so it is done before the last sample; and it starts with a burst.
+        steps, sizes = steps[1:], sizes[1:]
+        rates = np.diff(sizes) / np.maximum(np.diff(steps), 1)
+        if len(rates) < 3 or sizes[-1] - sizes[0] < _LEAST_HOST_BYTES / 2:
+            continue
+        rate = (sizes[-1] - sizes[0]) / (steps[-1] - steps[0])
+        if np.sort(rates[-4:])[1] >= _EVEN_SHARE * rate and sizes[-1] > sizes[-3]:
+            count = life[-1].get("workers", 1)
+            yield curves.finding(
+                "leak",
+                "warning",
+                f"A loader worker (one of {count}) grows by {format_bytes(rate)} a step, from "
+                f"{format_bytes(sizes[0])} to {format_bytes(sizes[-1])} of its own, with no tensor of the "
+                "training process behind it.",
+                "Look for a cache in the dataset. Keep long lists of Python objects in a NumPy or Arrow "
+                "array: a forked worker copies every object that it reads.",
+                sizes[-1] - sizes[0],
+                holder="loader workers",
+                step=int(steps[0]),
+                subject="workers",
+            )
+            return
+
+
+def _host_samples(curves: Curves, key: str) -> list[Row]:
+    return [
+        note
+        for note in curves.notes
+        if note["kind"] == "host" and note.get("fit") == curves.fit and note.get(key) is not None
+    ]

@@ -1,0 +1,200 @@
+"""Explains an out-of-memory error from the note that was taken as it passed."""
+
+import textwrap
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import pandas as pd
+
+from memcallbacks.diagnosis.holders import holders
+from memcallbacks.store.run_data import Records, to_frame
+from memcallbacks.store.schema import Row, log_table
+from memcallbacks.units import format_bytes, short_source
+
+TENSOR_COLUMNS = ["size_bytes", "category", "tensor", "tensor_shape", "dtype", "module", "op", "source"]
+
+_WIDTH = 80
+_SHOWN_TENSORS = 6
+_VERDICTS = {
+    "request": "This one request is larger than all the memory there is.",
+    "fragmentation": "Fragmentation is at fault: the allocator holds enough free memory, but in pieces.",
+    "outside": "Memory outside torch's allocator is at fault: other processes, or the driver's libraries.",
+    "use": "Real use is at fault, not fragmentation.",
+}
+_CAUSE_ADVICE = {
+    "request": "Check the shapes at that line: a broadcast, or a size that is squared, makes such requests. "
+    "If they are right, use a smaller batch or work in chunks.",
+    "fragmentation": "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, and pad batches to a "
+    "few fixed shapes.",
+    "outside": "See with nvidia-smi what else runs on this device, and that each rank uses only its own.",
+}
+_WEIGHTS_ADVICE = "The model itself is too large: use 16-bit weights, freeze layers, or shard it with FSDP."
+_CATEGORY_ADVICE = {
+    "activation": "Use a smaller batch with gradient accumulation, or mixed precision; or recompute "
+    "activations with `memcallbacks.plan_checkpoints`.",
+    "optimizer": "Use an optimizer with less state, or shard it with ZeroRedundancyOptimizer or FSDP.",
+    "parameter": _WEIGHTS_ADVICE,
+    "gradient": _WEIGHTS_ADVICE,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class OutOfMemory:
+    """An out-of-memory error. It prints as the whole explanation. What is unknown is None.
+
+    `step` is None if it happened between steps. `cause` is "use", "request" (one that could never fit),
+    "fragmentation" or "outside" (memory that torch's allocator does not hold). `breakdown` has the
+    categories of what was alive, and `tensors` the largest storages. `snapshot` names a file in the rank's
+    folder.
+    """
+
+    global_rank: int = 0
+    device: str | None = None
+    step: int | None = None
+    stage: str | None = None
+    phase: str | None = None
+    module: str | None = None
+    op: str | None = None
+    source: str | None = None
+    requested_bytes: int | None = None
+    allocated_bytes: int | None = None
+    reserved_bytes: int | None = None
+    free_bytes: int | None = None
+    capacity_bytes: int | None = None
+    rss_bytes: int | None = None
+    error: str = ""
+    snapshot: str | None = None
+    cause: str = "use"
+    advice: tuple[str, ...] = ()
+    breakdown: pd.DataFrame = field(default_factory=pd.DataFrame)
+    tensors: pd.DataFrame = field(default_factory=pd.DataFrame)
+
+    def __str__(self) -> str:
+        lines = [_wrapped(headline(self)), _wrapped(self._levels()), _wrapped(_VERDICTS[self.cause])]
+        if len(self.breakdown):
+            sizes = zip(self.breakdown["category"], self.breakdown["size_bytes"], strict=True)
+            shares = (f"{category} {format_bytes(size)}" for category, size in sizes)
+            lines.append(_wrapped(f"Alive: {', '.join(shares)}."))
+        if len(self.tensors):
+            largest = self.tensors.head(_SHOWN_TENSORS).to_dict("records")
+            lines += ["Largest tensors:", *map(_tensor_line, largest)]
+        lines += ["What to try:", *(_wrapped(tip, "  - ") for tip in self.advice)]
+        if self.snapshot:
+            lines.append(_wrapped(f"The allocator's snapshot is {self.snapshot}, in this rank's folder."))
+        return "\n".join(line for line in lines if line)
+
+    __repr__ = __str__
+
+    def _levels(self) -> str:
+        levels = {
+            "allocated": self.allocated_bytes,
+            "reserved": None if self.device == "cpu" else self.reserved_bytes,
+            "process RSS": self.rss_bytes if self.device == "cpu" else None,
+            "free": self.free_bytes,
+            "capacity": self.capacity_bytes,
+        }
+        known = [f"{name} {format_bytes(size)}" for name, size in levels.items() if size is not None]
+        return f"Levels: {', '.join(known)}." if known else ""
+
+
+def headline(report: OutOfMemory) -> str:
+    rank = f" of rank {report.global_rank}" if report.global_rank else ""
+    parts = [f"Out of memory on {report.device or 'an unknown device'}{rank} "]
+    parts.append("between steps" if report.step is None else f"in step {report.step}")
+    parts.append(f" ({report.stage})" if report.stage else "")
+    parts.append(f", during {report.phase}" if report.phase not in (None, "other") else "")
+    place = " of ".join(filter(None, [report.op, report.module and f"module {report.module}"]))
+    parts.append(f", in {place}" if place else "")
+    parts.append(f" at {short_source(report.source)}" if report.source else "")
+    asked = report.requested_bytes
+    return "".join(parts) + ("." if asked is None else f": it asked for {format_bytes(asked)}.")
+
+
+def _wrapped(text: str, bullet: str = "") -> str:
+    return textwrap.fill(
+        text, _WIDTH, initial_indent=bullet, subsequent_indent=" " * len(bullet), break_long_words=False
+    )
+
+
+def _tensor_line(row: dict[Any, Any]) -> str:
+    text = {key: value for key, value in row.items() if isinstance(value, str)}
+    shape = "" if row["tensor_shape"] is None else f"{text.get('dtype', '')}{list(row['tensor_shape'])}"
+    name = text.get("tensor") or " of ".join(filter(None, [text.get("op"), text.get("module")]))
+    source = f"at {short_source(text['source'])}" if "source" in text else ""
+    described = " ".join(filter(None, [name, shape, source]))
+    return f"  {format_bytes(row['size_bytes']):>10}  {text.get('category', ''):<10}  {described}".rstrip()
+
+
+def oom(records: Records) -> OutOfMemory | None:
+    """The earliest error, over all ranks, that training did not go on from."""
+    found = []
+    for rank in records.ranks():
+        notes = records.notes(rank)
+        if fatal := split_errors(records, rank, notes)[1]:
+            found.append((fatal.get("time_s", 0), rank, fatal, notes))
+    if not found:
+        return None
+    _, rank, fatal, notes = min(found, key=lambda each: each[:2])
+    return explain(fatal, rank, notes)
+
+
+def split_errors(records: Records, rank: int, notes: list[Row]) -> tuple[list[Row], Row | None]:
+    """The rank's errors that later steps followed, and the last one if none did."""
+    errors = [note for note in notes if note["kind"] == "oom"]
+    if not errors:
+        return [], None
+    steps = records.log("steps", rank, ["step"])["step"]
+    went_on = len(steps) and (steps[-1].as_py() or 0) >= errors[-1].get("next_step", 0)
+    return (errors, None) if went_on else (errors[:-1], errors[-1])
+
+
+def explain(error: Row, rank: int, notes: list[Row]) -> OutOfMemory:
+    """`error` is one of the rank's `notes`."""
+    facts = {each.name: error[each.name] for each in fields(OutOfMemory) if each.name in error}
+    sizes = sorted(error.get("breakdown", {}).items(), key=lambda pair: -pair[1])
+    breakdown = pd.DataFrame([pair for pair in sizes if pair[1]], columns=["category", "size_bytes"])
+    cause = _cause(error)
+    facts |= {
+        "global_rank": rank,
+        "cause": cause,
+        "advice": tuple(_advice(error, cause, list(breakdown["category"]), notes)),
+        "breakdown": breakdown.astype({"size_bytes": "Int64"}),
+        "tensors": to_frame(log_table("storages", error.get("tensors", [])).select(TENSOR_COLUMNS)),
+    }
+    return OutOfMemory(**facts)
+
+
+def _cause(error: Row) -> str:
+    requested, allocated, reserved, free, capacity = (
+        error.get(f"{name}_bytes") for name in ("requested", "allocated", "reserved", "free", "capacity")
+    )
+    if requested and capacity and requested > capacity:
+        return "request"
+    if error.get("device") == "cpu" or requested is None or allocated is None or reserved is None:
+        return "use"
+    # A full device always has some slack in its cache, and a context: only large ones are at fault.
+    if reserved - allocated >= max(requested, 0.05 * reserved):
+        return "fragmentation"
+    if capacity and free is not None and capacity - free - reserved >= max(requested, 0.25 * capacity):
+        return "outside"
+    return "use"
+
+
+def _advice(error: Row, cause: str, largest_first: list[str], notes: list[Row]) -> list[str]:
+    tips = [_CAUSE_ADVICE[cause]] if cause in _CAUSE_ADVICE else []
+    for holder in holders(notes):
+        is_large = holder.total_bytes >= 0.1 * (error.get("allocated_bytes") or 0)
+        if holder.is_leak and is_large and holder.fit == error.get("fit"):
+            tips.append(f"Stop the leak. {holder.message()} {holder.advice()}")
+    if cause == "request":
+        return tips
+    if error.get("builds_graph") and error.get("stage") not in (None, "train"):
+        tips.append("This stage builds a graph for a backward pass. Run it under `torch.no_grad()`.")
+    if error.get("phase") == "optimizer":
+        tips.append(
+            "Pass `foreach=False` or `fused=True` to the optimizer, so that it makes fewer temporaries."
+        )
+    if (error.get("requested_bytes") or 0) > (error.get("allocated_bytes") or float("inf")):
+        tips.append("The request is larger than all that was alive. Check its shapes, or work in chunks.")
+    tips += [_CATEGORY_ADVICE[name] for name in largest_first[:2] if name in _CATEGORY_ADVICE]
+    return list(dict.fromkeys(tips)) or [_CATEGORY_ADVICE["activation"]]

@@ -1,0 +1,282 @@
+"""The other shapes that memory takes over time: jumps, spikes, surges, and peaks in odd places."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from memcallbacks.diagnosis.finding import Finding
+from memcallbacks.diagnosis.series import WARM_UP, Curves, Steps
+from memcallbacks.units import MIB, format_bytes, short_source
+
+_CLEARLY, _SOMEWHAT = 1.2, 1.05
+_WINDOW = 8  # the fewest steps that show a level, or a pace
+_EARLIER = 64  # the steps before a jump that it must stand above
+_LEVELS = {
+    "allocated_bytes": ("Tensor memory between steps", 0.05, MIB),
+    "peak_bytes": ("The steps' peak", 0.1, MIB),
+    "rss_bytes": ("The process's RSS", 0.15, 96 * MIB),
+}
+
+
+def _exceeds(level: np.ndarray | float, other: np.ndarray | float, factor: float) -> np.ndarray:
+    return np.greater(level, np.maximum(factor * other, other + MIB))
+
+
+def _highest(values: np.ndarray) -> float:
+    return float(np.fmax.reduce(values, initial=np.nan))
+
+
+def jumps(curves: Curves) -> Iterator[Finding]:
+    for column, (title, share, least) in _LEVELS.items():
+        steps = curves.steady.knowing(column)
+        if column == "rss_bytes":
+            steps = steps.where((steps["traced"] != 1) & curves.has_process)
+        found = [
+            jump
+            for jump in _lasting_jumps(steps[column], share, least)
+            if _is_theirs(curves, steps, jump[0], column)
+        ]
+        if not found:
+            continue
+        index, size = max(found, key=lambda jump: jump[1])
+        step = steps.number(index)
+        grown = _what_grew(curves, step) if column != "rss_bytes" else None
+        if grown is not None and grown.get("optimizer", 0) >= size / 2 and grown["had_optimizer"] == 0:
+            return  # gradient accumulation put off the optimizer's first step
+        before = steps[column][index] - size
+        message = f"{title} jumps by {format_bytes(size)} at step {step}, "
+        message += f"from {format_bytes(before)}, and stays up."
+        if len(found) > 1:
+            at = ", ".join(str(steps.number(index)) for index, _ in found[:6]) + ", ..." * (len(found) > 6)
+            message += f" It has {len(found)} such jumps, at steps {at}."
+        if grown is not None and (most := grown.drop("had_optimizer")).max() >= size / 2:
+            message += f" Most of it is in the category `{most.idxmax()}`."
+        place, source = ("", None)
+        if column == "peak_bytes":
+            place, source = curves.place_of_peak(steps.where(slice(index, None)))
+        advice = (
+            f"See what changes at step {step}: layers that are unfrozen, larger batches, a cache or a copy "
+            f"of the model. Track with `trace=[{step - 1}, {step}]` and compare `tensors(step=...)` of both."
+        )
+        yield curves.finding(
+            "jump", "warning", message + place, advice, size, step=step, source=source, subject=column
+        )
+        yield from _slower_after(curves, step, size)
+        return  # the later levels include the earlier ones
+
+
+def _lasting_jumps(levels: np.ndarray, share: float, least: float) -> list[tuple[int, float]]:
+    """Each index from which all levels stand clearly above those just before, and by how much."""
+    if len(levels) < WARM_UP + _WINDOW:
+        return []
+    after = np.minimum.accumulate(levels[::-1])[::-1][1:]
+    before = pd.Series(levels).rolling(_WINDOW, min_periods=1).median().to_numpy()[:-1]
+    sudden = np.minimum(after - before, after - levels[:-1])
+    found = []
+    for index in np.flatnonzero(sudden >= np.maximum(share * before, least))[:1000] + 1:
+        size, earlier = sudden[index - 1], levels[max(index - _EARLIER, 0) : index]
+        later = levels[index : index + _WINDOW]
+        if len(earlier) < WARM_UP or len(later) < _WINDOW // 2 + 1:
+            continue
+        is_level = np.ptp(np.quantile(earlier[-_WINDOW:], [0.25, 0.75])) < size / 2 > later[-1] - later[0]
+        if is_level and after[index - 1] - np.quantile(earlier, 0.8) >= size / 2:
+            found.append((int(index), float(size)))
+    return found
+
+
+def _is_theirs(curves: Curves, steps: Steps, index: int, column: str) -> bool:
+    """A trace of ours or another stage may leave RSS higher, and a holder has a finding of its own."""
+    if column == "rss_bytes":
+        return steps.number(index) == steps.number(index - 1) + 1
+    size = steps[column][index] - steps[column][index - 1]
+    return not any(
+        holder.verdict != "bounded" and holder.total_bytes >= size / 2 for holder in curves.holders
+    )
+
+
+def _what_grew(curves: Curves, step: int) -> pd.Series | None:
+    """The change in what each category leaves at a step's end, between the traces around `step`."""
+    steps = curves.stages[curves.stage]
+    traced = steps["step"][steps["traced"] == 1]
+    sizes = []
+    for number in (*traced[traced < step][-1:], *traced[traced >= step][:1]):
+        storages = curves.trace("storages", int(number))
+        sizes.append(
+            storages[storages["freed_op"].isna()].groupby("category")["size_bytes"].sum().astype(float)
+        )
+    if len(sizes) < 2:
+        return None
+    grown = sizes[1].sub(sizes[0], fill_value=0)
+    grown["had_optimizer"] = sizes[0].get("optimizer", 0)
+    return grown
+
+
+def _plain_times(steps: Steps, chosen: np.ndarray) -> np.ndarray:
+    """Our own traces make steps slow, so those are left out."""
+    return steps["duration_s"][chosen & (steps["traced"] != 1) & (steps["duration_s"] > 0)]
+
+
+def _slowdown(slow: np.ndarray, usual: np.ndarray) -> str | None:
+    if min(len(slow), len(usual)) < _WINDOW // 2:
+        return None
+    now, then = np.median(slow), np.median(usual)
+    if now < _CLEARLY * then or np.quantile(slow, 0.25) <= np.quantile(usual, 0.75):
+        return None
+    return f"{now * 1e3:.1f} ms against {then * 1e3:.1f} ms ({now / then:.1f}x)"
+
+
+def _slower_after(curves: Curves, step: int, size: float) -> Iterator[Finding]:
+    steps = curves.steady
+    after = steps["step"] > step
+    if pace := _slowdown(_plain_times(steps, after)[:200], _plain_times(steps, steps["step"] < step)[-200:]):
+        message = f"Steps are slower since memory jumped by {format_bytes(size)} at step {step}: {pace}."
+        advice = (
+            f"Compare `ops(step=...)` of traced steps before and after step {step}, to find the added work."
+        )
+        yield curves.finding("slowdown", "warning", message, advice, size, step=step)
+
+
+def retries(curves: Curves) -> Iterator[Finding]:
+    steps = curves.steady
+    retried = steps["alloc_retries"] > 0
+    if pace := _slowdown(_plain_times(steps, retried), _plain_times(steps, ~retried)):
+        first = steps.number(retried.argmax())
+        yield curves.finding(
+            "slowdown",
+            "warning",
+            f"In {retried.sum():,} steps from step {first} on, the allocator found the device full, "
+            f"emptied its cache and tried again. They take {pace}.",
+            "Lower the peak a little, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+            None,
+            step=first,
+            subject="retries",
+        )
+
+
+def spikes(curves: Curves) -> Iterator[Finding]:
+    steps = curves.steady.knowing("peak_bytes")
+    peaks = steps["peak_bytes"]
+    around = np.maximum(peaks[:-2], peaks[2:])
+    at = np.flatnonzero(_exceeds(peaks[1:-1], around, 1.1))
+    heights = peaks[at + 1] - around[at]
+    if len(at) >= 3:
+        tall = heights >= np.quantile(heights, 0.9) / 2
+        at, heights = at[tall] + 1, heights[tall]
+    if len(at) < 3:
+        return
+    gaps = np.diff(at)
+    period, height = int(np.bincount(gaps).argmax()), float(np.median(heights))
+    # Random batch sizes have local peaks too, but the steps between theirs differ as much.
+    others = np.abs(np.diff(np.delete(peaks, at)))
+    if (gaps == period).mean() < 0.6 or period * len(at) < len(peaks) / 3 or np.median(others) > height / 4:
+        return
+    whole = curves.stages[curves.stage]  # the warm-up is traced, and may have a spike
+    place, source = curves.place_of_peak(whole.where(whole["peak_bytes"] >= peaks[at].min() - height / 2))
+    first = steps.number(at[0])
+    where = f"the code at {short_source(source)}" if source else f"what runs every {period} steps"
+    yield curves.finding(
+        "spike",
+        "info",
+        f"The peak is {format_bytes(height)} higher every {period} steps: {len(at):,} times from "
+        f"step {first}, up to {format_bytes(peaks[at].max())}.{place}",
+        f"These steps decide whether the run fits. Give {where} a part of the batch at a time.",
+        height,
+        step=first,
+        source=source,
+    )
+
+
+def surge(curves: Curves) -> Iterator[Finding]:
+    steps = curves.stages[curves.stage].knowing("peak_bytes")
+    peaks = steps["peak_bytes"]
+    if len(steps) < _WINDOW:
+        return
+    later = steps["epoch"] > steps["epoch"][0]
+    period = "first epoch peaks" if later.any() else "first steps peak"
+    start = int(later.argmax()) or WARM_UP
+    early, rest = peaks[:start].max(), peaks[start:].max()
+    # With fewer later steps than early ones, the largest batch may simply not have come again.
+    if len(peaks) < 2 * start or not _exceeds(early, rest, _CLEARLY):
+        return
+    step = steps.number(peaks.argmax())
+    place, source = curves.place_of_peak(steps.where(steps["step"] == step))
+    message = f"The {period} at {format_bytes(early)}, in step {step}; "
+    message += f"later steps need {format_bytes(rest)}.{place}"
+    advice = "Move what runs only once, such as initialising from data or compiling, before training."
+    facts = [curves.records.manifest, *(note for note in curves.notes if note["kind"] in ("opened", "cudnn"))]
+    if curves.device.startswith("cuda") and any(each.get("cudnn_benchmark") for each in facts):
+        message += " `cudnn.benchmark` was on: it tries the largest workspace that fits for each new shape."
+        advice = (
+            "It adapts to the free memory. To be rid of it, set `torch.backends.cudnn.benchmark = False`."
+        )
+    yield curves.finding("surge", "info", message, advice, early - rest, step=step, source=source)
+
+
+def reserved_growth(curves: Curves) -> Iterator[Finding]:
+    steps = curves.steady.knowing("reserved_bytes").knowing("peak_bytes")
+    if curves.device == "cpu" or len(steps) < 2 * _WINDOW:
+        return
+    reserved, early = steps["reserved_bytes"], len(steps) // 8
+    start, size = reserved[:early].max(), reserved[-early:].min() - reserved[:early].max()
+    needed = max(
+        _highest(each["peak_bytes"]) for each in curves.stages.values() if len(each.knowing("peak_bytes"))
+    )
+    if size < max(64 * MIB, 0.2 * start) or needed - steps["peak_bytes"][:early].max() > size / 4:
+        return
+    step = steps.number((reserved > start).argmax())
+    yield curves.finding(
+        "fragmentation",
+        "warning",
+        f"Reserved memory grows by {format_bytes(size)} from step {step}, to {format_bytes(reserved[-1])}, "
+        f"while tensors never need more than {format_bytes(needed)}: "
+        "the cached blocks do not fit later requests.",
+        "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few fixed shapes.",
+        size,
+        step=step,
+    )
+
+
+def outside_training(curves: Curves) -> Iterator[Finding]:
+    """A peak that is set in validation, or between steps."""
+    if "train" not in curves.stages:
+        return
+    level = _highest(curves.stages["train"]["peak_bytes"])
+    is_growing = any(
+        holder.verdict != "bounded" and holder.total_bytes > level / 20 for holder in curves.holders
+    )
+    val = curves.stages.get("val")
+    if val and not is_growing and _exceeds(peak := _highest(val["peak_bytes"]), level, _SOMEWHAT):
+        step = val.number(np.nanargmax(val["peak_bytes"]))
+        place, source = curves.place_of_peak(val)
+        message = (
+            f"Validation peaks at {format_bytes(peak)}, in step {step}; training needs {format_bytes(level)}."
+        )
+        advice = "Use a smaller validation batch, and run validation under `torch.no_grad()`."
+        yield curves.finding(
+            "validation_peak", "info", message + place, advice, peak - level, step=step, source=source
+        )
+
+    level = _highest(np.concatenate([steps["peak_bytes"] for steps in curves.stages.values()]))
+    numbers, gaps = (
+        np.concatenate([steps[name] for steps in curves.stages.values()])
+        for name in ("step", "gap_peak_bytes")
+    )
+    gaps[numbers.argmin()] = np.nan  # what comes before the first step is set-up
+    peak, step = _highest(gaps), numbers[np.nan_to_num(gaps).argmax()]
+    for row in curves.records.log(
+        "epochs", curves.rank, ["fit", "device", "peak_bytes", "peak_step"]
+    ).to_pylist():
+        is_ours = (row["fit"], row["device"]) == (curves.fit, curves.device)
+        if is_ours and (row["peak_step"] or 0) > numbers.min() and not (row["peak_bytes"] or 0) <= peak:
+            peak, step = row["peak_bytes"] or 0, row["peak_step"]
+    if _exceeds(peak, level, _SOMEWHAT):
+        yield curves.finding(
+            "gap_peak",
+            "info",
+            f"The peak of {format_bytes(peak)} is between steps, next to step {step:.0f}; the steps need "
+            f"{format_bytes(level)}.",
+            "Put `memcallbacks.region(...)` around what runs there: loading, metrics or saving.",
+            peak - level,
+            step=int(step),
+        )

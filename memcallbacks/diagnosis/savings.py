@@ -1,0 +1,114 @@
+"""Advice from the highest traced training step. A saving is the fall in its peak without some blocks."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from memcallbacks.analysis.ops import category_levels
+from memcallbacks.diagnosis.finding import Finding
+from memcallbacks.diagnosis.series import Curves
+from memcallbacks.units import MIB, format_bytes
+
+_WORTH_SHARE, _WORTH_BYTES = 0.05, MIB
+_WORKSPACE_SHARE = 0.2  # every kernel needs some
+
+
+class _Step:
+    def __init__(self, number: int, peak: float, storages: pd.DataFrame) -> None:
+        self.number, self.peak, self.storages = number, peak, storages
+        self._moments = int(storages["born_moment"].max()) + 1
+        self.levels = self.levels_of(storages)
+
+    def levels_of(self, storages: pd.DataFrame) -> np.ndarray:
+        return category_levels(storages, self._moments).sum(axis=1)
+
+    def saving(self, removed: np.ndarray) -> int:
+        return int(self.levels.max() - (self.levels - removed).max())
+
+    def is_worth(self, saving: int, share: float = _WORTH_SHARE) -> bool:
+        return saving >= max(share * self.peak, _WORTH_BYTES)
+
+    def outcome(self, saving: int) -> str:
+        return (
+            f"the peak of step {self.number} would fall by {format_bytes(saving)} ({saving / self.peak:.0%})"
+        )
+
+
+def savings(curves: Curves) -> Iterator[Finding]:
+    steps = curves.stages[curves.stage]
+    steps = steps.where(steps["traced"] == 1).knowing("peak_bytes")
+    if not len(steps):
+        return
+    last_highest = len(steps) - 1 - int(steps["peak_bytes"][::-1].argmax())
+    storages = curves.trace("storages", steps.number(last_highest)).dropna(
+        subset=["size_bytes", "born_moment"]
+    )
+    if len(storages):
+        step = _Step(steps.number(last_highest), steps["peak_bytes"][last_highest], storages)
+        for advice in (_old_gradients, _workspace, _foreach):
+            yield from advice(curves, step)
+
+
+def _old_gradients(curves: Curves, step: _Step) -> Iterator[Finding]:
+    blocks = step.storages
+    old = blocks[(blocks["category"] == "gradient") & blocks["born_op"].isna() & blocks["freed_op"].notna()]
+    # Those that last into backward are being accumulated into.
+    backward = blocks["born_moment"][blocks["phase"] == "backward"]
+    old = old[old["freed_moment"] < backward.quantile(0.1)] if len(backward) else old[:0]
+    if step.is_worth(saving := step.saving(step.levels_of(old))):
+        yield curves.finding(
+            "old_gradients",
+            "info",
+            f"The last step's gradients ({format_bytes(old['size_bytes'].sum())}) are alive during forward. "
+            f"Without them {step.outcome(saving)}.",
+            "Call `optimizer.zero_grad()` right after `optimizer.step()`; in Lightning, in `optimizer_step`.",
+            saving,
+            step=step.number,
+        )
+
+
+def _workspace(curves: Curves, step: _Step) -> Iterator[Finding]:
+    blocks, moment = step.storages, step.levels.argmax()
+    spaces = blocks[(blocks["category"] == "workspace") & (blocks["phase"] != "optimizer")]
+    at_peak = spaces[(spaces["born_moment"] <= moment) & (spaces["freed_moment"] > moment).fillna(False)]
+    if at_peak.empty:
+        return
+    op, module, source = (
+        value if isinstance(value, str) else None for value in at_peak.iloc[0][["op", "module", "source"]]
+    )
+    if step.is_worth(saving := step.saving(step.levels_of(spaces[spaces["op"] == op])), _WORKSPACE_SHARE):
+        fix = "Run it on a part of the batch at a time"
+        yield curves.finding(
+            "workspace",
+            "info",
+            f"At the peak, {op}{f' of {module}' if module else ''} holds "
+            f"{format_bytes(at_peak['size_bytes'].sum())} of workspace. "
+            f"Without this operator's workspaces {step.outcome(saving)}.",
+            f"{fix}, or try a channels-last memory format." if "conv" in (op or "") else f"{fix}.",
+            saving,
+            source=source,
+            step=step.number,
+        )
+
+
+def _foreach(curves: Curves, step: _Step) -> Iterator[Finding]:
+    blocks = step.storages
+    made = blocks[blocks["op"].fillna("").str.startswith("aten::_foreach") & (blocks["phase"] == "optimizer")]
+    passing = made[made["freed_op"].notna()]
+    if passing.empty:
+        return
+    levels = step.levels_of(passing)
+    # One parameter at a time, the optimizer still holds two temporaries of that parameter's size.
+    if step.is_worth(saving := step.saving(np.maximum(levels - 2 * int(passing["size_bytes"].max()), 0))):
+        source = passing["source"].iloc[0]
+        yield curves.finding(
+            "foreach",
+            "info",
+            f"The optimizer updates all parameters at once, with {format_bytes(levels.max())} of "
+            f"temporaries. Updating one at a time, {step.outcome(saving)}.",
+            "Pass `fused=True` to the optimizer if it takes that, else `foreach=False`.",
+            saving,
+            source=source if isinstance(source, str) else None,
+            step=step.number,
+        )

@@ -1,0 +1,116 @@
+"""One device's steps in one fit as plain arrays, and the traces that go with them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from memcallbacks.analysis.selection import Selected, table_of
+from memcallbacks.diagnosis.finding import Finding
+from memcallbacks.diagnosis.holders import Holder, holders
+from memcallbacks.store.run_data import Records
+from memcallbacks.store.schema import Row
+
+_TEXT = ("device", "stage")
+_NUMBERS = """
+    step fit epoch global_step traced duration_s start_bytes allocated_bytes reserved_bytes peak_bytes
+    gap_peak_bytes peak_reserved_bytes rss_bytes alloc_retries device_total_bytes
+""".split()  # noqa: SIM905
+WARM_UP = 3  # the first steps make gradients, optimizer state and library workspaces
+
+
+class Steps:
+    """Columns as float arrays in which unknown is NaN, so that every comparison with it is false."""
+
+    def __init__(self, columns: dict[str, np.ndarray]) -> None:
+        self._columns = columns
+
+    def __getitem__(self, column: str) -> np.ndarray:
+        return self._columns[column]
+
+    def __len__(self) -> int:
+        return len(self["step"])
+
+    def where(self, chosen: np.ndarray | slice) -> "Steps":
+        return Steps({name: values[chosen] for name, values in self._columns.items()})
+
+    def knowing(self, column: str) -> "Steps":
+        unknown = np.isnan(self[column])
+        return self.where(~unknown) if unknown.any() else self
+
+    def number(self, index: int | np.integer) -> int:
+        return int(self["step"][index])
+
+
+@dataclass
+class Curves:
+    records: Records
+    notes: list[Row]
+    rank: int
+    device: str
+    fit: int
+    stages: dict[str, Steps]
+    has_process: bool  # every device's rows repeat the process's figures, so only the first device's are read
+
+    @property
+    def stage(self) -> str:
+        return (
+            "train" if "train" in self.stages else max(self.stages, key=lambda name: len(self.stages[name]))
+        )
+
+    @cached_property
+    def steady(self) -> Steps:
+        """The main stage's steps after its warm-up, which lasts until the optimizer has stepped."""
+        steps = self.stages[self.stage]
+        stepped = steps["global_step"] > steps["global_step"][0]
+        return steps.where(slice(max(WARM_UP, int(stepped.argmax()) + 1), None))
+
+    @cached_property
+    def holders(self) -> list[Holder]:
+        return [holder for holder in holders(self.notes) if holder.fit == self.fit]
+
+    def finding(
+        self, kind: str, severity: str, message: str, advice: str, size: float | None, **rest: Any
+    ) -> Finding:
+        rest = {"global_rank": self.rank, "device": self.device, **rest}
+        return Finding(
+            kind, severity, message, advice, size_bytes=None if size is None else round(size), **rest
+        )
+
+    def trace(self, name: str, step: int) -> pd.DataFrame:
+        return table_of(self.records, name, Selected(self.rank, step, self.device, 0, 0))
+
+    def place_of_peak(self, steps: Steps) -> tuple[str, str | None]:
+        """A sentence on where the highest traced one of these steps peaked, and that source line."""
+        steps = steps.where(steps["traced"] == 1).knowing("peak_bytes")
+        if not len(steps):
+            return "", None
+        step = steps.number(steps["peak_bytes"].argmax())
+        ops = self.trace("ops", step).dropna(subset="peak_bytes")
+        if ops.empty:
+            return "", None
+        row = ops.iloc[ops["peak_bytes"].argmax()]
+        module, source = (
+            value if isinstance(value, str) else None for value in (row["module"], row["source"])
+        )
+        return f" Step {step} peaks in {row['op']}{f' of {module}' if module else ''}.", source
+
+
+def curves_of(records: Records, rank: int, notes: list[Row]) -> Iterator[Curves]:
+    table = records.log("steps", rank, [*_NUMBERS, *_TEXT])
+    table = table.filter(pc.is_valid(table["step"])) if table["step"].null_count else table
+    steps = Steps({name: table[name].cast(pa.float64(), safe=False).to_numpy() for name in _NUMBERS})
+    keys = {"fit": 0, "device": "cpu", "stage": "train"}
+    places = pd.DataFrame({name: table[name].fill_null(default).to_numpy() for name, default in keys.items()})
+    groups: Any = places.groupby(list(keys), sort=False).indices
+    fits: dict[int, dict[str, dict[str, Steps]]] = {}
+    for (fit, device, stage), rows in groups.items():
+        fits.setdefault(int(fit), {}).setdefault(device, {})[stage] = steps.where(rows)
+    for fit, devices in fits.items():
+        for position, (device, stages) in enumerate(devices.items()):
+            yield Curves(records, notes, rank, device, fit, stages, has_process=position == 0)

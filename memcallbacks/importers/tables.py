@@ -1,0 +1,165 @@
+"""From a file's plain events to the tables of a run."""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from memcallbacks.errors import FormatError
+from memcallbacks.events.decoder import Decoded, Extent, decode
+from memcallbacks.events.model import Allocation, Sighting, Trace
+from memcallbacks.events.workspaces import Workspaces
+from memcallbacks.store.folders import new_manifest
+from memcallbacks.store.run_data import MemoryRecords
+from memcallbacks.store.schema import Row, log_table, trace_tables
+from memcallbacks.units import format_bytes
+
+MAX_STEPS, MAX_DEVICES, MAX_SIZE = 10_000, 128, 2**56
+
+# Ranges that torch opens itself, as opposed to the user's `record_function`.
+_TORCHS_OWN = (
+    *("ProfilerStep", "Optimizer.", "nccl:", "gloo:", "enumerate(DataLoader)", "DistributedDataParallel"),
+    *("FSDP", "FullyShardedDataParallel", "[pl]", "Torch-Compiled", "TorchDynamo", "## Call"),
+)
+_LASTING = ("gradient", "optimizer")
+_time = attrgetter("time")
+
+
+class Annotation(NamedTuple):
+    """A `record_function` range."""
+
+    start: int
+    end: int
+    name: str
+
+
+@dataclass
+class ImportedStep:
+    """Its allocations are in time order. `columns` and `device_columns` go into its rows of `steps()`."""
+
+    trace: Trace
+    start: int
+    end: int
+    annotations: list[Annotation] = field(default_factory=list)
+    columns: Row = field(default_factory=dict)
+    device_columns: dict[str, Row] = field(default_factory=dict)
+
+
+@dataclass
+class Imported:
+    """Times are Unix nanoseconds once `origin` is added; it is None where the file has no clock."""
+
+    facts: dict[str, Any]
+    steps: list[ImportedStep]
+    messages: dict[str, str]
+    origin: int | None
+    rank: int = 0
+
+
+def whole(value: Any, what: str, lowest: int = 0, highest: int = MAX_SIZE) -> int:
+    if type(value) is float and value.is_integer():
+        value = int(value)
+    if type(value) is not int or not lowest <= value <= highest:
+        shown = repr(value)[:40] if isinstance(value, int | float | str | None) else type(value).__name__
+        raise FormatError(f"is damaged: {what} is {shown}, not a number from {lowest} to {highest}.")
+    return value
+
+
+def out_of_memory_message(sizes: list[int]) -> str:
+    return (
+        f"the recording holds {len(sizes)} failed allocation{'s' * (len(sizes) > 1)}; the last asked for "
+        f"{format_bytes(sizes[-1])}. The program may have caught the error and gone on."
+    )
+
+
+def assemble(imported: Imported, path: Path) -> MemoryRecords:
+    records = MemoryRecords(new_manifest(**imported.facts), path.absolute(), imported.rank)
+    records.facts = [
+        {"kind": "message", "topic": topic, "message": message}
+        for topic, message in imported.messages.items()
+    ]
+    steps: list[Row] = []
+    regions: list[Row] = []
+    workspaces, lasting = Workspaces(), _Lasting()
+    for number, step in enumerate(imported.steps):
+        workspaces.mark(step.trace)
+        lasting.mark(step.trace)
+        decoded = decode(step.trace)
+        lasting.follow(step.trace, decoded)
+        identity = {"step": number, "global_rank": imported.rank, "fit": 0, "epoch": 0}
+        records.traces[number] = trace_tables(decoded, identity)
+        trains = any(op.phase in ("backward", "optimizer") for op in decoded.ops)
+        for device, extent in decoded.extents.items():
+            # The CPU allocator counts only the blocks that were born under the profiler.
+            row = identity | {"device": device, "peak_exact": device != "cpu"}
+            regions += [row | region for region in _regions(step, device, imported.origin)]
+            row |= {"stage": "train" if trains else "predict", "batch_idx": number, "traced": True}
+            row |= _times(step.start, step.end, imported.origin) | _levels(extent)
+            steps.append(row | step.columns | step.device_columns.get(device, {}))
+    records.logs = {"steps": log_table("steps", steps), "regions": log_table("regions", regions)}
+    return records
+
+
+def _times(start: int, end: int, origin: int | None) -> Row:
+    return {} if origin is None else {"time_s": (origin + start) / 1e9, "duration_s": (end - start) / 1e9}
+
+
+def _levels(extent: Extent) -> Row:
+    return {
+        "start_bytes": extent.start.allocated,
+        "start_active_bytes": extent.start.active,
+        "start_reserved_bytes": extent.start.reserved,
+        "allocated_bytes": extent.end.allocated,
+        "active_bytes": extent.end.active,
+        "reserved_bytes": extent.end.reserved,
+        "peak_bytes": extent.peak.allocated,
+        "peak_active_bytes": extent.peak.active,
+        "peak_reserved_bytes": extent.peak.reserved,
+    }
+
+
+def _regions(step: ImportedStep, device: str, origin: int | None) -> list[Row]:
+    events = [event for event in step.trace.allocations if event.device == device]
+    levels = [step.trace.start[device].allocated or 0, *(event.levels.allocated or 0 for event in events)]
+    rows: list[Row] = []
+    ends: list[int] = []
+    for start, end, name in sorted(step.annotations, key=lambda each: (each.start, -each.end)):
+        if name.startswith(_TORCHS_OWN):
+            continue
+        while ends and ends[-1] <= start:
+            ends.pop()
+        first, last = bisect_left(events, start, key=_time), bisect_right(events, end, key=_time)
+        row = {
+            "region": name,
+            "depth": len(ends),
+            "start_bytes": levels[first],
+            "allocated_bytes": levels[last],
+        }
+        row |= {"delta_bytes": levels[last] - levels[first], "peak_bytes": max(levels[first : last + 1])}
+        rows.append(row | _times(start, end, origin))
+        ends.append(end)
+    return rows
+
+
+class _Lasting:
+    """A file names no tensor, so what a step left behind is known in the next only by its address."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[tuple[str, int], Sighting] = {}
+
+    def mark(self, trace: Trace) -> None:
+        before = trace.allocations[0].time - 1 if trace.allocations else 0
+        trace.sightings += [seen._replace(time=before) for seen in self._blocks.values()]
+
+    def follow(self, trace: Trace, decoded: Decoded) -> None:
+        events: dict[str, list[Allocation]] = {device: [] for device in trace.start}
+        for event in trace.allocations:
+            events[event.device].append(event)
+            self._blocks.pop((event.device, event.address), None)
+        for row in decoded.storages:
+            if row.category in _LASTING and row.born_moment and row.freed_moment is None:
+                place = (row.device, events[row.device][row.born_moment - 1].address)
+                self._blocks[place] = Sighting(
+                    0, *place, row.size_bytes, row.tensor_shape, row.dtype, row.category, module=row.module
+                )

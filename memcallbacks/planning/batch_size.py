@@ -1,0 +1,179 @@
+"""The largest batch that fits a budget, from runs at smaller ones."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from copy import copy
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from memcallbacks.analysis.selection import tables_of, traced
+from memcallbacks.capture.patch import intercept
+from memcallbacks.errors import BudgetError, UsageError
+from memcallbacks.options import is_index
+from memcallbacks.store.run_data import Records, Where
+from memcallbacks.units import format_bytes, parse_size
+
+_DEVICE_STEP = ["global_rank", "device", "step"]
+
+
+class BatchSize(int):
+    """A batch size, usable as any `int`, that also knows its `predicted_peak_bytes`."""
+
+    _lines: tuple[np.ndarray, np.ndarray]
+
+    @property
+    def batch_size(self) -> int:
+        return int(self)
+
+    @property
+    def predicted_peak_bytes(self) -> int:
+        return self.peak_bytes_at(self)
+
+    def peak_bytes_at(self, batch_size: int) -> int:
+        """The predicted peak at any other batch size."""
+        fixed, per_sample = self._lines
+        return round((fixed + per_sample * _checked_size(batch_size)).max())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+    def __deepcopy__(self, memo: Any = None) -> "BatchSize":
+        return self
+
+    __copy__ = __deepcopy__
+
+
+@cache
+def _have_it_saved_as_an_int() -> None:
+    """Teach YAML and `torch.save` to write a batch size as a plain number, which their safe loaders take.
+
+    `__reduce__` is not enough: it must name a callable, and `torch.load` allows none that gives an int.
+    """
+    with suppress(ImportError):
+        import yaml
+
+        for dumper in (yaml.Dumper, yaml.SafeDumper):
+            dumper.add_representer(BatchSize, lambda dumper, size: dumper.represent_int(int(size)))
+    with suppress(KeyError, AttributeError):
+        torch_io = sys.modules["torch.serialization"]
+        intercept(
+            torch_io, "_save", lambda save, value, *args, **kwargs: save(_plain(value), *args, **kwargs)
+        )
+
+
+def _plain(value: Any, depth: int = 6) -> Any:
+    """The value with an int for each batch size in it. Only the containers that hold one are copied."""
+    kind = type(value)
+    if kind is BatchSize:
+        return int(value)
+    if not depth or not (issubclass(kind, dict) or kind in (list, tuple)):
+        return value
+    items = enumerate(value) if kind in (list, tuple) else dict.items(value)
+    changed = {key: plain for key, item in items if (plain := _plain(item, depth - 1)) is not item}
+    if not changed:
+        return value
+    copied = list(value) if kind is tuple else copy(value)
+    for key, plain in changed.items():
+        copied[key] = plain
+    return tuple(copied) if kind is tuple else copied
+
+
+def max_batch_size(
+    runs: Mapping[int, Any] | Iterable[Any], budget: int | str, *, device: Any = None
+) -> BatchSize:
+    """The largest batch size whose predicted peak is within the budget. Nothing is run.
+
+    The peak moves from one operator to another as the batch grows, so each operator's level is extended in
+    a straight line of its own, through the two largest runs.
+
+    Args:
+        runs: `{batch size: run}` for two or more sizes, each with traced steps. A list of runs will do if
+            their batches were seen: then the size is the first dimension of the largest input tensor.
+        budget: The peak to stay within on every rank and device: bytes, or text such as "22GiB".
+        device: The device that the budget is for; by default the accelerators, or else the CPU.
+
+    Raises:
+        BudgetError: If not even one sample fits.
+
+    Example:
+        size = max_batch_size({4: small.results, 8: large.results}, "22GiB")
+    """
+    budget_bytes = parse_size(budget)
+    if isinstance(runs, Mapping):
+        by_size = {_checked_size(size): step_tables(run, Where(None, device)) for size, run in runs.items()}
+    else:
+        listed = runs if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]
+        by_size = {
+            _seen_size(tables[1]): tables for tables in (step_tables(r, Where(None, device)) for r in listed)
+        }
+    if len(by_size) < 2:
+        raise UsageError(f"Runs at two or more batch sizes are needed, and these are at {sorted(by_size)}.")
+
+    small, large = sorted(by_size)[-2:]
+    larger = _op_peaks(*by_size[large])
+    peaks = pd.concat([_op_peaks(*by_size[small]), larger], axis=1, join="inner").to_numpy(float)
+    if len(peaks) < len(larger) / 2:
+        raise UsageError(
+            f"The runs at batch sizes {small} and {large} ran other operators. Track the same model."
+        )
+    per_sample = np.maximum(peaks[:, 1] - peaks[:, 0], 0) / (large - small)
+    fixed = peaks[:, 1] - per_sample * large
+    if not per_sample.any():
+        raise UsageError(f"The run at batch size {large} took no more memory than the one at {small}.")
+    if (lowest := round((fixed + per_sample).max())) > budget_bytes:
+        raise BudgetError(
+            f"Not even a batch of 1 fits {format_bytes(budget_bytes)}: it needs {format_bytes(lowest)}.",
+            lowest,
+        )
+    grows = per_sample > 0
+    size = BatchSize(max(1, ((budget_bytes + 0.25 - fixed[grows]) // per_sample[grows]).min()))
+    size._lines = fixed, per_sample
+    _have_it_saved_as_an_int()
+    return size
+
+
+def step_tables(run: Any, where: Where, step: int | None = None) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The ops and storages of a run's traced steps, on the devices that train."""
+    records = getattr(run, "_records", None)
+    if not isinstance(records, Records):
+        raise UsageError(f"Expected a run, not {type(run).__name__}. Pass `tracker.results` or `load(path)`.")
+    steps = traced(records, where, step)
+    if steps.empty:
+        raise UsageError("No step of this run was traced. Track with trace='auto', 'all', or step numbers.")
+    ops, storages = (tables_of(records, name, steps, where) for name in ("ops", "storages"))
+    if (ops["device"] != "cpu").any():
+        ops, storages = ops[ops["device"] != "cpu"], storages[storages["device"] != "cpu"]
+    return ops, storages
+
+
+def first_optimizer_state(storages: pd.DataFrame) -> pd.Series:
+    """Which storages are optimizer state that its step made anew. Every later step has it from the start."""
+    is_state = storages["category"] == "optimizer"
+    was_there = (is_state & storages["born_op"].isna()).groupby([storages[key] for key in _DEVICE_STEP])
+    return is_state & storages["freed_op"].isna() & ~was_there.transform("any")
+
+
+def _op_peaks(ops: pd.DataFrame, storages: pd.DataFrame) -> pd.Series:
+    """Each op's highest level over the traced steps."""
+    made = storages[first_optimizer_state(storages)].groupby(_DEVICE_STEP, as_index=False)["size_bytes"].sum()
+    missing = ops[_DEVICE_STEP].merge(made, how="left")["size_bytes"].fillna(0).to_numpy(np.int64)
+    stepped = (ops["phase"] == "optimizer").groupby([ops[key] for key in _DEVICE_STEP]).cummax()
+    peaks = ops["peak_bytes"] + np.where(stepped, 0, missing)
+    return peaks.groupby([ops["global_rank"], ops["device"], ops["label"]]).max()
+
+
+def _seen_size(storages: pd.DataFrame) -> int:
+    inputs = storages[(storages["category"] == "input") & storages["tensor_shape"].map(bool)]
+    if inputs.empty:
+        raise UsageError("A run does not show its batch size. Pass the runs as {batch size: run}.")
+    return int(inputs["tensor_shape"].iloc[inputs["size_bytes"].argmax()][0])
+
+
+def _checked_size(size: Any) -> int:
+    if not is_index(size) or size < 1:
+        raise UsageError(f"{size!r} is not a batch size. Pass a whole number from 1.")
+    return int(size)

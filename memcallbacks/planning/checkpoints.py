@@ -1,0 +1,248 @@
+"""From a live model to a plan: profile, search, choose."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import nn
+
+from memcallbacks.capture.tensors.scan import tensors_in
+from memcallbacks.errors import BudgetError, PlanError, UsageError, warn
+from memcallbacks.planning.plan import Plan, class_name, parameter_digest
+from memcallbacks.planning.probe.passes import ZERO_GRAD, Probe
+from memcallbacks.planning.recompute.patching import check_unplanned
+from memcallbacks.planning.recompute.safety import bare_model
+from memcallbacks.planning.search.extrapolation import extrapolate
+from memcallbacks.planning.search.frontier import Frontier
+from memcallbacks.planning.search.module_candidates import module_problem
+from memcallbacks.planning.search.op_candidates import op_problem
+from memcallbacks.planning.search.problem import Piece
+from memcallbacks.planning.search.step import ModuleCall, Step
+from memcallbacks.units import format_bytes, parse_size
+
+_LEVELS = {"module": module_problem, "op": op_problem}
+_SAFE_SHARE = 0.97  # of the budget is aimed for where a small error could otherwise break it
+_SPARE_BYTES = 256  # for the scalars that a loop keeps besides, such as the last loss
+
+
+def plan_checkpoints(
+    model: nn.Module,
+    loss: Callable[[Any], torch.Tensor],
+    batch: Any,
+    *,
+    budget: int | str | None = None,
+    optimizer: Any = None,
+    level: str = "module",
+    probe_batches: Sequence[Any] | None = None,
+    zero_grad: str | None = None,
+    verbose: bool = True,
+) -> Plan:
+    """Find the cheapest recomputation that keeps a training step within a budget.
+
+    It runs a few real steps, then puts weights, gradients, buffers, optimizer state and random state back.
+
+    Args:
+        model: The model, on its device and in training mode.
+        loss: Takes a batch, runs one forward pass and returns the loss. Put any autocast inside it.
+        batch: The largest batch that training will see.
+        budget: The whole step's peak, weights and optimizer state included: bytes, or text such as "6GiB".
+            None asks for the lowest peak.
+        optimizer: One or a list. Without it, its state and its step are not counted.
+        level: "module" reruns spans of module calls. "op" reruns single operators, which is finer, but
+            needs the same operators in every step.
+        probe_batches: Two smaller batches of different sizes to run in place of `batch`, for a step that
+            does not fit yet. The plan is then `estimated`.
+        zero_grad: When the loop frees the last step's gradients: "before_forward", "before_backward", or
+            "never" if it accumulates them or fills them with zeros. The default is "before_backward" for a
+            LightningModule, "never" for a fastai optimizer, and otherwise "before_forward".
+        verbose: Show a progress bar on a terminal.
+
+    Raises:
+        BudgetError: If no plan meets the budget. It gives the lowest peak that can be met.
+        PlanError: If the model cannot be recomputed safely.
+
+    Example:
+        plan = plan_checkpoints(model, lambda x: model(x).mean(), batch, budget="6GiB", optimizer=optimizer)
+        with plan.apply(model):
+            train()
+    """
+    budget_bytes = None if budget is None else parse_size(budget)
+    probe = make_probe(model, loss, optimizer, level, zero_grad)
+    return Search(profile(probe, batch, probe_batches), verbose=verbose).plan(budget_bytes)
+
+
+def make_probe(model: nn.Module, loss: Any, optimizer: Any, level: Any, zero_grad: str | None) -> Probe:
+    model = bare_model(model)
+    check_unplanned(model)
+    optimizers = _optimizers(optimizer)
+    zero_grad = _usual_zero_grad(model, optimizers) if zero_grad is None else zero_grad
+    for option, value, choices in (("level", level, tuple(_LEVELS)), ("zero_grad", zero_grad, ZERO_GRAD)):
+        if value not in choices:
+            raise UsageError(f"{option}={value!r} is not one of {', '.join(map(repr, choices))}.")
+    if not callable(loss):
+        raise UsageError(f"`loss` must be a function from a batch to the loss, not {type(loss).__name__}.")
+    if not any(module.training for module in model.modules()):
+        warn("the model is in eval mode, and a plan only suits the mode it is made in. Call model.train().")
+    tensors = [*model.parameters(), *model.buffers()]
+    if any(map(nn.parameter.is_lazy, tensors)):
+        raise PlanError("The model has lazy modules that are not set up yet. Run one forward pass first.")
+    devices = {tensor.device for tensor in tensors if tensor.device.type != "cpu"} or {torch.device("cpu")}
+    if len(devices) > 1 or next(iter(devices)).type not in ("cpu", "cuda"):
+        names = ", ".join(sorted(map(str, devices)))
+        raise PlanError(
+            f"A plan is for a model on the CPU or on one CUDA device, and this one is on {names}."
+        )
+    return Probe(model, loss, optimizers, devices.pop(), level, zero_grad)
+
+
+def _usual_zero_grad(model: nn.Module, optimizers: list[Any]) -> str:
+    """What the framework does. Its classes are known by name, so that it need not be installed."""
+    kinds = {(kind.__module__, kind.__name__) for each in (model, *optimizers) for kind in type(each).__mro__}
+    if ("fastai.optimizer", "Optimizer") in kinds:
+        return "never"  # it fills gradients with zeros
+    return "before_backward" if any(name == "LightningModule" for _, name in kinds) else "before_forward"
+
+
+def _optimizers(given: Any) -> list[Any]:
+    listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
+    # The wrappers of Lightning and Accelerate step only within their own loops.
+    optimizers = [getattr(optimizer, "optimizer", optimizer) for optimizer in listed]
+    for optimizer in optimizers:
+        if not all(hasattr(optimizer, name) for name in ("step", "state", "param_groups")):
+            raise UsageError(
+                f"`optimizer` must be an optimizer or a list of them, not {type(optimizer).__name__}."
+            )
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise PlanError(
+                "LBFGS runs many passes in a step. Plan without it, and leave room for its history."
+            )
+    return list(dict.fromkeys(optimizers))
+
+
+@dataclass
+class Profile:
+    probe: Probe
+    step: Step
+    calls: dict[str, int]
+    estimated: bool
+
+
+def profile(probe: Probe, batch: Any, probe_batches: Sequence[Any] | None = None) -> Profile:
+    if probe_batches is None:
+        try:
+            return Profile(probe, *probe.profile(batch), estimated=False)
+        except torch.OutOfMemoryError as error:
+            raise PlanError(
+                "The plain step does not fit. Give two smaller batches as probe_batches=."
+            ) from error
+    if not isinstance(probe_batches, list | tuple) or len(probe_batches) != 2:
+        raise UsageError("probe_batches must be a list of two batches, each smaller than `batch`.")
+    small, large = sorted(probe_batches, key=_size_of)
+    sizes = _size_of(small), _size_of(large), _size_of(batch)
+    if not 0 < sizes[0] < sizes[1] <= sizes[2]:
+        raise UsageError(
+            f"probe_batches must differ in size and be no larger than `batch`, but their tensors have "
+            f"{sizes[0]} and {sizes[1]} elements, and those of `batch` {sizes[2]}."
+        )
+    with _kernels_of(batch, probe):
+        (small_step, _), (large_step, calls) = probe.profile(small), probe.profile(large)
+    return Profile(probe, extrapolate(small_step, large_step, sizes), calls, estimated=True)
+
+
+@contextmanager
+def _kernels_of(batch: Any, probe: Probe) -> Iterator[None]:
+    """Have small batches run the convolution kernels that this one will, as their workspace differs.
+
+    On one CPU thread, torch hands 1x1 convolutions to oneDNN only from 16 samples up; on more, always.
+    """
+    switches = (
+        probe.device.type == "cpu"
+        and torch.get_num_threads() == 1
+        and any(tensor.ndim and len(tensor) >= 16 for _, tensor in tensors_in(batch, ""))
+        and any(isinstance(module, nn.modules.conv._ConvNd) for module in probe.model.modules())
+    )
+    with ExitStack() as stack:
+        if switches:
+            stack.callback(torch.set_num_threads, 1)
+            torch.set_num_threads(2)
+        yield
+
+
+def _size_of(batch: Any) -> int:
+    return sum(tensor.numel() for _, tensor in tensors_in(batch, ""))
+
+
+class Search:
+    """All the best plans for a profile, from which one is chosen for a budget."""
+
+    def __init__(self, profile: Profile, *, verbose: bool = False) -> None:
+        self.profile = profile
+        self.problem = _LEVELS[profile.probe.level](profile.step)
+        console = Console(stderr=True)
+        shown = verbose and (console.is_terminal or console.is_jupyter)
+        bar = partial(track, description="Searching for a plan", console=console, transient=True)
+        self.frontier = Frontier(self.problem, bar if shown else iter)
+
+    def plan(self, budget_bytes: int | None) -> Plan:
+        problem, frontier = self.problem, self.frontier
+        baseline = problem.peak(problem.plain())
+        lowest = min(self._peak(frontier.plan(0)), baseline)
+        wanted = lowest if budget_bytes is None else budget_bytes
+        if wanted < lowest:
+            finer = ' level="op" may go lower.' if self.profile.probe.level == "module" else ""
+            raise BudgetError(
+                f"No plan meets the budget of {format_bytes(wanted)}. The lowest peak that can be met is "
+                f"{format_bytes(lowest)} ({lowest} bytes), down from {format_bytes(baseline)}.{finer}",
+                lowest,
+            )
+        # On a GPU a block's size depends on the cache, so there too the prediction is not exact.
+        if self.profile.estimated or self.profile.probe.device.type != "cpu":
+            wanted = max(lowest, int(wanted * _SAFE_SHARE))
+        if wanted >= baseline:
+            return self.describe(problem.plain(), budget_bytes)
+        return self.describe(frontier.cheapest(wanted - _SPARE_BYTES) or frontier.plan(0), budget_bytes)
+
+    def _peak(self, pieces: list[Piece]) -> int:
+        return self.problem.peak(pieces) + _SPARE_BYTES * any(piece.span for piece in pieces)
+
+    def describe(self, pieces: list[Piece], budget_bytes: int | None = None) -> Plan:
+        profile, model = self.profile, self.profile.probe.model
+        spans = [piece.span for piece in pieces if piece.span]
+        names = {name for span in spans for name, _ in span.calls}
+        if spans:
+            names.add(next(iter(profile.calls)))  # the first module to be called shows where a step begins
+        peak, seconds = self._peak(pieces), sum(piece.seconds for piece in pieces)
+        points = zip(
+            (self.frontier.peaks + _SPARE_BYTES).tolist(), self.frontier.seconds.tolist(), strict=True
+        )
+        baseline = self.problem.peak(self.problem.plain())
+        frontier = {p: s for p, s in points if s and p < baseline} | {baseline: 0.0, peak: seconds}
+        return Plan(
+            level=profile.probe.level,
+            budget_bytes=budget_bytes,
+            baseline_peak_bytes=baseline,
+            predicted_peak_bytes=peak,
+            predicted_extra_time_s=seconds,
+            step_time_s=float(profile.step.seconds[-1]),
+            estimated=profile.estimated,
+            approximate=self.frontier.approximate,
+            _spans=tuple(spans),
+            _modules={
+                n: (class_name(model.get_submodule(n)), c) for n, c in profile.calls.items() if n in names
+            },
+            _parameters=parameter_digest(model),
+            _frontier=tuple(sorted(frontier.items())),
+            _refusals=dict(_refusals(profile.step.calls)),
+        )
+
+
+def _refusals(calls: list[ModuleCall]) -> Iterator[tuple[str, str]]:
+    """The innermost calls that were ruled out, with the reasons."""
+    for call in calls:
+        inner = list(_refusals(call.children))
+        yield from inner or ([(call.name, call.refusal)] if call.name and call.refusal else [])

@@ -1,0 +1,216 @@
+"""A checkpoint plan: what it promises, how it is stored, and how it is put on a model."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+import pandas as pd
+from torch import nn
+
+from memcallbacks.errors import FormatError, PlanError
+from memcallbacks.pickling import Portable
+from memcallbacks.planning.recompute.module_spans import ModuleRecomputer
+from memcallbacks.planning.recompute.op_spans import OpRecomputer
+from memcallbacks.planning.recompute.patching import Handle, Recomputer, check_unplanned
+from memcallbacks.planning.recompute.safety import bare_model, is_unit
+from memcallbacks.units import GIB, MIB, format_bytes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_FORMAT, _VERSION = "memcallbacks-plan", 1
+_MAX_LINES = 20
+_RECOMPUTERS: dict[str, type[Recomputer[Any]]] = {"module": ModuleRecomputer, "op": OpRecomputer}
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Portable):
+    """What to recompute, as made by `plan_checkpoints` or read by `load_plan`.
+
+    Peaks are absolute levels of a whole step, like the tracker's `peak_bytes`. `estimated` says that they
+    were extrapolated from smaller batches, and `approximate` that a cap on the search may have hidden a
+    better plan. Times are those of the machine that made the plan.
+    """
+
+    _kind = "plan"
+
+    level: Literal["module", "op"]
+    budget_bytes: int | None
+    baseline_peak_bytes: int
+    predicted_peak_bytes: int
+    predicted_extra_time_s: float
+    step_time_s: float
+    estimated: bool
+    approximate: bool
+    _spans: tuple[Any, ...]
+    _modules: dict[str, tuple[str, int]]  # name: class, and calls in a step
+    _parameters: str  # a digest of their names and shapes
+    _frontier: tuple[tuple[int, float], ...]
+    _refusals: dict[str, str]
+
+    @property
+    def predicted_extra_time_fraction(self) -> float:
+        """The extra time as a share of a plain step's: 0.2 is a step that takes 20% longer."""
+        return self.predicted_extra_time_s / self.step_time_s
+
+    @property
+    def recomputed(self) -> list[str]:
+        """One line for each span that is redone, in forward order."""
+        return [str(span) for span in self._spans]
+
+    def apply(self, model: nn.Module) -> Handle:
+        """Recompute by this plan until the handle's `remove()`, or until its `with` block ends.
+
+        Raises `PlanError` if the plan was made for another model, or cannot be run safely on this one.
+        """
+        model = bare_model(model)
+        check_unplanned(model)
+        self._check_fit(model)
+        calls = {name: count for name, (_, count) in self._modules.items()}
+        return _RECOMPUTERS[self.level](model, self._spans, calls).install()
+
+    def frontier(self) -> pd.DataFrame:
+        """The best plans, by rising `peak_bytes` and falling `extra_time_s`. This one is `chosen`."""
+        peaks, seconds = zip(*self._frontier, strict=True)
+        table = pd.DataFrame({"peak_bytes": pd.array(peaks, dtype="Int64"), "extra_time_s": seconds})
+        table["extra_time_fraction"] = table["extra_time_s"] / self.step_time_s
+        table["chosen"] = [peak == self.predicted_peak_bytes for peak in peaks]
+        return table
+
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
+        """Draw the frontier, with this plan and its budget marked."""
+        return plot_frontier(self.frontier(), self.budget_bytes, ax)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write the plan as JSON, for `load_plan`."""
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(json.dumps(self.__getstate__()) + "\n", "utf-8")
+
+    def __getstate__(self) -> dict[str, Any]:
+        stored = {field.name.lstrip("_"): getattr(self, field.name) for field in fields(self)}
+        return {"format": _FORMAT, "version": _VERSION, **stored, "spans": [s._asdict() for s in self._spans]}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        vars(self).update(vars(_parse(stored, "This pickle")))
+
+    def __repr__(self) -> str:
+        return describe_plan(self, self._refusals)
+
+    def _check_fit(self, model: nn.Module) -> None:
+        present = dict(model.named_modules())
+        for name, (kind, _) in self._modules.items():
+            if name not in present or (name and class_name(present[name]) != kind):
+                found = f"a {class_name(present[name])}" if name in present else "no such module"
+                raise _misfit(f"it expects {name!r} to be a {kind}, and there is {found}")
+        if parameter_digest(model) != self._parameters:
+            raise _misfit("the names or shapes of the parameters differ")
+
+
+def _misfit(reason: str) -> PlanError:
+    return PlanError(
+        f"The plan does not fit this model: {reason}. Apply it to the one it was made for, or plan again."
+    )
+
+
+def class_name(module: nn.Module) -> str:
+    return type(module).__name__.removeprefix("FSDP" if is_unit(module) else "")
+
+
+def parameter_digest(model: nn.Module) -> str:
+    shapes = sorted((name, list(parameter.shape)) for name, parameter in model.named_parameters())
+    return hashlib.sha256(json.dumps(shapes).encode()).hexdigest()[:16]
+
+
+def load_plan(path: str | os.PathLike) -> Plan:
+    """Read a plan that `Plan.save` wrote. Raises a `ValueError` if the file is anything else."""
+    try:
+        stored = json.loads(Path(path).read_bytes())
+    except (ValueError, RecursionError):
+        stored = None
+    if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
+        raise FormatError(f"{path} is not a checkpoint plan. Plans are written by plan.save(path).")
+    return _parse(stored, path)
+
+
+def _parse(stored: dict[str, Any], origin: object) -> Plan:
+    if stored.get("version") != _VERSION:
+        raise FormatError(
+            f"{origin} is a plan of format version {stored.get('version')!r}, and this memcallbacks reads "
+            f"version {_VERSION}. Upgrade it, or plan again."
+        )
+    try:
+        plan = msgspec.convert({field.name: stored[field.name.lstrip("_")] for field in fields(Plan)}, Plan)
+        kind = _RECOMPUTERS[plan.level].span_type
+        spans = tuple(msgspec.convert([span[name] for name in kind._fields], kind) for span in plan._spans)
+        if not (plan._frontier and plan.step_time_s > 0 and all(span.calls for span in spans)):
+            raise ValueError("it has no frontier, no step time or an empty span")
+        for name, occurrence in (call for span in spans for call in span.calls):
+            if occurrence not in range(plan._modules[name][1]):
+                raise ValueError(f"{name} has no call {occurrence}")
+    except (KeyError, TypeError, ValueError, msgspec.ValidationError) as error:
+        raise FormatError(f"{origin} is a damaged plan ({error!r}). Plan again.") from error
+    return replace(plan, _spans=spans)
+
+
+def describe_plan(plan: "Plan", refusals: Mapping[str, str]) -> str:
+    saving = 1 - plan.predicted_peak_bytes / plan.baseline_peak_bytes
+    budget = "for the lowest peak" if plan.budget_bytes is None else f"for {format_bytes(plan.budget_bytes)}"
+    lines = [
+        f"Checkpoint plan at {plan.level} level, {budget}",
+        f"  baseline peak   {format_bytes(plan.baseline_peak_bytes)}",
+        f"  predicted peak  {format_bytes(plan.predicted_peak_bytes)} ({saving:.0%} less)",
+        f"  extra time      {plan.predicted_extra_time_s * 1000:.1f} ms a step "
+        f"({plan.predicted_extra_time_fraction:.0%} more)",
+    ]
+    if plan.estimated:
+        lines.append("  These are estimated from smaller batches.")
+    if plan.approximate:
+        lines.append("  The search was capped, so it is approximate: a somewhat better plan may exist.")
+    if plan.recomputed:
+        lines += ["Recomputes:", *_listed(plan.recomputed, "; plan.recomputed lists all")]
+    elif plan.budget_bytes is None:
+        lines.append(f"Recomputes nothing: no span at {plan.level} level lowers the peak.")
+    else:
+        lines.append("Recomputes nothing: the step fits as it is.")
+    if refusals:
+        lines += [
+            "Cannot be recomputed:",
+            *_listed([f"{name}: {reason}" for name, reason in refusals.items()]),
+        ]
+    return "\n".join(lines)
+
+
+def _listed(items: list[str], hint: str = "") -> list[str]:
+    more = [f"  ... and {len(items) - _MAX_LINES} more{hint}"] if len(items) > _MAX_LINES else []
+    # Module names are the user's text, and must not drive the terminal.
+    return [f"  {item if item.isprintable() else repr(item)}" for item in items[:_MAX_LINES]] + more
+
+
+def plot_frontier(frontier: pd.DataFrame, budget_bytes: int | None, ax: "Axes | None" = None) -> "Figure":
+    from matplotlib.ticker import PercentFormatter
+
+    from memcallbacks.reports.plots.figures import panels
+
+    axes: Any = ax or panels(1)[0]
+    unit, unit_name = (GIB, "GiB") if frontier["peak_bytes"].max() >= 2 * GIB else (MIB, "MiB")
+    peaks, extra = frontier["peak_bytes"].astype(float) / unit, frontier["extra_time_fraction"]
+    chosen = frontier["chosen"]
+    # A budget between two plans gets the lower one, hence the steps.
+    axes.step(peaks, extra, where="post", label="cheapest plan for each peak")
+    axes.plot(peaks.iloc[-1], extra.iloc[-1], "s", color="0.3", label="no recomputation")
+    axes.plot(peaks[chosen], extra[chosen], "o", color="C3", label="this plan")
+    if budget_bytes is not None and budget_bytes <= 1.5 * frontier["peak_bytes"].max():
+        axes.axvline(budget_bytes / unit, color="C3", linestyle="--", linewidth=1, label="budget")
+    axes.set(
+        xlabel=f"Predicted peak ({unit_name})", ylabel="Extra time per step", title="Memory against time"
+    )
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0 if extra.max() > 0.1 else None))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    return axes.figure

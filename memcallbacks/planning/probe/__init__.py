@@ -1,0 +1,1 @@
+"""Profiles one training step of a live model."""

@@ -1,0 +1,100 @@
+"""Ties what the probe sees in Python to the allocator's events.
+
+A mark is itself an allocation, so it falls into order among the others without comparing two clocks.
+"""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from memcallbacks.capture.torch_private import device_name
+from memcallbacks.errors import PlanError
+from memcallbacks.events.model import Allocation
+from memcallbacks.planning.recompute.tensors import is_plain, unobserved
+from memcallbacks.planning.search.step import NO_BLOCK
+
+_MARK_BYTES = 1009
+
+
+@dataclass(eq=False)
+class Mark:
+    """A moment and some tensors that were alive at it. `Marker.place` finds their tick and blocks."""
+
+    index: int
+    seconds: float  # since the mark before, without the probe's own work
+    address: int
+    tensor_addresses: list[int | None]
+    time: int = 0
+    tick: int = 0
+    blocks: list[int] = field(default_factory=list)
+
+
+class Marker:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.marks: list[Mark] = []
+        # A thread's own time leaves out what other programs take, but Windows counts it too coarsely.
+        self._clock = (
+            time.thread_time if device.type == "cpu" and sys.platform != "win32" else time.perf_counter
+        )
+        self._resumed = self._clock()
+
+    @contextmanager
+    def pause(self, tensors: Iterable[torch.Tensor] = ()) -> Iterator[Mark]:
+        """Make a mark. The time spent in the block is the probe's, and is not counted."""
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).synchronize(self.device)
+        seconds = self._clock() - self._resumed
+        with unobserved():
+            address = torch.empty(_MARK_BYTES, dtype=torch.uint8, device="cpu").data_ptr()
+        self.marks.append(mark := Mark(len(self.marks), seconds, address, [*map(self._address, tensors)]))
+        yield mark
+        self._resumed = self._clock()
+
+    def mark(self) -> Mark:
+        with self.pause() as mark:
+            return mark
+
+    def _address(self, tensor: torch.Tensor) -> int | None:
+        with torch._C.DisableTorchFunction():
+            return (
+                tensor.untyped_storage().data_ptr()
+                if is_plain(tensor) and tensor.device == self.device
+                else None
+            )
+
+    def place(self, allocations: list[Allocation]) -> tuple[np.ndarray, np.ndarray]:
+        """Number the ticks, and return each one's size and the tick at which its block was freed."""
+        device, waiting = device_name(self.device), self.marks[::-1]
+        size: list[int] = []
+        death: list[int] = []
+        alive: dict[int | None, int] = {}
+        for event in sorted(allocations, key=lambda event: event.time):
+            if waiting and (event.device, event.size, event.address) == (
+                "cpu",
+                _MARK_BYTES,
+                waiting[-1].address,
+            ):
+                mark = waiting.pop()
+                mark.time, mark.tick = event.time, len(size)
+                mark.blocks = [alive.get(address, NO_BLOCK) for address in mark.tensor_addresses]
+                size.append(0)
+                death.append(len(size))
+            elif event.device == device:
+                # An address that is handed out again was freed, if only on a thread that is not recorded.
+                if (block := alive.pop(event.address, None)) is not None:
+                    death[block] = len(size)
+                if event.size > 0:
+                    alive[event.address] = len(size)
+                    size.append(event.size)
+                    death.append(sys.maxsize)
+        if waiting or not any(size):
+            raise PlanError(
+                f"The profiler did not report the allocations on {device}, so there is nothing to plan by."
+            )
+        return np.array(size, dtype=np.int64), np.array(death, dtype=np.int64)

@@ -1,0 +1,245 @@
+"""Watch one forward pass: its module calls, or its operators. What they note refers to marks."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from memcallbacks.errors import PlanError
+from memcallbacks.planning.probe.marks import Mark, Marker
+from memcallbacks.planning.recompute.module_spans import flatten_arguments
+from memcallbacks.planning.recompute.operators import NodeMode, Operation, is_view, storage_key, tensors_in
+from memcallbacks.planning.recompute.patching import Call, Forward, Interceptor
+from memcallbacks.planning.recompute.safety import Contents, holds_units, refusal_of
+from memcallbacks.planning.recompute.tensors import Watch, is_plain, version_of
+
+_MODULE_INTERNALS = set(vars(nn.Module())) | {"forward"}
+
+
+class Observer(Interceptor):
+    def __init__(self, marker: Marker) -> None:
+        super().__init__({})
+        self.marker = marker
+
+    def before_save(self) -> None:
+        """Called whenever autograd is about to save a tensor."""
+
+    def after_forward(self) -> None:
+        """Called when the loss has been computed."""
+
+
+class Inspector(Observer):
+    """Finds the calls that cannot be run twice. It keeps arguments alive, so its pass is not measured."""
+
+    def __init__(self, marker: Marker) -> None:
+        super().__init__(marker)
+        self.refusals: dict[Call, str] = {}
+        self.overwritten: dict[Call, list[bool]] = {}
+        self._stack: list[tuple[Call, nn.Module]] = []
+        self._checks: list[Callable[[], None]] = []
+
+    def intercept(self, call: Call, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
+        module, leaves = forward.module, flatten_arguments(args, kwargs)[0]
+        if reason := refusal_of(module):
+            self.refusals[call] = reason
+        inputs = [Watch(leaf, keep=False) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        objects = [Contents(leaf) for leaf in leaves if Contents.apply_to(leaf)]
+        values = [value for name, value in vars(module).items() if name not in _MODULE_INTERNALS and call[0]]
+        values += module._parameters.values()
+        state: list[Watch | Contents] = [Watch(value) for value in values if isinstance(value, torch.Tensor)]
+        state += [Contents(v) for v in values if Contents.apply_to(v) and type(v) not in (dict, list, set)]
+        calls = [call, *(caller for caller, _ in self._stack)]
+
+        def check() -> None:
+            self.overwritten[call] = [watch.changed() for watch in inputs]
+            for contents in objects:
+                if contents.changed() and contents.is_cache():
+                    raise PlanError(f"Cannot recompute {call[0] or 'the model'}: {contents.refusal()}.")
+                if contents.changed():
+                    self.refusals[call] = contents.refusal()
+            if any(part.changed() for part in state):
+                self.refusals.update(dict.fromkeys(calls, f"{call[0]} changes its own state in place"))
+
+        self._checks.append(check)
+        self._stack.append((call, module))
+        try:
+            with register_module_forward_pre_hook(self._check_owner) if len(calls) == 1 else nullcontext():
+                return forward.__wrapped__(*args, **kwargs)
+        finally:
+            self._stack.pop()
+
+    def _check_owner(self, module: nn.Module, _: tuple) -> None:
+        """Sees every module that is called, those outside the model too."""
+        if any(buffer is not None for buffer in module._buffers.values()):
+            for caller, outer in reversed(self._stack):
+                if caller[0] and module not in outer.modules():
+                    kind = type(module).__name__
+                    self.refusals[caller] = f"it calls a {kind} whose buffers are not its own to put back"
+
+    def after_forward(self) -> None:
+        checks, self._checks = self._checks, []
+        for check in checks:
+            check()
+
+
+@dataclass
+class SeenCall:
+    call: Call
+    start: Mark  # with the blocks of the inputs, and then of tensors in objects among the arguments
+    first_node: int
+    inputs: list[int | None]
+    copied_bytes: int
+    attributes: dict[Any, int]  # the bytes of each storage that an attribute held at the start
+    end: Mark = field(init=False)  # with the blocks of the outputs
+    last_node: int = 0
+    outputs: list[int] = field(default_factory=list)
+    children: list["SeenCall"] = field(default_factory=list)
+
+
+class CallObserver(Observer):
+    def __init__(self, marker: Marker) -> None:
+        super().__init__(marker)
+        self.calls: list[SeenCall] = []
+        self._siblings = self.calls
+        self._tokens = WeakIdKeyDictionary()
+        self._n_tokens = 0
+
+    def intercept(self, call: Call, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
+        seen, siblings = self._begin(call, forward.module, flatten_arguments(args, kwargs)[0]), self._siblings
+        siblings.append(seen)
+        self._siblings = seen.children
+        result = None
+        try:
+            result = forward.__wrapped__(*args, **kwargs)
+            return result
+        finally:
+            self._siblings = siblings
+            outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+            with self.marker.pause(outputs) as seen.end:
+                seen.outputs = [self._token(tensor) for tensor in outputs]
+                # A replay starts from the attributes as they were, so it keeps those that the call replaced.
+                replaced = seen.attributes.keys() - self._tensor_attributes(forward.module).keys()
+                seen.copied_bytes += sum(seen.attributes[key] for key in replaced)
+                seen.last_node = torch._C._autograd._get_sequence_nr()
+
+    def _begin(self, call: Call, module: nn.Module, leaves: list[Any]) -> SeenCall:
+        inputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        hidden = [tensor for leaf in leaves if Contents.apply_to(leaf) for tensor in Contents(leaf).tensors()]
+        with self.marker.pause([*inputs, *hidden]) as start:
+            tokens = [*map(self._token, inputs), *(None for _ in hidden)]
+            copied = sum(self._block_bytes(b) for b in module.buffers() if b.device == self.marker.device)
+            node = torch._C._autograd._get_sequence_nr()
+            return SeenCall(call, start, node, tokens, copied, self._tensor_attributes(module))
+
+    def _tensor_attributes(self, module: nn.Module) -> dict[Any, int]:
+        values = [value for inner in module.modules() for value in vars(inner).values()]
+        tensors = [value for value in values if issubclass(type(value), torch.Tensor) and is_plain(value)]
+        return {
+            storage_key(t): t.untyped_storage().nbytes() for t in tensors if t.device == self.marker.device
+        }
+
+    def _block_bytes(self, tensor: torch.Tensor) -> int:
+        grain = 512 if tensor.is_cuda else 1
+        return -(-tensor.numel() * tensor.element_size() // grain) * grain
+
+    def _token(self, tensor: torch.Tensor) -> int:
+        version, token = self._tokens.get(tensor, (None, 0))
+        if version != version_of(tensor):
+            token = self._n_tokens = self._n_tokens + 1
+            self._tokens[tensor] = version_of(tensor), token
+        return token
+
+
+@dataclass
+class SeenOp:
+    name: str
+    start: Mark
+    end: Mark
+    reads: list[int]
+    writes: list[int]
+    creates: list[int]
+    written_bytes: int
+    replayable: bool
+
+
+@dataclass
+class SeenScope:
+    call: Call
+    nodes: list[tuple[Mark, str, list[SeenOp]]] = field(default_factory=list)
+    end: Mark = field(init=False)
+
+
+class OpObserver(Observer):
+    def __init__(self, marker: Marker) -> None:
+        super().__init__(marker)
+        self.scopes: list[SeenScope] = []
+        self.storages: dict[Any, int] = {}
+        self.sightings: list[tuple[Mark, int]] = []  # by storage number: where to look up its block
+        self.module = ""
+        self._mode: _Mode | None = None
+
+    def intercept(self, call: Call, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
+        outer, self.module = self.module, forward.name
+        try:
+            if self._mode or holds_units(forward.module):
+                return forward.__wrapped__(*args, **kwargs)
+            self.scopes.append(scope := SeenScope(call))
+            self._mode = _Mode(self, scope)
+            try:
+                with self._mode:
+                    return forward.__wrapped__(*args, **kwargs)
+            finally:
+                self._mode, scope.end = None, self.marker.mark()
+        finally:
+            self.module = outer
+
+    def before_save(self) -> None:
+        if self._mode:
+            self._mode.follow()
+
+    def number(self, tensors: list[torch.Tensor], mark: Mark) -> list[int]:
+        """The numbers of the storages of a mark's tensors."""
+        numbers = [self.storages.setdefault(storage_key(tensor), len(self.storages)) for tensor in tensors]
+        for place, number in enumerate(numbers):
+            if number == len(self.sightings):
+                self.sightings.append((mark, place))
+        return numbers
+
+
+class _Mode(NodeMode):
+    def __init__(self, observer: OpObserver, scope: SeenScope) -> None:
+        super().__init__()
+        self.observer, self.nodes = observer, scope.nodes
+
+    def follow(self) -> None:
+        if self.advance():
+            self.nodes.append((self.observer.marker.mark(), self.observer.module, []))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs, observer = kwargs or {}, self.observer
+        if func is not torch.ops.aten.detach.default:
+            self.follow()
+        if is_view(func):
+            return func(*args, **kwargs)
+
+        operation = Operation(func, args, kwargs)
+        inputs, written = [*filter(is_plain, operation.inputs)], [*filter(is_plain, operation.written)]
+        with observer.marker.pause(inputs) as start:
+            reads = observer.number(inputs, start)
+            writes, n_known = observer.number(written, start), len(observer.storages)
+        result = func(*args, **kwargs)
+        with observer.marker.pause(outputs := [*filter(is_plain, tensors_in(result))]) as end:
+            creates = sorted({number for number in observer.number(outputs, end) if number >= n_known})
+            reads = reads if operation.reads_values else []
+            written_bytes = sum(tensor.numel() * tensor.element_size() for tensor in written)
+            op = SeenOp(
+                operation.name, start, end, reads, writes, creates, written_bytes, operation.replayable
+            )
+            self.nodes[-1][2].append(op)
+        return result

@@ -1,0 +1,171 @@
+"""Profiles a live model with three passes.
+
+1. A whole step that is not measured. It makes the optimizer's state, and finds what cannot be run twice.
+2. A forward pass that saves nothing, which shows when Python lets go of each tensor.
+3. The whole step that is measured.
+"""
+
+import gc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from memcallbacks.capture.profiler.slot import standalone_recording
+from memcallbacks.capture.tensors.scan import all_tensors
+from memcallbacks.errors import PlanError
+from memcallbacks.planning.probe.marks import Marker
+from memcallbacks.planning.probe.observers import CallObserver, Inspector, Observer, OpObserver
+from memcallbacks.planning.probe.preserve import parameters_of, preserved, state_of, storages_by_address
+from memcallbacks.planning.probe.to_step import Measured, Passes, Saved, assemble
+from memcallbacks.planning.recompute.patching import Handle
+from memcallbacks.planning.recompute.state import RandomState
+from memcallbacks.planning.recompute.tensors import Sample, detached, is_plain
+from memcallbacks.planning.search.step import Step
+
+ZERO_GRAD = ("before_forward", "before_backward", "never")
+
+
+@dataclass
+class Probe:
+    model: nn.Module
+    loss: Callable[[Any], torch.Tensor]
+    optimizers: Sequence[Any]
+    device: torch.device
+    level: Literal["module", "op"] = "module"
+    zero_grad: str = "before_forward"
+
+    def profile(self, batch: Any) -> tuple[Step, dict[str, int]]:
+        """The step, and how often it calls each module, in the order of their first calls."""
+        gc.collect()
+        marker = Marker(self.device)
+        base_bytes = self._allocated_bytes()
+        before = self._state_sizes()
+
+        with (
+            preserved(self.model, self.optimizers, batch, self.device) as random,
+            standalone_recording() as trace,
+        ):
+            passes = self._passes(batch, marker, random)
+            if len(passes.first.saves) != len(passes.full.saves):  # the model's very first step is special
+                passes = self._passes(batch, marker, random)
+            # Old gradients and the like are only set aside here, where training would have freed them.
+            base_bytes -= sum(before[address] for address in before.keys() - self._state_sizes().keys())
+
+        first, bare, full = passes.first, passes.bare, passes.full
+        if len(bare.marks) != len(full.marks) or not len(first.saves) == len(bare.saves) == len(full.saves):
+            raise PlanError(
+                "Two forward passes over the same batch, with the same random state, took different paths. "
+                "A plan needs a step that repeats: let `loss` use only the batch that it is given."
+            )
+        return assemble(self.model, passes, marker, trace, base_bytes), dict(passes.observer.progress.calls)
+
+    def _passes(self, batch: Any, marker: Marker, random: RandomState) -> Passes:
+        observe = CallObserver if self.level == "module" else OpObserver
+        inspector, observer = (Inspector if self.level == "module" else OpObserver)(marker), observe(marker)
+        random.restore()
+        first = self._run(batch, _Saver(inspector, sampled=True))
+        # What backward does not release in the usual way is no plan's to drop.
+        odd = {index for index, saved in enumerate(first.saves) if saved.early or not saved.released}
+        random.restore()
+        bare = self._run(batch, _Saver(observe(marker), keep=odd))
+        random.restore()
+        return Passes(inspector, observer, first, bare, self._run(batch, _Saver(observer)))
+
+    def _allocated_bytes(self) -> int:
+        if self.device.type != "cpu":
+            return torch.get_device_module(self.device).memory_allocated(self.device)
+        storages = storages_by_address(all_tensors()).values()
+        return sum(storage.nbytes() for storage in storages if storage.device == self.device)
+
+    def _state_sizes(self) -> dict[int, int]:
+        storages = storages_by_address(state_of(self.model, self.optimizers))
+        return {address: s.nbytes() for (device, address), s in storages.items() if device == self.device}
+
+    def _run(self, batch: Any, saver: "_Saver") -> Measured:
+        observer, marker = saver.observer, saver.observer.marker
+        modules = {
+            name: m for name, m in self.model.named_modules() if not isinstance(m, torch.jit.ScriptModule)
+        }
+        self._zero_grad_at("before_forward")
+        start = marker.mark()
+        with Handle(observer, modules), torch.enable_grad(), saved_tensors_hooks(saver.pack, saver.unpack):
+            loss = _checked(self.loss(batch))
+        forward_end = marker.mark()
+        if not observer.progress.calls:
+            raise PlanError(
+                "`loss` called no module of `model`. Pass the model that it uses, and not a copy."
+            )
+        observer.after_forward()
+        if saver.keep is None:
+            self._zero_grad_at("before_backward")
+            saver.phase = "backward"
+            loss.backward()
+            saver.phase = "over"
+            marker.mark()
+            for optimizer in self.optimizers:
+                optimizer.step()
+        return Measured(marker.marks[start.index : forward_end.index + 1], marker.mark(), saver.saves)
+
+    def _zero_grad_at(self, moment: str) -> None:
+        if moment == self.zero_grad:
+            for parameter in parameters_of(self.model, self.optimizers):
+                parameter.grad = None
+
+
+def _checked(loss: Any) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        found = (
+            f"a tensor of shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+        )
+        raise PlanError(
+            f"`loss` must run one forward pass and return the loss, a single number, not {found}."
+        )
+    if not loss.requires_grad:
+        raise PlanError("The loss has no gradient. Do not detach it, and leave some parameters unfrozen.")
+    return loss
+
+
+class _Saver:
+    """Marks when each saved tensor is packed, first unpacked and released. With `keep`, it drops others."""
+
+    def __init__(self, observer: Observer, *, keep: set[int] | None = None, sampled: bool = False) -> None:
+        self.observer, self.keep, self.sampled = observer, keep, sampled
+        self.phase = "forward"
+        self.saves: list[Saved] = []
+
+    def pack(self, tensor: torch.Tensor) -> "_Holder":
+        self.observer.before_save()
+        with self.observer.marker.pause([tensor]) as mark:
+            kept = self.keep is None or len(self.saves) in self.keep or not is_plain(tensor)
+            self.saves.append(saved := Saved(mark))
+            sample = Sample(tensor) if self.sampled and is_plain(tensor) else None
+            return _Holder(self, saved, detached(tensor) if kept else None, sample)
+
+    def unpack(self, holder: "_Holder") -> torch.Tensor:
+        if holder.tensor is None:
+            raise PlanError(
+                "`loss` takes gradients in some passes and not in others. A plan needs a step that repeats."
+            )
+        if self.phase == "forward":
+            holder.saved.early = True
+        elif holder.saved.unpacked is None:
+            holder.saved.unpacked = self.observer.marker.mark()
+        if holder.sample and not holder.sample.matches(Sample(holder.tensor)):
+            holder.saved.rewritten = True
+        return holder.tensor
+
+
+@dataclass
+class _Holder:
+    saver: _Saver
+    saved: Saved
+    tensor: torch.Tensor | None
+    sample: Sample | None
+
+    def __del__(self) -> None:
+        if self.saver.phase == "backward":
+            self.saved.released = self.saver.observer.marker.mark()

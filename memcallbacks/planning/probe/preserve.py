@@ -1,0 +1,103 @@
+"""Lets the probe run real training steps, and afterwards puts everything back as it was."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map
+
+from memcallbacks.capture.tensors.scan import gradient_of, instances, storages_of, tensors_in
+from memcallbacks.planning.recompute.state import RandomState, attributes_of, generators_for
+
+
+def parameters_of(model: nn.Module, optimizers: Sequence[Any]) -> list[torch.Tensor]:
+    stepped = (p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
+    return list({id(parameter): parameter for parameter in (*model.parameters(), *stepped)}.values())
+
+
+def state_of(model: nn.Module, optimizers: Sequence[Any]) -> list[torch.Tensor]:
+    """Every tensor that a training step may change."""
+    parameters = parameters_of(model, optimizers)
+    holders = [*map(gradient_of, parameters)]
+    holders += [value for module in model.modules() for value in vars(module).values()]
+    holders += [state for optimizer in _with_inner(optimizers) for state in optimizer.state.values()]
+    holders += [value for optimizer in _with_inner(optimizers) for value in vars(optimizer).values()]
+    return [
+        *parameters,
+        *model.buffers(),
+        *(tensor for holder in holders for _, tensor in tensors_in(holder, "")),
+    ]
+
+
+def storages_by_address(tensors: Any) -> dict[tuple[torch.device, int], torch.UntypedStorage]:
+    return {(s.device, s.data_ptr()): s for tensor in tensors for _, s in storages_of(tensor)}
+
+
+def _with_inner(optimizers: Sequence[Any]) -> list[Any]:
+    """A wrapper, such as ZeroRedundancyOptimizer, keeps its state in another optimizer."""
+    values = [value for optimizer in optimizers for value in vars(optimizer).values()]
+    return [*optimizers, *(value for value in values if isinstance(value, torch.optim.Optimizer))]
+
+
+@contextmanager
+def preserved(
+    model: nn.Module, optimizers: Sequence[Any], batch: Any, device: torch.device
+) -> Iterator[RandomState]:
+    """Inside, no tensor has a gradient yet. Values are set aside in host memory, to leave the device free."""
+    with ExitStack() as stack:
+        values = [value for module in model.modules() for value in vars(module).values()]
+        random = RandomState(generators_for([device], values))
+        stack.callback(random.restore)
+
+        tensors = [*state_of(model, optimizers), *(tensor for _, tensor in tensors_in(batch, ""))]
+        for storage in storages_by_address(tensors).values():
+            stack.callback(
+                _copy_back, storage, torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
+            )
+        for parameter in parameters_of(model, optimizers):
+            stack.callback(_point_back, parameter, parameter.data)
+            # A graph that the user has built already would otherwise take its weights for overwritten.
+            stack.enter_context(torch.autograd._unsafe_preserve_version_counter(parameter))
+
+        # The loss may reach leaves that belong to neither the model nor the optimizer.
+        with torch._C.DisableTorchFunction():
+            leaves = [tensor for tensor in instances(torch.Tensor) if tensor.requires_grad and tensor.is_leaf]
+        for leaf in leaves:
+            stack.callback(_set_gradient, leaf, gradient_of(leaf))
+            _set_gradient(leaf, None)
+
+        for module in model.modules():
+            stack.callback(object.__setattr__, module, "__dict__", vars(module))
+            object.__setattr__(module, "__dict__", attributes_of(module))
+        for optimizer in _with_inner(optimizers):
+            for entries in (vars(optimizer), optimizer.state, *optimizer.param_groups):
+                stack.callback(_refill, entries, dict(entries))
+            optimizer.state.update(
+                {key: tree_map(lambda leaf: leaf, state) for key, state in optimizer.state.items()}
+            )
+        yield random
+
+
+def _copy_back(storage: torch.UntypedStorage, copy: torch.UntypedStorage) -> None:
+    if storage.nbytes() < copy.nbytes():
+        storage.resize_(copy.nbytes())
+    storage[: copy.nbytes()].copy_(copy)
+
+
+def _point_back(parameter: torch.Tensor, data: torch.Tensor) -> None:
+    """For optimizers that assign to `.data` in place of writing into it."""
+    if storages_by_address([parameter]).keys() != storages_by_address([data]).keys():
+        parameter.data = data
+
+
+def _set_gradient(leaf: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    with torch._C.DisableTorchFunction():
+        if leaf.grad is not gradient:
+            leaf.grad = gradient
+
+
+def _refill(entries: dict, original: dict) -> None:
+    entries.clear()
+    entries.update(original)

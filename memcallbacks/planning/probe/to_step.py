@@ -1,0 +1,152 @@
+"""Joins what the probe's passes saw with the allocator's events, into the solvers' plain `Step`."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from torch import nn
+
+from memcallbacks.events.model import Kind, Trace
+from memcallbacks.planning.probe.marks import Mark, Marker
+from memcallbacks.planning.probe.observers import (
+    CallObserver,
+    Inspector,
+    Observer,
+    OpObserver,
+    SeenCall,
+    SeenOp,
+)
+from memcallbacks.planning.recompute.safety import COMMUNICATES, unit_of
+from memcallbacks.planning.search.step import NO_BLOCK, ModuleCall, Node, OpCall, Save, Scope, Step, Value
+
+
+@dataclass
+class Saved:
+    packed: Mark
+    unpacked: Mark | None = None
+    released: Mark | None = None  # only if that was during backward
+    early: bool = False  # the forward pass itself unpacked it
+    rewritten: bool = False  # filled in after it was saved, as RReLU's noise is
+
+
+class Measured(NamedTuple):
+    marks: list[Mark]  # of the forward pass, from its start to its end
+    end: Mark
+    saves: list[Saved]
+
+
+class Passes(NamedTuple):
+    inspector: Observer
+    observer: Observer
+    first: Measured
+    bare: Measured
+    full: Measured
+
+
+def assemble(model: nn.Module, passes: Passes, marker: Marker, trace: Trace, base_bytes: int) -> Step:
+    full = passes.full
+    size, death = marker.place(trace.allocations)
+    start, end = full.marks[0].tick, full.end.tick + 1
+    # FSDP frees a gathered parameter although autograd has saved it. Holding on to it costs nothing.
+    unholdable = {
+        block
+        for saved in full.saves
+        if saved.released
+        and (block := saved.packed.blocks[0]) != NO_BLOCK
+        and death[block] <= saved.released.tick
+    }
+    _let_go_early(death, passes.bare, full, unholdable)
+
+    # Older blocks that die in this step, such as the last step's gradients, get the first ticks.
+    older = np.flatnonzero((size[:start] > 0) & (death[:start] > start) & (death[:start] < end))
+    ticks = np.append(older, np.arange(start, end))
+    reader = _Reader(start, len(older), unholdable)
+    marks = marker.marks[full.marks[0].index : full.end.index + 1]
+    spent = np.zeros(len(ticks))
+    # Of two timings of the same work, the shorter is the less disturbed.
+    spent[[reader.tick(mark) for mark in marks[1:]]] = [mark.seconds for mark in marks[1:]]
+    for mark, twin in zip(full.marks[1:], passes.bare.marks[1:], strict=True):
+        spent[reader.tick(mark)] = min(mark.seconds, twin.seconds)
+
+    step = Step(
+        base_bytes=base_bytes + int(size[:start][death[:start] >= end].sum()),
+        size=size[ticks],
+        death=np.minimum(death[ticks], end) + reader.shift,
+        seconds=np.cumsum(spent),
+        marks=np.array([reader.tick(mark) for mark in marks]),
+        forward_end=reader.tick(full.marks[-1]),
+        saves=[reader.save(saved, saved.released) for saved in full.saves if saved.released],
+        fixed_saves=[
+            reader.tick(saved.packed)
+            for saved, twin in zip(full.saves, passes.first.saves, strict=True)
+            if saved.early or (twin.rewritten and saved.packed.blocks[0] >= start)
+        ],
+    )
+    observer = passes.observer
+    if isinstance(observer, CallObserver) and isinstance(passes.inspector, Inspector):
+        talks = [span.start for span in trace.spans if span.kind is Kind.OP and "c10d" in span.name]
+        step.calls = [reader.call(seen, model, passes.inspector, talks) for seen in observer.calls]
+    elif isinstance(observer, OpObserver):
+        step.storage_blocks = [reader.block(mark.blocks[place]) for mark, place in observer.sightings]
+        for scope in observer.scopes:
+            nodes = [Node(reader.tick(mark), name, [*map(reader.op, ops)]) for mark, name, ops in scope.nodes]
+            step.scopes.append(Scope(*scope.call, nodes, reader.tick(scope.end)))
+    return step
+
+
+def _let_go_early(death: np.ndarray, bare: Measured, full: Measured, unholdable: set[int]) -> None:
+    """Move the death of each saved block to the moment at which it died in the pass that saved nothing."""
+    bare_ticks, full_ticks = ([mark.tick for mark in measured.marks] for measured in (bare, full))
+    for saved, twin in zip(full.saves, bare.saves, strict=True):
+        block, twin_block = saved.packed.blocks[0], twin.packed.blocks[0]
+        if block < full_ticks[0] or twin_block < bare_ticks[0] or block in unholdable:
+            continue
+        if (died := death[twin_block]) <= bare_ticks[-1]:
+            following = int(np.searchsorted(bare_ticks, died))
+            moved = full_ticks[following - 1] + died - bare_ticks[following - 1]
+            death[block] = min(death[block], max(min(moved, full_ticks[following]), saved.packed.tick + 1))
+
+
+class _Reader:
+    """Renumbers ticks from those of the whole recording to those of the measured step."""
+
+    def __init__(self, start: int, n_older: int, unholdable: set[int]) -> None:
+        self.start, self.shift, self.unholdable = start, n_older - start, unholdable
+
+    def tick(self, mark: Mark) -> int:
+        return mark.tick + self.shift
+
+    def block(self, block: int) -> int:
+        return NO_BLOCK if block < self.start or block in self.unholdable else block + self.shift
+
+    def save(self, saved: Saved, released: Mark) -> Save:
+        unpacked = self.tick(saved.unpacked) if saved.unpacked else None
+        return Save(
+            self.block(saved.packed.blocks[0]), self.tick(saved.packed), unpacked, self.tick(released)
+        )
+
+    def op(self, op: SeenOp) -> OpCall:
+        ticks = self.tick(op.start), self.tick(op.end)
+        return OpCall(op.name, *ticks, op.reads, op.writes, op.creates, op.written_bytes, op.replayable)
+
+    def call(self, seen: SeenCall, model: nn.Module, inspector: Inspector, talks: list[int]) -> ModuleCall:
+        name, refusal = seen.call[0], inspector.refusals.get(seen.call)
+        if not name:
+            refusal = "it is the whole model"
+        elif seen.call not in inspector.overwritten:
+            refusal = "it is not called in every step"
+        elif not refusal and any(seen.start.time < time < seen.end.time for time in talks):
+            refusal = COMMUNICATES
+        overwritten = [*inspector.overwritten.get(seen.call, ()), *(False for _ in seen.inputs)]
+        return ModuleCall(
+            *seen.call,
+            start=self.tick(seen.start),
+            end=self.tick(seen.end),
+            nodes=(seen.first_node, seen.last_node),
+            inputs=[*map(Value, seen.inputs, map(self.block, seen.start.blocks), overwritten)],
+            outputs=[*map(Value, seen.outputs, map(self.block, seen.end.blocks))],
+            copied_bytes=seen.copied_bytes,
+            unit=unit_of(model, name),
+            refusal=refusal,
+            children=[self.call(child, model, inspector, talks) for child in seen.children],
+        )

@@ -1,0 +1,204 @@
+"""Recomputes spans of module calls by calling the modules again."""
+
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils.weak import WeakIdKeyDictionary
+
+from memcallbacks.errors import PlanError
+from memcallbacks.planning.recompute.patching import Call, Forward, Recomputer
+from memcallbacks.planning.recompute.safety import Contents, refusal_of, unit_of
+from memcallbacks.planning.recompute.slots import Recording, Slot
+from memcallbacks.planning.recompute.state import KernelState, ModuleState, RandomState, generators_for
+from memcallbacks.planning.recompute.tensors import Watch, is_plain, version_of
+from memcallbacks.planning.search.problem import ModuleSpan
+
+# Torch 2.6 leaks a custom function's output if a hook raises while it saves. Torch 2.14 does not.
+_LEAKY_SAVER = torch.autograd.Function.apply.__code__ if torch.__version__ < "2.14" else None
+
+
+class ModuleRecomputer(Recomputer[ModuleSpan]):
+    """Runs a plan at module level: it records each span's calls in place of what they save."""
+
+    _kind, span_type = "module spans", ModuleSpan
+
+    @cached_property
+    def places(self) -> dict[Call, tuple[ModuleSpan, int]]:
+        return {call: (span, index) for span in self.spans for index, call in enumerate(span.calls)}
+
+    def check(self, span: ModuleSpan) -> None:
+        names = [name for name, _ in span.calls]
+        reasons = [refusal_of(self.model.get_submodule(name)) for name in names]
+        if len({unit_of(self.model, name) for name in names}) > 1:
+            reasons.append("it reaches across FSDP units, whose parameters are not there at the same time")
+        if reason := next(filter(None, reasons), None):
+            raise PlanError(
+                f"Cannot recompute {span}: {reason}. Make the plan on the model as it is trained."
+            )
+
+    def intercept(self, call: Call, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
+        progress = self.progress
+        if progress.busy or call not in self.places:
+            return forward.__wrapped__(*args, **kwargs)
+        span, index = self.places[call]
+        recording = progress.recording and progress.recording()
+        # Any grouping of calls gives the right gradients, so a pass that strays from the plan is no error.
+        if not recording or recording.replayed or recording.next_place != (span, index):
+            if span not in self.proven:
+                self.check(span)  # the model may have been sharded since
+            recording = _ModuleRecording(span, self.proven)
+        progress.busy, progress.recording = True, None
+        try:
+            result = recording.record(forward, args, kwargs)
+        finally:
+            progress.busy = False
+        recording.next_place = (span, index + 1)
+        if index + 1 < len(span.calls):
+            # Until a tensor is saved, no slot keeps the recording alive.
+            progress.recording = weakref.ref(recording) if recording.slots else lambda: recording
+        return result
+
+
+def flatten_arguments(args: tuple, kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
+    """A call's leaves, and their structure. It copies the containers, which the caller may go on to change.
+
+    Attributes of tensors count as arguments too: fastai hands a block its skip connection as `x.orig`.
+    """
+    leaves = enumerate(tree_leaves((args, kwargs)))
+    tensors = [(place, leaf) for place, leaf in leaves if isinstance(leaf, torch.Tensor) and is_plain(leaf)]
+    return tree_flatten((args, kwargs, {place: dict(vars(leaf)) for place, leaf in tensors if vars(leaf)}))
+
+
+class _Result(NamedTuple):
+    """Stands for a tensor that an earlier call of the span returned."""
+
+    call: int
+    leaf: int
+
+
+class _Done(Exception):
+    """Ends a replay at the last tensor that is needed."""
+
+
+class _RecordedCall:
+    def __init__(
+        self, forward: Forward, leaves: list[Any], structure: Any, devices: set[torch.device]
+    ) -> None:
+        self.forward, self.leaves, self.structure = forward.__wrapped__, leaves, structure
+        self.module = ModuleState(forward.module)
+        devices = devices | self.module.devices
+        generators = generators_for(devices, (*leaves, *self.module.generators))
+        self.random: RandomState | None = RandomState(generators)
+        self.kernels = KernelState(devices)
+        self.watches = [Watch(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        self.objects = [
+            Contents(leaf) for leaf in leaves if type(leaf) is not _Result and Contents.apply_to(leaf)
+        ]
+
+    def refusal(self) -> str | None:
+        if any(watch.changed() for watch in self.watches):
+            return "one of its inputs has been modified by an inplace operation. Plan again for this model"
+        if any(watch.changed() for watch in self.module.watches):
+            return "one of its parameters or tensors has been modified by an inplace operation"
+        return next((contents.refusal() for contents in self.objects if contents.changed()), None)
+
+    def run(self, results: dict[_Result, torch.Tensor]) -> Any:
+        leaves = [results[leaf] if type(leaf) is _Result else leaf for leaf in self.leaves]
+        args, kwargs, attributes = tree_unflatten(leaves, self.structure)
+        with self.kernels.revisited(), self.module.revisited(), ExitStack() as stack:
+            if self.random:
+                stack.enter_context(self.random.revisited())
+            for place, values in attributes.items():
+                vars(leaves[place]).update(values)
+                stack.callback(vars(leaves[place]).clear)  # they may lead back to the tensor
+            return self.forward(*args, **kwargs)
+
+
+class _ModuleRecording(Recording):
+    def __init__(self, span: ModuleSpan, proven: set[ModuleSpan]) -> None:
+        super().__init__(str(span), checked=span not in proven)
+        self.span, self.proven = span, proven
+        self.next_place: tuple[ModuleSpan, int] | None = None
+        self.slots: list[weakref.ref[Slot]] = []
+        self._calls: list[_RecordedCall] = []
+        self._stand_ins = WeakIdKeyDictionary()  # tensor: its version, and what a replay gets in its place
+
+    def record(self, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
+        leaves, structure = flatten_arguments(args, kwargs)
+        devices = {leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)}
+        call = _RecordedCall(forward, [self._stand_in(leaf) for leaf in leaves], structure, devices)
+        self._calls.append(call)
+        with saved_tensors_hooks(self._pack, Slot.unpack):
+            result = forward.__wrapped__(*args, **kwargs)
+        if reason := call.refusal():
+            raise self.refusal(reason)
+        if call.random and not call.random.has_moved():
+            call.random = None  # most calls draw nothing, and putting the state back is slow
+        for index, leaf in enumerate(tree_leaves(result)):
+            if isinstance(leaf, torch.Tensor):
+                self._stand_ins[leaf] = version_of(leaf), _Result(len(self._calls) - 1, index)
+        return result
+
+    def _pack(self, tensor: torch.Tensor) -> Slot:
+        slot = Slot(tensor, self if is_plain(tensor) else None)
+        self.slots.append(weakref.ref(slot))
+        return slot
+
+    def _stand_in(self, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        version, stand_in = self._stand_ins.get(leaf, (None, None))
+        # One stand-in for each tensor: attention layers look at whether `query is key`.
+        if version != version_of(leaf):
+            stand_in = leaf.detach().requires_grad_(leaf.requires_grad)
+            self._stand_ins[leaf] = version_of(leaf), stand_in
+        return stand_in
+
+    def replay(self) -> None:
+        calls, self._calls, self._stand_ins = self._calls, [], WeakIdKeyDictionary()
+        if self.next_place is None:
+            raise self.refusal("it takes a gradient within its own forward pass. Plan again for this model")
+        if reason := next(filter(None, (call.refusal() for call in calls)), None):
+            raise self.refusal(reason)
+        slots = [slot if slot and slot.recording else None for slot in (ref() for ref in self.slots)]
+        while slots and not slots[-1]:
+            slots.pop()
+        waiting = slots[::-1]
+
+        def fill(tensor: torch.Tensor) -> None:
+            slot = waiting.pop() if waiting else None
+            if slot and not slot.fill(tensor):
+                raise self.mismatch()
+            if not waiting and sys._getframe(1).f_code is not _LEAKY_SAVER:
+                raise _Done
+
+        with suppress(_Done), torch.enable_grad(), saved_tensors_hooks(fill, _never_unpacked):
+            _run(calls)
+        if waiting:
+            raise self.mismatch()
+        self.proven.add(self.span)
+
+
+def _never_unpacked(_: None) -> torch.Tensor:
+    raise PlanError("A module takes a gradient within its own forward pass. Plan again for this model.")
+
+
+def _run(calls: list[_RecordedCall]) -> None:
+    last_use = {
+        leaf: index for index, call in enumerate(calls) for leaf in call.leaves if type(leaf) is _Result
+    }
+    results: dict[_Result, torch.Tensor] = {}
+    for index, call in enumerate(calls):
+        results.update(_results(index, call.run(results)))
+        results = {key: tensor for key, tensor in results.items() if last_use.get(key, 0) > index}
+
+
+def _results(call: int, result: Any) -> Iterator[tuple[_Result, torch.Tensor]]:
+    return ((_Result(call, index), leaf) for index, leaf in enumerate(tree_leaves(result)))

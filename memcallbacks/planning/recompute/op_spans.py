@@ -1,0 +1,254 @@
+"""Recomputes spans of operators by running the recorded calls again. No Python of the user's runs twice."""
+
+import weakref
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from memcallbacks.errors import PlanError, warn
+from memcallbacks.planning.recompute.operators import NodeMode, Operation, is_view, storage_key, tensors_in
+from memcallbacks.planning.recompute.patching import Call, Forward, Recomputer
+from memcallbacks.planning.recompute.safety import holds_units
+from memcallbacks.planning.recompute.slots import Recording, Slot, thread
+from memcallbacks.planning.recompute.state import RandomState, generators_for
+from memcallbacks.planning.recompute.tensors import Watch, detached, is_plain, unobserved
+from memcallbacks.planning.search.op_candidates import ops_that_rebuild
+from memcallbacks.planning.search.problem import OpSpan
+
+
+class OpRecomputer(Recomputer[OpSpan]):
+    """Runs a plan at op level: it records each span's operators in place of what they save."""
+
+    _kind, span_type = "op spans", OpSpan
+    warned = False
+
+    @cached_property
+    def scopes(self) -> dict[Call, dict[int, OpSpan]]:
+        """The spans of each module call, by their first node."""
+        scopes: dict[Call, dict[int, OpSpan]] = {}
+        for span in self.spans:
+            scopes.setdefault(span.scope, {})[span.first] = span
+        return scopes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"model": None}  # or a copy of one module would take all the others
+
+    def check(self, span: OpSpan) -> None:
+        _check(span.scope[0], self.model.get_submodule(span.scope[0]))
+
+    def intercept(self, call: Call, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if self.progress.busy or call not in self.scopes:
+            return forward.__wrapped__(*args, **kwargs)
+        _check(forward.name, forward.module)  # the model may have been sharded since
+        mode = _Mode(self.scopes[call], self.proven)
+        self.progress.busy = True
+        try:
+            with mode, saved_tensors_hooks(mode.pack, Slot.unpack):
+                result = forward.__wrapped__(*args, **kwargs)
+            mode.finish()
+        finally:
+            self.progress.busy, mode.recording = False, None
+        if mode.strayed and not self.warned:
+            self.warned = True
+            warn(
+                f"the model ran other operators than its plan expects ({mode.strayed}). Such a step keeps "
+                'its activations from there on, and may exceed the budget. Plan again, or use level="module".'
+            )
+        return result
+
+
+def _check(name: str, module: nn.Module) -> None:
+    if holds_units(module):
+        raise PlanError(
+            f"Cannot recompute operators across the FSDP units in {name or 'the model'}. "
+            "Make the plan on the model as it is trained."
+        )
+
+
+class _Mode(NodeMode):
+    def __init__(self, spans: dict[int, OpSpan], proven: set[OpSpan]) -> None:
+        super().__init__()
+        self.pending, self.proven = dict(spans), proven
+        self.recording: _OpRecording | None = None
+        self.strayed: OpSpan | None = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not thread.replaying and func is not torch.ops.aten.detach.default:
+            self._follow()
+            if self.recording and not is_view(func):
+                operation = Operation(func, args, kwargs)
+                if operation.replayable and self.recording.expects() == operation.name:
+                    return self.recording.record(operation, func, args, kwargs)
+                self._stray(self.recording.span)
+        return func(*args, **kwargs)
+
+    def pack(self, tensor: torch.Tensor) -> Slot:
+        self._follow()
+        return self.recording.pack(tensor) if self.recording else Slot(tensor)
+
+    def finish(self) -> None:
+        self._close()
+        if self.pending:
+            self._stray(next(iter(self.pending.values())))
+
+    def _follow(self) -> None:
+        if self.recording and self.recording.replayed:  # a gradient was taken halfway
+            self._stray(self.recording.span)
+        if self.advance():
+            if self.recording and self.node > self.recording.span.last:
+                self._close()
+            if span := self.pending.pop(self.node, None):
+                self.recording = _OpRecording(span, self.proven)
+
+    def _close(self) -> None:
+        if self.recording and self.recording.expects():
+            self._stray(self.recording.span)
+        elif self.recording:
+            self.recording.prune()
+            self.recording = None
+
+    def _stray(self, span: OpSpan) -> None:
+        """Give up for this pass, and bring back what was dropped while that is still safe."""
+        recording, self.recording, self.strayed = self.recording, None, span
+        self.pending.clear()
+        if recording:
+            recording.rebuild()
+
+
+class _View(NamedTuple):
+    """Stands for a tensor on a storage that the span made."""
+
+    storage: int
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def on(self, storages: dict[int, torch.UntypedStorage]) -> torch.Tensor:
+        storage = storages[self.storage]
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return tensor.set_(storage, self.offset, self.shape, self.strides)
+
+
+@dataclass
+class _RecordedOp:
+    func: Any
+    leaves: list[Any]
+    structure: Any
+    random: RandomState | None
+    watches: list[Watch]
+    reads: list[int]
+    writes: list[int]
+    creates: list[int]
+    places: list[int]  # of the new storages, among the tensors that it returns
+
+    def run(self, storages: dict[int, torch.UntypedStorage]) -> None:
+        leaves = [leaf.on(storages) if type(leaf) is _View else leaf for leaf in self.leaves]
+        args, kwargs = tree_unflatten(leaves, self.structure)
+        if self.random:
+            with self.random.revisited():
+                outputs = tensors_in(self.func(*args, **kwargs))
+        else:
+            outputs = tensors_in(self.func(*args, **kwargs))
+        for storage, place in zip(self.creates, self.places, strict=True):
+            storages[storage] = outputs[place].untyped_storage()
+
+
+class _OpRecording(Recording):
+    def __init__(self, span: OpSpan, proven: set[OpSpan]) -> None:
+        super().__init__(str(span), checked=span not in proven)
+        self.span, self.proven = span, proven
+        self._ops: list[_RecordedOp] = []
+        self._storages: dict[Any, int] = {}
+        self._slots: list[tuple[weakref.ref[Slot], _View]] = []
+
+    def expects(self) -> str | None:
+        return self.span.ops[len(self._ops)] if len(self._ops) < len(self.span.ops) else None
+
+    def record(self, operation: Operation, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        leaves, structure = tree_flatten((args, kwargs))
+        writes = [view.storage for view in map(self._view, operation.written) if view]
+        may_be_redone = writes or any(not result.alias_info for result in func._schema.returns)
+        random = None
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            devices = [tensor.device for tensor in operation.inputs] or [_device_of(kwargs)]
+            random = RandomState(generators_for(devices, leaves), python=False)
+        leaves = [self._stand_in(leaf, operation.written if may_be_redone else []) for leaf in leaves]
+
+        result = func(*args, **kwargs)
+
+        outputs = tensors_in(result)
+        if not operation.reads_values:
+            new, func = outputs[0], torch.empty_strided
+            layout = (tuple(new.shape), new.stride()), {"dtype": new.dtype, "device": new.device}
+            leaves, structure = tree_flatten(layout)
+        reads = [leaf.storage for leaf in leaves if type(leaf) is _View]
+        watches = [Watch(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        op = _RecordedOp(func, leaves, structure, random, watches, reads, writes, [], [])
+        known = {storage_key(tensor) for tensor in operation.inputs}
+        for place, output in enumerate(outputs):
+            if is_plain(output) and (key := storage_key(output)) not in known and key not in self._storages:
+                op.creates.append(self._storages.setdefault(key, len(self._storages)))
+                op.places.append(place)
+        self._ops.append(op)
+        return result
+
+    def _stand_in(self, leaf: Any, written: list[torch.Tensor]) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if view := self._view(leaf):
+            return view
+        if any(leaf is tensor for tensor in written):
+            with unobserved():
+                return leaf.detach().clone()
+        return detached(leaf)
+
+    def _view(self, tensor: torch.Tensor) -> _View | None:
+        storage = self._storages.get(storage_key(tensor)) if is_plain(tensor) else None
+        if storage is None:
+            return None
+        with torch._C.DisableTorchFunction():
+            return _View(
+                storage, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
+            )
+
+    def pack(self, tensor: torch.Tensor) -> Slot:
+        view = self._view(tensor)
+        slot = Slot(tensor, self if view else None)
+        if view:
+            self._slots.append((weakref.ref(slot), view))
+        return slot
+
+    def prune(self) -> None:
+        """Let go of the operators that no slot depends on, and so of their inputs."""
+        self._slots = [(slot, view) for slot, view in self._slots if slot()]
+        self._ops = ops_that_rebuild(self._ops, (view.storage for _, view in self._slots))
+
+    def replay(self) -> None:
+        self.prune()
+        ops, self._ops = self._ops, []
+        if any(watch.changed() for op in ops for watch in op.watches):
+            raise self.refusal("one of its inputs has been modified by an inplace operation")
+        targets = {view.storage for _, view in self._slots}
+        last_use = {storage: op for op in ops for storage in (*op.reads, *op.creates)}
+        storages: dict[int, torch.UntypedStorage] = {}
+        # Some kernels, such as an LSTM's, make what backward needs only while gradients are on.
+        with torch.enable_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+            for op in ops:
+                op.run(storages)
+                storages = {n: s for n, s in storages.items() if n in targets or last_use[n] is not op}
+            for reference, view in self._slots:
+                if (slot := reference()) and not slot.fill(view.on(storages)):
+                    raise self.refusal("the second run of its operators gave other values than the first")
+        self.proven.add(self.span)
+
+
+def _device_of(kwargs: dict[str, Any]) -> torch.device:
+    """The device, with its index, of an operator that makes a tensor from nothing."""
+    return torch.empty(0, device=kwargs.get("device") or "cpu").device

@@ -1,0 +1,76 @@
+"""Follows the operators of a forward pass, in the same way for the probe and for the recomputer."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from memcallbacks.planning.recompute.tensors import is_plain
+
+_RESHAPES_STORAGE = ("aten::set_", "aten::resize_", "aten::resize_as_")
+_READS_ONLY_A_SHAPE = ("aten::empty_like", "aten::new_empty")
+_STATISTICS = ("running_mean", "running_var")  # updated in training, though no schema says so
+
+
+class NodeMode(TorchDispatchMode):
+    """Numbers autograd's nodes from 0. A node takes in its saves and the operators up to the next node."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.node = -1
+        self._sequence = -1
+
+    def advance(self) -> bool:
+        """To be called at each operator and save; tells whether it is the first of a node."""
+        sequence = torch._C._autograd._get_sequence_nr()
+        is_new, self._sequence = sequence != self._sequence, sequence
+        self.node += is_new
+        return is_new
+
+
+@cache
+def is_view(func: Any) -> bool:
+    """Views need no replay: every tensor is rebuilt from its storage, sizes and strides."""
+    changes_only_layout = torch.Tag.inplace_view in func.tags and name_of(func) not in _RESHAPES_STORAGE
+    return func.is_view or changes_only_layout or func.namespace in ("prim", "profiler")
+
+
+def name_of(func: Any) -> str:
+    return func._schema.name
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """Those in an operator's arguments or results, where lists and tuples are the only containers."""
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def storage_key(tensor: torch.Tensor) -> StorageWeakRef:
+    """Names a storage without keeping its memory. No later storage can get an equal key."""
+    with torch._C.DisableTorchFunction():
+        return StorageWeakRef(tensor.untyped_storage())
+
+
+class Operation:
+    """One call that is about to run."""
+
+    def __init__(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        self.name = name_of(func)
+        self.inputs = tensors_in((*args, *kwargs.values()))
+        self.reads_values = self.name not in _READS_ONLY_A_SHAPE
+        schema = func._schema.arguments
+        named = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+        written = [arg.name for arg in schema if arg.alias_info and arg.alias_info.is_write]
+        written += _STATISTICS if named.get("training", True) else ()
+        self.written = tensors_in([named.get(name) for name in written])
+        self.replayable = (
+            # A custom autograd function runs with gradients off, and may write through kernels of its own.
+            torch.is_grad_enabled()
+            and "c10d" not in func.namespace
+            and self.name not in _RESHAPES_STORAGE
+            and "out" not in kwargs
+            and all(map(is_plain, self.inputs))
+        )

@@ -1,0 +1,155 @@
+"""Steps into the `forward` of single modules, leaving their classes, names and state as they are."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NoReturn, TypeVar
+
+import torch
+from torch import nn
+
+from memcallbacks.errors import PlanError
+from memcallbacks.pickling import Portable
+from memcallbacks.planning.recompute.safety import DATA_PARALLEL
+from memcallbacks.planning.recompute.slots import thread
+from memcallbacks.planning.search.problem import ModuleSpan, OpSpan
+
+Span = TypeVar("Span", ModuleSpan, OpSpan)
+Call = tuple[str, int]  # a module's name, and how many of its calls came before in the step
+
+
+class _Progress(threading.local):
+    """How far one thread has got in its forward pass. A copy of the model starts afresh."""
+
+    def __init__(self) -> None:
+        self.calls: Counter[str] = Counter()
+        self.busy = False  # inside a call that is being recorded
+        self.recording: Any = None  # a weak reference to the one that the next call may continue
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+
+class Interceptor(ABC):
+    """Is handed the calls of some modules in each forward pass that builds a graph."""
+
+    def __init__(self, calls_per_step: dict[str, int]) -> None:
+        self.calls_per_step = calls_per_step
+        self.progress = _Progress()
+        self.active = True
+
+    @abstractmethod
+    def intercept(self, call: Call, forward: "Forward", args: tuple, kwargs: dict[str, Any]) -> Any: ...
+
+    def count(self, name: str) -> Call:
+        calls = self.progress.calls
+        # The root may never be called, so one call too many is what shows that another step has begun.
+        if calls[name] == self.calls_per_step.get(name):
+            calls.clear()
+        calls[name] += 1
+        return name, calls[name] - 1
+
+
+class Recomputer(Interceptor, Portable, Generic[Span]):
+    """An interceptor that runs a plan's spans. It pickles them as a plan's JSON has them."""
+
+    span_type: type[Span]
+
+    def __init__(self, model: nn.Module, spans: Sequence[Span], calls_per_step: dict[str, int]) -> None:
+        super().__init__(calls_per_step)
+        self.model = model
+        self.spans: Sequence[Span] = spans
+        self.proven: set[Span] = set()  # those whose replay has given the same values once
+
+    @abstractmethod
+    def check(self, span: Span) -> None:
+        """Raise a `PlanError` if the span cannot be run safely on the model as it is now."""
+
+    def install(self) -> "Handle":
+        for span in self.spans:
+            self.check(span)
+        return Handle(self, {name: self.model.get_submodule(name) for name in self.calls_per_step})
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in ("model", "calls_per_step", "active")}
+        return state | {"spans": [span._asdict() for span in self.spans]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        spans = [self.span_type(**span) for span in state["spans"]]
+        Recomputer.__init__(self, state["model"], spans, state["calls_per_step"])
+        self.active = state["active"]
+
+
+class Forward(Portable):
+    """Stands in for one module's `forward`. Unlike a closure, it can be pickled and deep-copied."""
+
+    _kind = "forward"
+
+    def __init__(self, interceptor: Interceptor, name: str, module: nn.Module) -> None:
+        self.interceptor, self.name, self.module = interceptor, name, module
+        self.replaced: Callable[..., Any] | None = vars(module).get("forward")
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The module's own `forward`, where `inspect.signature` looks for it."""
+        return self.replaced or type(self.module).forward.__get__(self.module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._call)(args, kwargs)
+        return self._call(args, kwargs)
+
+    def _call(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        in_backward = thread.replaying or torch._C._current_graph_task_id() != -1
+        if in_backward or not torch.is_grad_enabled() or not self.interceptor.active:
+            return self.__wrapped__(*args, **kwargs)
+        return self.interceptor.intercept(self.interceptor.count(self.name), self, args, kwargs)
+
+
+class ReplicaGuard(Portable):
+    """Stands in for the method that `nn.DataParallel` copies a module with."""
+
+    _kind = "replica guard"
+
+    def __call__(self) -> NoReturn:
+        raise PlanError(DATA_PARALLEL)
+
+
+REPLICA_GUARD = ReplicaGuard()
+
+
+class Handle(Portable):
+    """A plan at work on a model. `remove()`, or the end of a `with` block, restores the model."""
+
+    _kind = "handle"
+
+    def __init__(self, interceptor: Interceptor, modules: dict[str, nn.Module]) -> None:
+        self._forwards = [Forward(interceptor, name, module) for name, module in modules.items()]
+        for forward in self._forwards:
+            vars(forward.module).update(forward=forward, _replicate_for_data_parallel=REPLICA_GUARD)
+
+    def remove(self) -> None:
+        """Calling it again does nothing. A graph that was built before can still be run backward."""
+        while self._forwards:
+            forward = self._forwards.pop()
+            forward.interceptor.active = False  # whoever has wrapped it since will go on calling it
+            attributes = vars(forward.module)
+            attributes.pop("_replicate_for_data_parallel", None)
+            if attributes.get("forward") is forward:
+                del attributes["forward"]
+                if forward.replaced:
+                    attributes["forward"] = forward.replaced
+
+    def __enter__(self) -> "Handle":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+
+def check_unplanned(model: nn.Module) -> None:
+    for module in model.modules():
+        forward = vars(module).get("forward")
+        if isinstance(forward, Forward) and forward.interceptor.active:
+            raise PlanError("This model already has a plan applied. Call remove() on its handle first.")

@@ -1,0 +1,91 @@
+"""What autograd saves in place of a tensor, and the recording that can fill it in again."""
+
+import threading
+from abc import ABC, abstractmethod
+
+import torch
+
+from memcallbacks.errors import RecomputeError
+from memcallbacks.planning.recompute.tensors import Sample, Watch, detached
+
+
+class _Thread(threading.local):
+    replaying = False
+
+
+thread = _Thread()
+
+
+class Slot:
+    """Holds a saved tensor, or the recording that will rebuild it."""
+
+    __slots__ = ("__weakref__", "layout", "recording", "sample", "tensor", "watch")
+
+    def __init__(self, tensor: torch.Tensor, recording: "Recording | None" = None) -> None:
+        self.recording = recording
+        self.tensor = None if recording else detached(tensor)
+        self.watch = Watch(tensor, keep=False) if self.tensor is None else Watch(self.tensor)
+        self.layout = _layout(tensor)
+        self.sample = Sample(tensor) if recording and recording.checked else None
+
+    def unpack(self) -> torch.Tensor:
+        # Autograd skips this check of its own for every tensor that goes through a hook.
+        if self.watch.changed():
+            raise RecomputeError(
+                f"A tensor needed for the gradient ({self.layout[1]}, shape {list(self.layout[0])}) has "
+                "been modified by an inplace operation. This fails without a plan too: make it out of place."
+            )
+        if self.recording:
+            self.recording.rebuild()
+        assert self.tensor is not None
+        return self.tensor
+
+    def fill(self, tensor: torch.Tensor) -> bool:
+        """Take the rebuilt tensor, unless it is seen to differ from the one that was dropped."""
+        if _layout(tensor) != self.layout or (self.sample and not self.sample.matches(Sample(tensor))):
+            return False
+        self.tensor, self.recording, self.sample = detached(tensor), None, None
+        return True
+
+
+def _layout(tensor: torch.Tensor) -> tuple[tuple[int, ...], torch.dtype]:
+    with torch._C.DisableTorchFunction():
+        return () if tensor.is_nested else tuple(tensor.shape), tensor.dtype
+
+
+class Recording(ABC):
+    """One span in one forward pass. Only its slots keep it alive, so it goes when the graph does."""
+
+    def __init__(self, label: str, *, checked: bool) -> None:
+        self.label = label
+        self.checked = checked  # whether rebuilt values are compared with the first ones
+        self.replayed = False
+        self._failure: str | None = None
+        self._lock = threading.RLock()  # each device has a backward thread of its own
+
+    def rebuild(self) -> None:
+        with self._lock:
+            if self._failure:
+                raise self.refusal(self._failure)
+            if self.replayed:
+                return
+            self.replayed, self._failure = True, "an earlier try failed halfway. Run the forward pass again"
+            before, thread.replaying = thread.replaying, True
+            try:
+                self.replay()
+            finally:
+                thread.replaying = before
+            self._failure = None
+
+    @abstractmethod
+    def replay(self) -> None:
+        """Fill the slots and let go of all else. The tracker knows the phase `recompute` by this name."""
+
+    def refusal(self, reason: str) -> RecomputeError:
+        return RecomputeError(f"Cannot recompute {self.label}: {reason}.")
+
+    def mismatch(self) -> RecomputeError:
+        return self.refusal(
+            "the second run gave other tensors than the first. It depends on something that cannot be put "
+            'back, such as a global variable or a random generator of its own. Try level="op"'
+        )

@@ -1,0 +1,184 @@
+"""The dynamic programme that finds, for every peak, the cheapest plan.
+
+Backward visits pieces in reverse, so those before a border affect those after it only by the bytes that
+they hold. Most of these bytes just lift all that follows. The rest are blocks that Python still uses at the
+border, which a later piece may hold too at no further cost: that set is the *state*.
+
+A pass from the start lists the states that can be reached. A pass from the end then gives each state its
+frontier: the plans for the rest of the step that no other beats on both peak and time.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from memcallbacks.planning.search.problem import Piece, Problem
+
+Progress = Callable[[list[int]], Iterable[int]]
+
+_MAX_MOVES = 600_000  # about this many moves are explored, which sets the most states at a border
+_MAX_WORK = 30_000_000  # moves times frontier points, which sets the most points on a frontier
+
+
+class _Move(NamedTuple):
+    piece: Piece
+    need: int  # the highest level while the piece is at work, forward or backward
+    lift: int  # what it adds beneath all that follows
+    target: "_State"
+
+
+@dataclass(eq=False)
+class _State:
+    least_bytes: float = np.inf  # over the ways to get here; these two rank states when there are too many
+    least_seconds: float = np.inf
+    moves: list[_Move] = field(default_factory=list)
+    peaks: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    seconds: np.ndarray = field(default_factory=lambda: np.empty(0))
+    origins: np.ndarray = field(
+        default_factory=lambda: np.empty(0, np.int32)
+    )  # in its moves' joined frontiers
+
+
+class Frontier:
+    """Plans by rising peak and falling time. The last one redoes nothing."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        progress: Progress = iter,
+        *,
+        max_states: int | None = None,
+        max_points: int | None = None,
+    ) -> None:
+        self.problem = problem
+        self.approximate = problem.capped
+        n_pieces = sum(map(len, problem.pieces.values()))
+        self._max_states = max_states or max(16, _MAX_MOVES // n_pieces)
+        self._states: dict[int, dict[frozenset[int], _State]] = {border: {} for border in problem.borders}
+        self._root = self._states[0][frozenset()] = _State(0, 0)
+
+        starts = problem.borders[:-1]
+        for turn, border in enumerate(progress([*starts, problem.borders[-1], *reversed(starts)])):
+            if turn < len(starts):
+                self._explore(border)
+            elif turn == len(starts):
+                states = [state for states in self._states.values() for state in states.values()]
+                n_moves = sum(len(state.moves) for state in states)
+                self._max_points = max_points or max(128, _MAX_WORK // n_moves)
+                for state in self._states[border].values():
+                    state.peaks, state.seconds = np.zeros(1, np.int64), np.zeros(1)
+            else:
+                for state in self._states[border].values():
+                    self._join(state)
+        self.peaks, self.seconds = self._root.peaks, self._root.seconds
+
+    def plan(self, point: int) -> list[Piece]:
+        state, pieces = self._root, []
+        while state.moves:
+            point = int(state.origins[point])
+            for move in state.moves:
+                if point < len(move.target.peaks):
+                    break
+                point -= len(move.target.peaks)
+            pieces.append(move.piece)
+            state = move.target
+        return pieces
+
+    def cheapest(self, budget: int) -> list[Piece] | None:
+        """The simulation has the last word, in case backward does not visit the pieces in reverse."""
+        for point in reversed(range(np.searchsorted(self.peaks, budget, side="right"))):
+            if self.problem.peak(pieces := self.plan(point)) <= budget:
+                return pieces
+        return None
+
+    def _explore(self, border: int) -> None:
+        problem, size, death = self.problem, self.problem.size, self.problem.death
+        states = self._states[border] = self._most_promising(self._states[border])
+        totals = {shared: sum(size[block] for block in shared) for shared in states}
+        for piece in problem.pieces[border]:
+            end, holds = piece.end, piece.holds
+            carried = [block for block, until in holds.items() if until > problem.step.forward_end]
+            in_use = frozenset(block for block in carried if death[block] > end)
+            own_lift = sum(size[block] for block in carried if death[block] <= end)
+            own_lift += sum(
+                n for since, until, n in piece.own if since < end <= problem.step.forward_end < until
+            )
+            levels = _Levels(problem, piece)
+            known: dict[frozenset[int], tuple[int, int, int, frozenset[int]]] = {}
+            for shared, state in states.items():
+                touched = frozenset([block for block in shared if death[block] <= end or block in holds])
+                if touched not in known:
+                    gone = frozenset(block for block in touched if death[block] <= end)
+                    lift = own_lift + sum(size[block] for block in gone.difference(carried))
+                    known[touched] = (*levels.peaks(touched), lift, gone)
+                forward, backward, lift, gone = known[touched]
+                following = (shared - gone) | in_use
+                target = self._states[end].get(following) or self._states[end].setdefault(following, _State())
+                target.least_bytes = min(target.least_bytes, state.least_bytes + lift)
+                target.least_seconds = min(target.least_seconds, state.least_seconds + piece.seconds)
+                need = max(forward, backward + totals[shared]) if backward else forward
+                state.moves.append(_Move(piece, need, lift, target))
+
+    def _most_promising(self, states: dict[frozenset[int], _State]) -> dict[frozenset[int], _State]:
+        """Half for the least memory and half for the least time. The rest stay behind as dead ends."""
+        if len(states) <= self._max_states:
+            return states
+        self.approximate = True
+        size = self.problem.size
+        quickest = sorted(states, key=lambda shared: states[shared].least_seconds)
+        kept = quickest[: (self._max_states + 1) // 2]
+        rest = sorted(
+            quickest[len(kept) :],
+            key=lambda shared: states[shared].least_bytes + sum(size[block] for block in shared),
+        )
+        return {shared: states[shared] for shared in kept + rest[: self._max_states - len(kept)]}
+
+    def _join(self, state: _State) -> None:
+        moves = state.moves
+        counts = [len(move.target.peaks) for move in moves]
+        peaks = np.concatenate([move.target.peaks for move in moves])
+        seconds = np.concatenate([move.target.seconds for move in moves])
+        if not len(peaks):
+            return
+        peaks += np.repeat([move.lift for move in moves], counts)
+        np.maximum(peaks, np.repeat([move.need for move in moves], counts), out=peaks)
+        seconds += np.repeat([move.piece.seconds for move in moves], counts)
+
+        points = np.argsort(peaks, kind="stable")
+        best = np.minimum.accumulate(seconds[points])
+        points = points[np.append(True, best[1:] < best[:-1])]
+        points = points[np.append(np.diff(peaks[points]) > 0, True)]
+        if len(points) > self._max_points:
+            self.approximate = True
+            points = points[_thinned(peaks[points], seconds[points], self._max_points)]
+        state.peaks, state.seconds, state.origins = peaks[points], seconds[points], points.astype(np.int32)
+
+
+class _Levels:
+    """A piece's levels during its forward and its backward ticks."""
+
+    def __init__(self, problem: Problem, piece: Piece) -> None:
+        self.problem, self.piece = problem, piece
+        self.backward_start = problem.done[piece.end]
+        self.forward = problem.levels([piece], piece.start, piece.end)
+        self.backward = problem.levels([piece], self.backward_start, problem.done[piece.start])
+
+    def peaks(self, shared: frozenset[int]) -> tuple[int, int]:
+        """Both peaks if earlier pieces hold these blocks. The backward one leaves them out altogether."""
+        forward, backward = self.forward.copy(), self.backward.copy()
+        for block in shared:
+            size, until = self.problem.size[block], self.piece.holds.get(block, 0)
+            forward[max(self.problem.death[block], until) - self.piece.start :] += size
+            backward[: max(until - self.backward_start, 0)] -= size
+        return int(forward.max()), int(backward.max()) if len(backward) else 0
+
+
+def _thinned(peaks: np.ndarray, seconds: np.ndarray, most: int) -> np.ndarray:
+    """Both ends of a frontier and, in each of equal bands of memory, the point furthest below it."""
+    edges = np.linspace(peaks[0], peaks[-1] + 1, most - 1)
+    bands = np.searchsorted(edges, peaks, side="right")
+    excess = seconds - np.interp(peaks, edges, np.interp(edges, peaks, seconds))
+    order = np.lexsort((excess, bands))
+    return np.union1d(order[np.append(True, np.diff(bands[order]) > 0)], (0, len(peaks) - 1))

@@ -1,0 +1,128 @@
+"""The spans of operators that can be recomputed, and what each holds, rebuilds and costs."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol, TypeVar
+
+from memcallbacks.planning.search.problem import OpSpan, Piece, Problem, first_unpack
+from memcallbacks.planning.search.step import NO_BLOCK, OpCall, Scope, Step
+
+_OP_SECONDS = 1e-4  # about what it costs to record an operator
+# A span is as many nodes long as keeps their number down, but may always reach across a transformer block.
+_MAX_SPANS, _MIN_REACH = 8000, 32
+
+
+class _Effects(Protocol):
+    reads: list[int]
+    writes: list[int]
+    creates: list[int]
+
+
+Op = TypeVar("Op", bound=_Effects)
+
+
+def ops_that_rebuild(ops: Sequence[Op], storages: Iterable[int]) -> list[Op]:
+    """Those of a span's operators that these storages depend on, in order."""
+    inner = {storage for op in ops for storage in op.creates}
+    wanted = set(storages)
+    needed = []
+    for op in reversed(ops):
+        if not wanted.isdisjoint(op.creates) or not wanted.isdisjoint(op.writes):
+            needed.append(op)
+            wanted.update(inner.intersection(op.reads))
+    return needed[::-1]
+
+
+def op_problem(step: Step) -> Problem:
+    builder = _Builder(step)
+    spans = [piece for scope in step.scopes for piece in builder.spans(scope)]
+    return Problem(step, spans, capped=builder.capped)
+
+
+class _Builder:
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self.capped = False
+        ops = [op for scope in step.scopes for node in scope.nodes for op in node.ops]
+        self.reach = max(_MIN_REACH, _MAX_SPANS // (len(ops) or 1))
+        self.last_write = {storage: op.start for op in ops for storage in op.writes}
+        self.op_peak = {op.start: int(step.levels(op.start, op.end).max()) for op in ops}
+        self.op_seconds = {op.start: float(step.seconds[op.end] - step.seconds[op.start]) for op in ops}
+        self.size = [0 if block == NO_BLOCK else int(step.size[block]) for block in step.storage_blocks]
+
+    def spans(self, scope: Scope) -> Iterator[Piece]:
+        step = self.step
+        ticks = [*(node.start for node in scope.nodes), scope.end]
+        for first, first_node in enumerate(scope.nodes):
+            if not any(op.creates for op in first_node.ops):
+                continue
+            ops: list[OpCall] = []
+            made: dict[int, int] = {}  # block: storage
+            length = 0
+            for last in range(first, len(scope.nodes)):
+                node, end = scope.nodes[last], ticks[last + 1]
+                if not all(op.replayable for op in node.ops):
+                    break
+                if any(node.start <= tick < end for tick in step.fixed_saves):
+                    break
+                length += any(op.creates or op.writes for op in node.ops)  # views are free
+                if length > self.reach:
+                    self.capped = True
+                    break
+                ops += node.ops
+                made.update((step.storage_blocks[new], new) for op in node.ops for new in op.creates)
+                made.pop(NO_BLOCK, None)
+                # A span that ends after its last dropped tensor only adds to a shorter one.
+                drops = any(save.block in made for save in step.saves_in(node.start, end))
+                if drops and (found := self._piece(ops, made, first_node.start, end)):
+                    piece, redone = found
+                    names = tuple(op.name for op in ops)
+                    call = scope.name, scope.occurrence
+                    piece.span = OpSpan(call, first, last, names, redone, node.module)
+                    yield piece
+
+    def _piece(
+        self, ops: list[OpCall], made: dict[int, int], start: int, end: int
+    ) -> tuple[Piece, tuple[str, ...]] | None:
+        step = self.step
+        saves = step.saves_in(start, end)
+        dropped = [save for save in saves if save.block in made]
+        targets = {made[save.block] for save in dropped}
+        replayed = first_unpack(dropped)
+        redone = ops_that_rebuild(ops, targets)
+        if replayed is None or any(self.last_write.get(storage, 0) >= end for storage in targets):
+            return None
+
+        piece = Piece(start, end, seconds=_OP_SECONDS * len(ops))
+        inner = {storage for op in ops for storage in op.creates}
+        for save in saves:
+            if save.block not in made:
+                piece.hold(step, save.block, save.released)
+        redone_at = {op.start for op in redone}
+        for op in ops:
+            # Which operators a replay needs is only known once the span has ended.
+            is_redone = op.start in redone_at
+            until = replayed + 1 if is_redone else end
+            for storage in op.reads:
+                if storage in inner:
+                    continue
+                if storage in op.writes and (op.creates or not inner.isdisjoint(op.writes)):
+                    piece.own.append((start, until, op.written_bytes // len(op.writes)))  # a copy to write on
+                elif is_redone and self.last_write.get(storage, 0) > op.start:
+                    return None
+                else:
+                    piece.hold(step, step.storage_blocks[storage], until)
+
+        piece.rebuild(step, dropped, replayed, self._replay_peak(redone, targets))
+        piece.seconds += sum(self.op_seconds[op.start] for op in redone)
+        return piece, tuple(op.name for op in redone)
+
+    def _replay_peak(self, ops: list[OpCall], targets: set[int]) -> int:
+        last_use = {storage: op for op in ops for storage in (*op.reads, *op.creates)}
+        alive: set[int] = set()
+        level = peak = 0
+        for op in ops:
+            peak = max(peak, level + self.op_peak[op.start])
+            alive.update(op.creates)
+            alive -= {s for s in (*op.reads, *op.creates) if last_use[s] is op and s not in targets}
+            level = sum(self.size[storage] for storage in alive)
+        return peak

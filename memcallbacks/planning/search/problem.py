@@ -1,0 +1,149 @@
+"""The memory model: a forward pass is cut into pieces, each either kept as it is or recomputed.
+
+    level = floor + held + own
+
+`floor` is what is alive whatever the plan. A block is `held` from the moment Python lets go of it until the
+last piece that needs it is done, and counts once however many do. `own` is what a recomputed piece makes.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from memcallbacks.planning.search.step import Save, Step
+
+_RANDOM_STATE_BYTES = 5056  # a span reads the CPU generator's state, which comes as a passing tensor
+
+
+class ModuleSpan(NamedTuple):
+    """Consecutive module calls that are run again, each as its name and occurrence."""
+
+    calls: tuple[tuple[str, int], ...]
+
+    def __str__(self) -> str:
+        first, last = _call_name(*self.calls[0]), _call_name(*self.calls[-1])
+        return first if len(self.calls) == 1 else f"{first} to {last}"
+
+
+class OpSpan(NamedTuple):
+    """The autograd nodes `first` to `last` of a module call. Of their `ops`, `redone` are run again."""
+
+    scope: tuple[str, int]
+    first: int
+    last: int
+    ops: tuple[str, ...]
+    redone: tuple[str, ...]
+    module: str = ""  # the innermost one at its last node, which saves what is rebuilt
+
+    @property
+    def calls(self) -> tuple[tuple[str, int], ...]:
+        return (self.scope,)
+
+    def __str__(self) -> str:
+        counts = Counter(name.removeprefix("aten::") for name in self.redone)
+        names = ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items())
+        return f"{names} for {self.module or f'node {self.last} of the model'}"
+
+
+def _call_name(name: str, occurrence: int) -> str:
+    return f"{name} (call {occurrence + 1})" if occurrence else name
+
+
+Span = ModuleSpan | OpSpan
+
+
+@dataclass(eq=False)
+class Piece:
+    """The forward ticks from `start` to `end`, and what they cost. Without a span, nothing is redone."""
+
+    start: int
+    end: int
+    holds: dict[int, int] = field(default_factory=dict)  # block: the tick at which it is let go
+    own: list[tuple[int, int, int]] = field(default_factory=list)  # from, until, bytes
+    seconds: float = 0.0
+    span: Span | None = None
+
+    def hold(self, step: Step, block: int, until: int) -> None:
+        if step.can_hold(block):
+            self.holds[block] = max(until, self.holds.get(block, 0))
+
+    def rebuild(self, step: Step, saves: Iterable[Save], at: int, peak_bytes: int) -> None:
+        """Count a replay at that tick, and the saved blocks that it leaves behind."""
+        released: dict[int, int] = {}
+        for save in saves:
+            released[save.block] = max(save.released, released.get(save.block, 0))
+        self.own.append((self.start, self.end, _RANDOM_STATE_BYTES))
+        self.own.append((at, at + 1, peak_bytes + _RANDOM_STATE_BYTES))
+        self.own += [
+            (at + 1, until, int(step.size[block])) for block, until in released.items() if until > at
+        ]
+
+
+def first_unpack(saves: Iterable[Save]) -> int | None:
+    return min((save.unpacked for save in saves if save.unpacked is not None), default=None)
+
+
+class Problem:
+    """A step and the pieces that a plan may be put together from: the given spans, and plain ones between."""
+
+    def __init__(self, step: Step, spans: Iterable[Piece], *, capped: bool = False) -> None:
+        self.step = step
+        self.capped = capped  # whether longer spans were left out
+        self.floor = step.base_bytes + step.levels(0, len(step.size))
+        self.size: list[int] = step.size.tolist()
+        self.death: list[int] = step.death.tolist()
+
+        # Moving a border past ticks at which nothing is made or saved changes no peak, and merges borders.
+        busy = np.union1d(np.flatnonzero(step.size[: step.forward_end]), [*step.packed, step.forward_end])
+        next_busy = busy[np.searchsorted(busy, np.arange(step.forward_end + 1))].astype(int).tolist()
+        spans = list(spans)
+        for piece in spans:
+            piece.start, piece.end = next_busy[piece.start], next_busy[piece.end]
+            piece.own = [(max(since, piece.start), until, size) for since, until, size in piece.own]
+        self.borders = sorted({0, step.forward_end, *(tick for p in spans for tick in (p.start, p.end))})
+
+        self.pieces: dict[int, list[Piece]] = {}  # by start; the plain one comes first
+        for start, end in pairwise(self.borders):
+            self.pieces[start] = [plain := Piece(start, end)]
+            for save in step.saves_in(start, end):
+                plain.hold(step, save.block, save.released)
+        for piece in spans:
+            self.pieces[piece.start].append(piece)
+
+        # Backward visits pieces in reverse. It is done with all that follows a border when it first needs
+        # something that was saved before it.
+        needed = [save.released if save.unpacked is None else save.unpacked for save in step.saves]
+        first_needed = np.minimum.accumulate([len(step.size), *needed])
+        self.done = {tick: int(first_needed[np.searchsorted(step.packed, tick)]) for tick in self.borders}
+        self.done[step.forward_end] = step.forward_end
+
+    def plain(self) -> list[Piece]:
+        return [pieces[0] for pieces in self.pieces.values()]
+
+    def levels(self, pieces: Sequence[Piece], start: int, end: int) -> np.ndarray:
+        """The level at each of these ticks if nothing but these pieces held memory."""
+        holds = pieces[0].holds if len(pieces) == 1 else _merged_holds(pieces)
+        stretches = [(self.death[block], until, self.size[block]) for block, until in holds.items()]
+        stretches += [stretch for piece in pieces for stretch in piece.own]
+        change = np.zeros(end - start + 1, dtype=np.int64)
+        for since, until, size in stretches:
+            if since < until and since < end and until > start:
+                change[max(since - start, 0)] += size
+                change[min(until, end) - start] -= size
+        return self.floor[start:end] + np.cumsum(change[:-1])
+
+    def peak(self, pieces: Sequence[Piece]) -> int:
+        """Simulate a whole step under a plan."""
+        return int(self.levels(pieces, 0, len(self.floor)).max())
+
+
+def _merged_holds(pieces: Sequence[Piece]) -> dict[int, int]:
+    holds: dict[int, int] = {}
+    for piece in pieces:
+        for block, until in piece.holds.items():
+            holds[block] = max(until, holds.get(block, 0))
+    return holds

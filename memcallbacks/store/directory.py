@@ -1,0 +1,205 @@
+"""Where a tracker's run is kept, how a later fit or a resumed one carries on with it, and how to open one."""
+
+import itertools
+import json
+import os
+import tempfile
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from memcallbacks.errors import FormatError, warn
+from memcallbacks.store.child_path import Handover
+from memcallbacks.store.folder_data import FolderRecords
+from memcallbacks.store.folders import (
+    MANIFEST,
+    Address,
+    Folder,
+    address_of,
+    encode_manifest,
+    new_manifest,
+    read_manifest,
+)
+from memcallbacks.store.reserve import candidates, claim
+from memcallbacks.store.run_data import MemoryRecords, Records
+from memcallbacks.store.upload import UploadingWriter
+from memcallbacks.store.writer import Writer
+
+_STATE_VERSION = 1
+_SEARCH_DEPTH = 3  # as from a project's folder to lightning_logs/version_0/memory
+
+
+class _Start(NamedTuple):
+    """What the ranks must agree on as a fit begins. `number` counts the run's earlier starts."""
+
+    start_id: str
+    run_id: str
+    number: int = 0
+    fit: int = 0
+    step: int = 0
+
+
+class Location:
+    """It can be pickled to a spawned process, and then learns what that process did."""
+
+    def __init__(self) -> None:
+        self.next_fit = self.next_step = 0  # as `open` found them
+        self._folder: Address | None = None
+        self._run_id: str | None = None
+        self._earlier: Address | None = None  # the folder of the run that this one resumes
+        self._staged: dict[int, Path] = {}  # by rank, the local side of a remote folder
+        self.handover = Handover()
+
+    def _hear_from_children(self) -> None:
+        if message := self.handover.collect():
+            self._folder, self._run_id = address_of(message["folder"]), message["run_id"]
+
+    @property
+    def folder(self) -> Address | None:
+        self._hear_from_children()
+        return self._folder
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint needs to continue this run, in built-in types."""
+        folder = self.folder or self._earlier
+        return {"version": _STATE_VERSION, "path": folder and str(folder), "run_id": self._run_id}
+
+    def resume(self, state: dict[str, Any]) -> None:
+        """Before the first fit: continue the run that `state` came from, in whichever folder the fit gets."""
+        if state.get("version") == _STATE_VERSION and state.get("path") and self.folder is None:
+            self._earlier, self._run_id = address_of(state["path"]), state["run_id"]
+
+    def reopen(self, state: dict[str, Any], handover: tuple[int, str] | None) -> None:
+        """The same, in the run's own folder."""
+        self.resume(state)
+        self._folder, self.handover = self._earlier, Handover(handover)
+
+    def open(
+        self,
+        wanted: str | None,
+        root: str,
+        agree: Callable[[str], str],
+        rank: int,
+        world_size: int,
+        facts: dict[str, Any],
+    ) -> Writer:
+        """A writer for this rank. `agree` turns each rank's proposal into the one that all of them get."""
+        history = self._records_at(self.folder) or self._records_at(self._earlier)
+        own = _proposal(history, rank)
+        start = _Start(*json.loads(agree(json.dumps(own))))
+        manifest = new_manifest(start.run_id, world_size=world_size)
+        facts = {"world_size": world_size, "start": start.number, **facts}
+        ours = [Folder(self._folder)] if history and self._folder == history.path and self._folder else []
+        try:
+            folder = claim(
+                itertools.chain(ours, candidates(wanted, root)), manifest, start.number, start.start_id
+            )
+            writer = self._writer(folder, history, rank, facts)
+        except Exception as error:  # each storage client has errors of its own
+            spare = candidates(f"{tempfile.gettempdir()}/memcallbacks-{start.start_id}")
+            folder = claim(spare, manifest, start.number, start.start_id)
+            warn(
+                f"cannot write to {wanted or root} ({error}), so the run is stored in {folder}. "
+                "Pass another `dirpath`."
+            )
+            writer = self._writer(folder, history, rank, facts)
+        self._folder, self._run_id = folder.address, start.run_id
+        self.handover.leave({"folder": str(folder), "run_id": start.run_id})
+        # A rank may be ahead of the agreement, as when an elastic job restarts and finds the old one.
+        fit, step = FolderRecords(writer.path.parent).next_numbers([rank])
+        self.next_fit, self.next_step = max(fit, start.fit), max(step, start.step)
+        return writer
+
+    def _writer(
+        self, folder: Folder, history: FolderRecords | None, rank: int, facts: dict[str, Any]
+    ) -> Writer:
+        if history:
+            present = folder.ranks()
+            for other in history.ranks():  # a job that resumes with fewer ranks takes the others along
+                if other % facts["world_size"] == rank and other not in present:
+                    history.save_rank(other, folder)
+        if isinstance(folder.address, Path):
+            self._staged = {}
+            return Writer(folder.address, rank, **facts)
+        staging = self._staged.get(rank) if folder.address == self._folder else None
+        is_behind = staging is not None and staging.exists()  # the last fit's upload failed
+        if staging is None or not is_behind:
+            staging, remote = Path(tempfile.mkdtemp(prefix="memcallbacks-")), FolderRecords(folder.address)
+            (staging / MANIFEST).write_bytes(encode_manifest(remote.manifest))
+            if rank in remote.ranks():
+                remote.save_rank(rank, Folder(staging))
+        self._staged = {rank: staging}
+        return UploadingWriter(staging, folder, rank, is_behind, **facts)
+
+    def records(self) -> Records:
+        return self._records_at(self.folder or self._earlier) or MemoryRecords(new_manifest(), self.folder)
+
+    def _records_at(self, address: Address | None) -> FolderRecords | None:
+        """None unless our run is there. Of a remote one that cannot be reached, what is still local."""
+        staged = {rank: Folder(path) for rank, path in self._staged.items() if path.exists()}
+        for place in [address, *(folder.address for folder in staged.values())] if address else []:
+            with suppress(Exception):  # each storage client has errors of its own
+                records = FolderRecords(place, staged)
+                return records if records.manifest.get("run_id") == self._run_id else None
+        return None
+
+
+def _proposal(history: FolderRecords | None, rank: int) -> _Start:
+    start_id = uuid.uuid4().hex
+    if history is None:
+        return _Start(start_id, start_id)
+    ranks = history.ranks()
+    status = history.status(rank) if rank in ranks else None
+    # Ranks that finished together have the same numbers; after a crash some are a step behind.
+    fit, step = history.next_numbers([rank] if status == "finished" else ranks)
+    if status == "running":  # another job writes there, so this one branches off
+        return _Start(start_id, start_id, 0, fit, step)
+    notes = [note for each in ([rank] if status else ranks[:1]) for note in history.notes(each)]
+    last_start = max(
+        (note["start"] for note in notes if note["kind"] == "opened" and "start" in note), default=0
+    )
+    return _Start(start_id, history.manifest["run_id"], last_start + 1, fit, step)
+
+
+def open_run(place: str | os.PathLike[str]) -> Records:
+    """The run in a local folder or at an fsspec URL, or the one run that a log folder holds.
+
+    Folders of one run from several nodes, side by side, open as one.
+    """
+    folder = Folder(place)
+    try:
+        if not folder.exists():
+            raise FormatError(f"{folder} does not exist. Pass the folder that `results.path` names.")
+        found = _runs_in(folder)
+    except OSError as error:
+        raise FormatError(f"{folder} cannot be read ({error}). Check the path and its permissions.") from None
+    if not found:
+        raise FormatError(
+            f"{folder} holds no run: there is no {MANIFEST} in it. Pass the folder that `results.path` names."
+        )
+    if len(found) == 1:
+        return FolderRecords(found[0].address)
+    homes = [(rank, each) for each in found for rank in each.ranks()]
+    if (
+        len(dict(homes)) == len(homes)
+        and len({str(read_manifest(each).get("run_id")) for each in found}) == 1
+    ):
+        records = FolderRecords(found[0].address, dict(homes))
+        records.path = folder.address
+        return records
+    shown = ", ".join(map(str, found[:5])) + (", ..." if len(found) > 5 else "")
+    raise FormatError(f"{folder} holds {len(found)} runs. Pass one of them: {shown}")
+
+
+def _runs_in(folder: Folder) -> list[Folder]:
+    """The shallowest ones. Other tools have a manifest.json too, so below the top a run must have a rank."""
+    if folder.exists(MANIFEST):
+        return [folder]
+    level = [folder]
+    for _ in range(_SEARCH_DEPTH):
+        level = [inner for each in level for inner in each.folders()]
+        if found := [each for each in level if each.exists(MANIFEST) and each.ranks()]:
+            return found
+    return []

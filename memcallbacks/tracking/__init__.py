@@ -1,0 +1,1 @@
+"""The life of a fit, and what every adapter shares."""

@@ -1,0 +1,205 @@
+"""One fit as stretches of time: steps, the gaps between them, epochs and regions. Each ends as stored rows.
+
+No framework pairs every start with an end, so ending twice is harmless and every boundary ends an open step.
+"""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from memcallbacks.capture.readings import Sample, Stretch
+from memcallbacks.capture.sampler import Sampler
+from memcallbacks.events.decoder import Decoded, decode
+from memcallbacks.events.model import Trace
+from memcallbacks.store.schema import Row
+from memcallbacks.tracking import rows as to_rows
+from memcallbacks.watchers.base import Fit, Watcher
+
+
+@dataclass
+class _Epoch:
+    stretch: Stretch
+    number: int
+    step_count: int = 0
+    last_step: int = 0
+
+
+@dataclass(eq=False)
+class Region:
+    identity: Row
+    time_s: float
+    stretch: Stretch | None = None  # until its first sample is handed on
+
+
+class Timeline:
+    def __init__(self, fit: Fit, first_step: int, watchers: list[Watcher]) -> None:
+        self.next_step = first_step
+        self.last_step: Row | None = None
+        self._fit, self._watchers = fit, watchers
+        self._step: Row | None = None
+        self._step_began = 0.0
+        self._now = self._gap = Stretch({})  # `_now` is the open step, or else the gap
+        self._epoch_number = 0
+        self._epochs: dict[str, _Epoch] = {}  # open, by stage
+        self._stage = "train"  # the one that the time between steps belongs to
+        self._regions: list[Region] = []
+        self._region_depth = 0
+        self.sampler = Sampler(fit.options, fit.subjects, self._absorb, fit.say)
+
+    def begin(self) -> None:
+        with self.sampler.boundary():
+            self._now = self._gap = Stretch(self.sampler.latest)  # peaks from before the fit are not its own
+
+    def _absorb(self, sample: Sample) -> None:
+        self._now.absorb(sample, self.next_step)
+        if epoch := self._epochs.get(self._stage):
+            epoch.stretch.absorb(sample, self.next_step)
+        for region in self._regions:
+            if region.stretch:
+                region.stretch.absorb(sample, self.next_step)
+
+    def tell(self, hook: str, *arguments: Any) -> None:
+        for watcher in self._watchers:
+            try:
+                getattr(watcher, hook)(*arguments)
+                if watcher.used_memory:
+                    watcher.used_memory = False
+                    self.sampler.forget_own_work()
+            except Exception as error:
+                self._watchers = [other for other in self._watchers if other is not watcher]
+                name = type(watcher).__name__
+                self._fit.say(name, f"{name} failed ({error!r}) and is off for this fit. Training goes on.")
+                if hook != "close":
+                    with suppress(Exception):  # it may well fail in the same way again
+                        watcher.close()
+
+    @property
+    def in_step(self) -> bool:
+        return self._step is not None
+
+    def begin_epoch(self, number: int) -> None:
+        self.end_step()
+        with self.sampler.boundary():
+            self._epoch_number = number
+            self.sampler.review_devices()
+            self.tell("epoch_began")
+
+    def end_epoch(self, stage: str | None = None) -> list[Row]:
+        """End one stage's epoch, or all that are open."""
+        self.end_step()
+        rows: list[Row] = []
+        if self._epochs:
+            with self.sampler.boundary():
+                for name in [name for name in self._epochs if stage in (None, name)]:
+                    rows += self._epoch_rows(name, self._epochs.pop(name))
+                self._stage = next(reversed(self._epochs), self._stage)
+                if rows:
+                    self._fit.writer.append("epochs", rows)
+                    self.tell("epoch_ended", rows)
+                    self._fit.writer.end_epoch()
+        return rows
+
+    def _epoch_rows(self, stage: str, epoch: _Epoch) -> list[Row]:
+        epoch.stretch.duration_s = time.time() - epoch.stretch.time_s
+        identity = {
+            "fit": self._fit.number,
+            "epoch": epoch.number,
+            "stage": stage,
+            "global_rank": self._fit.rank,
+        }
+        identity["step_count"] = epoch.step_count
+        return to_rows.epoch_rows(identity, epoch.stretch, epoch.last_step, self.sampler.devices)
+
+    def begin_step(self, stage: str, batch: Any, batch_idx: int | None, global_step: int | None) -> None:
+        self.end_step()
+        if stage in self._epochs and self._epochs[stage].number != self._epoch_number:
+            self.end_epoch(stage)
+        # The wait for a batch belongs to the stage that the batch is for.
+        epoch = self._epochs.get(stage) or _Epoch(Stretch(self.sampler.latest), self._epoch_number)
+        self._epochs[stage], self._stage = epoch, stage
+        with self.sampler.boundary():
+            traced = self._fit.schedule.wants(self.next_step, stage, opens_epoch=epoch.step_count == 0)
+            self.sampler.prepare_step(batch, traced)
+            self._now = Stretch(self.sampler.latest)
+            self._step = {
+                "step": self.next_step,
+                "global_rank": self._fit.rank,
+                "stage": stage,
+                "fit": self._fit.number,
+                "epoch": epoch.number,
+                "batch_idx": epoch.step_count if batch_idx is None else batch_idx,
+                "global_step": global_step,
+                "traced": False,
+            }
+            self.tell("step_began", self._step)
+        self._step_began = time.perf_counter()
+
+    def end_step(self) -> list[Row]:
+        if self._step is None:
+            return []
+        self._now.duration_s = time.perf_counter() - self._step_began
+        step, self._step = self._step, None
+        with self.sampler.boundary() as trace:
+            decoded = self._store_trace(trace, step) if trace else None
+            rows = to_rows.step_rows(step, self._now, self._gap, self.sampler.devices)
+            self._fit.writer.append("steps", rows)
+            self._fit.schedule.step_done(step["stage"])
+            epoch = self._epochs[step["stage"]]
+            epoch.step_count, epoch.last_step = epoch.step_count + 1, self.next_step
+            self.next_step, self.last_step = self.next_step + 1, step
+            self.tell("step_ended", rows, decoded)
+            del trace, decoded  # the boundary hands their memory back as it ends
+            self._now = self._gap = Stretch(self.sampler.latest)
+        return rows
+
+    def _store_trace(self, trace: Trace, step: Row) -> Decoded | None:
+        with self.sampler.falling_back_to_counters():
+            decoded = decode(trace)
+            self._fit.writer.add_trace(decoded, step)
+            step["traced"] = True
+            return decoded
+        return None
+
+    def discard_step(self) -> None:
+        """The open step turned out to be set-up: it becomes part of the gap before the first real one."""
+        if self._step is not None:
+            step, self._step = self._step, None
+            with self.sampler.boundary(discard_trace=True):
+                self._gap = self._now
+                if not self._epochs[step["stage"]].step_count:
+                    del self._epochs[step["stage"]]
+                self.tell("step_ended", [], None)
+
+    def begin_region(self, name: str) -> Region:
+        identity = {"step": self.next_step if self._step else None, "global_rank": self._fit.rank}
+        region = Region({**identity, "region": name, "depth": self._region_depth}, time.time())
+        self._region_depth += 1
+
+        def begin() -> None:
+            region.stretch = Stretch(self.sampler.latest)
+            self._regions.append(region)
+
+        self.sampler.cut(begin)
+        self.tell("region_began", name)
+        return region
+
+    def end_region(self, region: Region) -> None:
+        duration_s = time.time() - region.time_s
+        self._region_depth -= 1
+
+        def end() -> None:
+            if region.stretch and region in self._regions:
+                self._regions.remove(region)
+                region.stretch.time_s, region.stretch.duration_s = region.time_s, duration_s
+                rows = to_rows.region_rows(region.identity, region.stretch, self.sampler.devices)
+                self._fit.writer.append("regions", rows)
+
+        self.tell("region_ended", region.identity["region"])
+        self.sampler.cut(end)
+
+    def finish(self) -> None:
+        """End whatever is open."""
+        self.end_epoch()
+        with self.sampler.boundary():
+            pass  # hands on the samples of regions that came after the last epoch

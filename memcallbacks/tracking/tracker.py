@@ -1,0 +1,236 @@
+"""The one object that the adapters drive. Nothing that goes wrong in here reaches the user's loop."""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import wraps
+from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar
+
+import torch
+
+from memcallbacks.capture import ranks
+from memcallbacks.capture.schedule import Schedule
+from memcallbacks.capture.tensors.models import Subjects
+from memcallbacks.capture.torch_private import in_backward
+from memcallbacks.errors import warn
+from memcallbacks.options import Options
+from memcallbacks.run import Run
+from memcallbacks.store.directory import Location
+from memcallbacks.store.schema import Row
+from memcallbacks.tracking.timeline import Region, Timeline
+from memcallbacks.watchers.base import Fit, Watcher
+from memcallbacks.watchers.host import HostWatcher
+from memcallbacks.watchers.leaks.watcher import LeakWatcher
+from memcallbacks.watchers.nvtx import NvtxRanges
+from memcallbacks.watchers.oom.watcher import OutOfMemoryWatcher
+from memcallbacks.watchers.peaks import PeakWatcher
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _watchers(fit: Fit) -> list[Watcher]:
+    watchers = [LeakWatcher(fit), HostWatcher(fit), PeakWatcher(fit), OutOfMemoryWatcher(fit)]
+    return [*watchers, NvtxRanges(fit)] if fit.options.nvtx else watchers
+
+
+def _while_running(
+    method: Callable[Concatenate["Tracker", Timeline, P], T],
+) -> Callable[Concatenate["Tracker", P], T | None]:
+    """Give a method the running fit's timeline. With none, or after a fault, it only returns None."""
+
+    @wraps(method)
+    def guarded(self: "Tracker", /, *args: P.args, **kwargs: P.kwargs) -> T | None:
+        if self._timeline is None or self._pid != os.getpid():  # a forked loader worker has a copy of us
+            return None
+        try:
+            return method(self, self._timeline, *args, **kwargs)
+        except Exception as error:
+            self._give_up(error)
+            return None
+
+    return guarded
+
+
+class Tracker:
+    """Tracks any number of fits, one after another, into one run."""
+
+    running: ClassVar[list["Tracker"]] = []
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.location = Location()
+        self.rank = 0
+        self._said: set[str] = set()
+        self._timeline: Timeline | None = None
+        self._fit: Fit | None = None
+        self._cleanup: ExitStack | None = None
+        self._status = "finished"
+        self._pid = self._thread = 0
+        self._reported: int | None = None
+
+    @property
+    def results(self) -> Run:
+        return Run(self.location.records())
+
+    def start(
+        self,
+        models: Iterable[torch.nn.Module] = (),
+        optimizers: Iterable[Any] = (),
+        *,
+        log_dir: str | None = None,
+        root_dir: str = ".",
+    ) -> None:
+        """Begin a fit, stored in `dirpath`, else `log_dir/memory`, else `root_dir/memory_logs/version_N`."""
+        self.stop()
+        self._pid, self._thread, self._status = os.getpid(), threading.get_ident(), "finished"
+        self._cleanup = ExitStack()
+        try:
+            subjects = Subjects(models, optimizers)
+            wanted = self.options.dirpath or (log_dir and f"{log_dir}/memory")
+            self._start(subjects, os.fspath(wanted) if wanted else None, root_dir, self._cleanup)
+        except Exception as error:
+            self._give_up(error)
+
+    def _start(self, subjects: Subjects, wanted: str | None, root_dir: str, cleanup: ExitStack) -> None:
+        self.rank, world_size, agree = ranks.join(wanted or root_dir)
+        facts = {"torch": str(torch.__version__), "cudnn_benchmark": bool(torch.backends.cudnn.benchmark)}
+        writer = self.location.open(wanted, root_dir, agree, self.rank, world_size, facts)
+        cleanup.callback(lambda: writer.close(self._status))
+        number, first_step = self.location.next_fit, self.location.next_step
+        schedule = Schedule(self.options.trace)
+        self._fit = Fit(number, self.rank, self.options, subjects, schedule, self.location, writer, self._say)
+        self._timeline = timeline = Timeline(self._fit, first_step, _watchers(self._fit))
+        cleanup.callback(timeline.tell, "close")
+        cleanup.callback(timeline.sampler.close)
+        Tracker.running.append(self)
+        cleanup.callback(Tracker.running.remove, self)
+        timeline.begin()
+
+    def stop(self, error: BaseException | None = None, *, summarize: bool = False) -> None:
+        """End the fit, and remove all that was installed. `error` is the exception that ended it, if any."""
+        if self._cleanup is None or self._pid != os.getpid():
+            return
+        try:
+            if error is not None:
+                self._status = "failed" if isinstance(error, Exception) else "interrupted"
+                self.fail(error)
+            self._finish()
+        finally:
+            self._release()
+        if summarize and self.options.verbose and self.rank == 0:
+            with self.shielded():
+                print(self.results.summary())
+
+    @_while_running
+    def _finish(self, timeline: Timeline) -> None:
+        timeline.finish()
+        if unused := sorted(set(self.options.devices or ()) - set(timeline.sampler.devices)):
+            self._say("unused", f"`devices` names {', '.join(unused)}, which this process did not use.")
+
+    def _release(self) -> None:
+        cleanup, self._cleanup, self._timeline = self._cleanup, None, None
+        with suppress(Exception):  # every callback of the stack has run, whatever one of them raised
+            if cleanup:
+                cleanup.close()
+        self._fit = None
+
+    def _give_up(self, error: Exception) -> None:
+        self._say("fault", f"tracking stopped after a fault of its own ({error!r}). Training goes on.")
+        if self._status == "finished":
+            self._status = "stopped"
+        self._release()
+
+    @contextmanager
+    def shielded(self) -> Iterator[None]:
+        """For an adapter's own work, such as logging: a fault in it warns once, and tracking goes on."""
+        try:
+            yield
+        except Exception as error:
+            self._say("adapter", f"results could not be reported ({error!r}). Training goes on.")
+
+    def _say(self, topic: str, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            warn(message)
+            with suppress(Exception):
+                if self._fit:
+                    self._fit.writer.note("message", topic=topic, message=message)
+
+    def watch(self, models: Iterable[torch.nn.Module], optimizers: Iterable[Any]) -> None:
+        """Say anew what is being trained, for frameworks that make or replace optimizers late."""
+        with self.shielded():
+            if self._fit:
+                self._fit.subjects.watch(models, optimizers)
+
+    @_while_running
+    def begin_epoch(self, timeline: Timeline, number: int) -> None:
+        """Steps from now on have this epoch number. A stage's epoch opens with its first step."""
+        timeline.begin_epoch(number)
+
+    @_while_running
+    def end_epoch(self, timeline: Timeline, stage: str | None = None) -> list[Row]:
+        """End one stage's epoch, or all. Returns its rows of `epochs()`."""
+        return timeline.end_epoch(stage)
+
+    @_while_running
+    def begin_step(
+        self,
+        timeline: Timeline,
+        stage: str,
+        batch: Any = None,
+        batch_idx: int | None = None,
+        global_step: int | None = None,
+    ) -> None:
+        self._thread, self._reported = threading.get_ident(), None
+        timeline.begin_step(stage, batch, batch_idx, global_step)
+
+    @_while_running
+    def end_step(self, timeline: Timeline) -> list[Row]:
+        """Returns its rows of `steps()`."""
+        return timeline.end_step()
+
+    @_while_running
+    def discard_step(self, timeline: Timeline) -> None:
+        timeline.discard_step()
+
+    @_while_running
+    def look(self, timeline: Timeline) -> None:
+        """Call after backward if the optimizer is not torch's: it names gradients that the step will free."""
+        timeline.sampler.look()
+
+    @_while_running
+    def fail(self, timeline: Timeline, error: BaseException) -> None:
+        """An exception is leaving a step or the fit. The user may yet catch it and carry on."""
+        in_step = timeline.in_step
+        timeline.end_step()
+        if self._reported != id(error):
+            self._reported = id(error)
+            timeline.tell("failed", error, timeline.last_step if in_step else None)
+
+    @contextmanager
+    def region(self, name: str) -> Iterator[None]:
+        region = self._begin_region(name)
+        try:
+            yield
+        finally:
+            if region:
+                self._end_region(region)
+
+    @_while_running
+    def _begin_region(self, timeline: Timeline, name: str) -> Region | None:
+        # Checkpointing runs the same code again in backward, and other threads are not recorded.
+        elsewhere = in_backward() or threading.get_ident() != self._thread
+        return None if elsewhere else timeline.begin_region(name)
+
+    @_while_running
+    def _end_region(self, timeline: Timeline, region: Region) -> None:
+        timeline.end_region(region)
+
+
+@atexit.register
+def _stop_all() -> None:
+    for tracker in Tracker.running[::-1]:
+        tracker.stop()

@@ -1,0 +1,1 @@
+"""Optional parts that follow a live fit and write notes, which `diagnosis` explains later."""

@@ -1,0 +1,80 @@
+"""The host's memory beyond the process's RSS: how much is left, mapped files, and loader workers."""
+
+import multiprocessing
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from memcallbacks.events.decoder import Decoded
+from memcallbacks.store.schema import Row
+from memcallbacks.watchers.base import Fit, Watcher
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_FREE_S, _TIME_SHARE = 0.15, 0.002  # the kernel walks every page of a worker to answer
+
+
+def host_capacity() -> int:
+    """The machine's memory, or the container's limit if that is lower."""
+    limits = [psutil.virtual_memory().total]
+    for path in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):  # no limit reads "max"
+            limits.append(int(Path(path).read_text(encoding="ascii")))
+    return min(limits)
+
+
+def host_room() -> int:
+    process = psutil.Process()
+    used = process.memory_info()
+    rooms = [psutil.virtual_memory().available, host_capacity() - used.rss]
+    with suppress(AttributeError):  # only Linux and FreeBSD have `ulimit -v` here
+        if (limit := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+            rooms.append(limit - used.vms)
+    return max(min(rooms), 1)
+
+
+class HostWatcher(Watcher):
+    """Notes a few dozen samples in a run of any length, as each comes later than the last by half."""
+
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
+        self._count, self._next = 0, 2
+        self._began, self._spent = time.monotonic(), 0.0
+        self._step: int | None = None
+
+    def step_ended(self, rows: list[Row], decoded: Decoded | None) -> None:
+        if rows:
+            self._count, self._step = self._count + 1, rows[0]["step"]
+            if self._count >= self._next:
+                self._next += max(self._next // 2, 2)
+                self._sample()
+
+    def close(self) -> None:
+        if self._count > 2:
+            self._sample()
+
+    def _sample(self) -> None:
+        began = time.thread_time()
+        # Pages of mapped files count as RSS, but the kernel takes them back at need.
+        facts = {"mapped_bytes": getattr(psutil.Process().memory_info(), "shared", None)}
+        workers = sorted(
+            child.pid for child in multiprocessing.active_children() if child.daemon and child.pid
+        )
+        if workers and self._spent < _FREE_S + _TIME_SHARE * (time.monotonic() - self._began):
+            with suppress(psutil.Error):
+                facts |= {
+                    "worker_bytes": _own_bytes(workers[0]),
+                    "worker_pid": workers[0],
+                    "workers": len(workers),
+                }
+            self._spent += time.thread_time() - began
+        self._fit.writer.note("host", fit=self._fit.number, step=self._step, **facts)
+
+
+def _own_bytes(pid: int) -> int:
+    """RSS would miss the pages that a forked worker copies from its parent: it has them from the start."""
+    with suppress(OSError, IndexError):
+        rollup = Path(f"/proc/{pid}/smaps_rollup").read_bytes()
+        return int(rollup.split(b"Private_Dirty:")[1].split()[0]) * 1024
+    return psutil.Process(pid).memory_info().rss

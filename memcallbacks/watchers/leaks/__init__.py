@@ -1,0 +1,1 @@
+"""The live search for the variable that leaks."""

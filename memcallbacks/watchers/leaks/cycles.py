@@ -1,0 +1,63 @@
+"""The tensors that only reference cycles keep alive, found without collecting them."""
+
+import gc
+import sys
+from collections import Counter
+from itertools import chain
+from types import FrameType, FunctionType
+from typing import Any
+
+import torch
+
+from memcallbacks.watchers.leaks.objects import attribute_reader, container_type
+
+_NEWEST_OBJECTS = 20_000  # what the last steps left is among them
+_MOST_REFERENCES = 1000
+
+
+def garbage_tensors() -> list[tuple[str, torch.Tensor]]:
+    """The tensors that garbage refers to, each with the name of what holds it."""
+    holder_of: dict[int, Any] = {}
+    tensors: dict[int, torch.Tensor] = {}
+    for holder in _garbage():
+        for held in gc.get_referents(holder)[:_MOST_REFERENCES]:
+            holder_of.setdefault(id(held), holder)
+            if issubclass(type(held), torch.Tensor):
+                tensors[id(held)] = held
+    return [(_name(tensor, holder_of), tensor) for tensor in tensors.values()]
+
+
+def _garbage() -> list[Any]:
+    """The collector's own reckoning: what no reference from outside these objects leads to is garbage."""
+    objects = gc.get_objects(0)[-_NEWEST_OBJECTS:]
+    try:
+        for generation in (1, 2):
+            objects += gc.get_objects(generation)[::-1][: _NEWEST_OBJECTS - len(objects)]
+        objects.append([])  # nothing else refers to this one, so its count is what looking costs
+        counts = dict(zip(map(id, objects), map(sys.getrefcount, objects), strict=True))
+        ours = counts[id(objects[-1])]
+        held = {id(each): list(map(id, gc.get_referents(each)[:_MOST_REFERENCES])) for each in objects}
+        held[id(objects)] = []  # a collection that came in between has listed it
+        inside = Counter(chain.from_iterable(held.values()))
+        alive = [key for key, count in counts.items() if count - ours > inside[key]]
+        while alive:
+            alive += held.pop(alive.pop(), ())
+        return [each for each in objects if id(each) in held]
+    finally:
+        objects.clear()  # or it could be in a cycle itself, and keep all of them alive
+
+
+def _name(tensor: torch.Tensor, holder_of: dict[int, Any]) -> str:
+    """`Node.output`, from the nearest holder that is more than a plain container."""
+    way = [tensor]
+    while len(way) < 6 and (holder := holder_of.get(id(way[-1]))) is not None:
+        kind = type(holder)
+        if kind is FrameType or kind is FunctionType:
+            return f"a variable of {(holder.f_code if kind is FrameType else holder.__code__).co_name}()"
+        if not container_type(kind) and kind.__module__ != "builtins" and (read := attribute_reader(kind)):
+            names = [
+                name for name, value in read(holder) if type(name) is str and any(value is w for w in way)
+            ]
+            return ".".join([kind.__name__, *names[:1]])
+        way.append(holder)
+    return f"a {type(way[min(1, len(way) - 1)]).__name__}"

@@ -1,0 +1,1 @@
+"""What is gathered as an out-of-memory error passes."""

@@ -1,0 +1,102 @@
+"""Reads an exception: whether memory ran out, the figures in its message, and where its traceback was."""
+
+import re
+from dataclasses import dataclass, field
+from traceback import walk_tb
+
+import torch
+
+from memcallbacks.capture.tensors.scan import storages_of
+from memcallbacks.capture.torch_private import device_name
+from memcallbacks.events.user_code import user_path
+from memcallbacks.store.schema import Row
+from memcallbacks.units import parse_size
+from memcallbacks.watchers.variables import locals_of
+
+_SIZE = r"(\d+(?:\.\d+)? ?(?:[KMGT]i?B|bytes))"
+_DEVICE_SIGNS = {
+    "cpu": r"DefaultCPUAllocator: (can't allocate memory|not enough memory)|std::bad_alloc|"
+    r"Cannot allocate memory",
+    "mps": r"MPS backend out of memory",
+    "xpu": r"XPU out of memory",
+    "cuda": r"(CUDA|HIP)( error:)? out of memory|would exceed allowed memory|"
+    r"CU(BLAS|DNN)_STATUS_ALLOC_FAILED",
+}
+_FIGURES = {
+    "requested_bytes": rf"(?:[Tt]ried to allocate|Unable to allocate|Requested *:) {_SIZE}",
+    "allocated_bytes": rf"{_SIZE} is allocated by PyTorch|(?:MPS allocated|Currently allocated *): {_SIZE}",
+    "cached_bytes": rf"{_SIZE} is reserved by PyTorch but unallocated",
+    "free_bytes": rf"of which {_SIZE} is free|Free \(according to CUDA\): {_SIZE}",
+    "capacity_bytes": rf"total capaci?ty of {_SIZE}|(?:max allowed|Device limit *): {_SIZE}",
+}
+_ALLOWED = rf"{_SIZE} allowed;"  # the share that `set_per_process_memory_fraction` leaves
+# (part of the file's path, function) -> the phase of all that it calls
+_PHASES = {
+    ("torch/autograd/", "_engine_run_backward"): "backward",
+    ("torch/utils/checkpoint.py", "recompute_fn"): "recompute",
+    ("memcallbacks/planning/recompute/", "replay"): "recompute",
+    ("torch/optim/optimizer.py", "wrapper"): "optimizer",
+    ("fastai/optimizer.py", "step"): "optimizer",
+    ("fastai/callback.py", "step"): "optimizer",
+    ("", "closure"): "forward",
+    ("", "training_step"): "forward",
+}
+
+
+def shortage_in(error: BaseException | None) -> tuple[BaseException, Row] | None:
+    """The out-of-memory error that `error` is or was raised from, and what its message says."""
+    for _ in range(4):
+        if error is None:
+            break
+        # NumPy's MemoryError builds its text on demand.
+        is_numpys = type(error).__module__.startswith("numpy")
+        text = str(error) if is_numpys else " ".join(part for part in error.args if type(part) is str)
+        kind = next((kind for kind, sign in _DEVICE_SIGNS.items() if re.search(sign, text)), None)
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+            kind and isinstance(error, RuntimeError)
+        ):
+            kind = kind or ("cpu" if isinstance(error, MemoryError) else "cuda")
+            return error, {"error": f"{type(error).__name__}: {text}"[:2000], **_figures(kind, text)}
+        error = error.__cause__
+    return None
+
+
+def _figures(kind: str, text: str) -> Row:
+    index = re.search(r"\b(?:GPU|on device) (\d+)", text)
+    facts: Row = {"device": "cpu" if kind == "cpu" else f"{kind}:{index[1]}" if index else kind}
+    for name, pattern in [*_FIGURES.items(), ("capacity_bytes", _ALLOWED)]:
+        if match := re.search(pattern, text):
+            size = next(filter(None, match.groups()))
+            facts[name] = parse_size(re.sub(r"([KMGT])B", r"\1iB", size))  # MPS writes GB and means GiB
+    if (cached := facts.pop("cached_bytes", None)) is not None and "allocated_bytes" in facts:
+        facts["reserved_bytes"] = facts["allocated_bytes"] + cached
+    return facts
+
+
+@dataclass
+class Site:
+    """Where an exception was raised. `variables` names the storages that the user's frames held."""
+
+    phase: str = "other"
+    module: str | None = None
+    source: str | None = None
+    variables: dict[tuple[str, int], str] = field(default_factory=dict)
+
+
+def site_of(error: BaseException, module_names: dict[int, str]) -> Site:
+    site = Site()
+    for frame, line in walk_tb(error.__traceback__):
+        code, variables = frame.f_code, locals_of(frame)
+        file = code.co_filename.replace("\\", "/")
+        for (part, function), phase in _PHASES.items():
+            if function == code.co_name and part in file:
+                site.phase, site.module = phase, None
+        if code.co_name == "_call_impl" and file.endswith("torch/nn/modules/module.py"):
+            site.phase = "recompute" if site.phase in ("backward", "recompute") else "forward"
+            site.module = module_names.get(id(variables.get("self")), site.module)
+        if path := user_path(code.co_filename):
+            site.source = f"{path}:{line}"
+            for name, value in variables.items():
+                for _, storage in storages_of(value) if issubclass(type(value), torch.Tensor) else ():
+                    site.variables.setdefault((device_name(storage.device), storage.data_ptr()), name)
+    return site

@@ -1,0 +1,83 @@
+"""The user's variables: the locals of their running functions, and the globals of their modules."""
+
+import dis
+import inspect
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import pairwise
+from types import CodeType, FrameType, ModuleType
+from typing import Any, NamedTuple
+
+from memcallbacks.events.user_code import user_path
+from memcallbacks.units import short_source
+
+_namespace = vars(ModuleType)["__dict__"].__get__  # `vars()` would wake a lazy module
+
+
+class Scope(NamedTuple):
+    title: str
+    variables: dict[str, Any]
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """A copy of a function's variables, which leaves the frame as it was."""
+    code = frame.f_code
+    if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
+        return dict(frame.f_locals)
+    # Here `f_locals` fills a dict that the frame keeps, which would pin every value. It is the very dict that
+    # `locals()` returns, so where the function may have kept that, it is not ours to fill or to empty.
+    if _asks_for_locals(code):
+        return {}
+    snapshot = frame.f_locals
+    names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+    return {name: snapshot.pop(name) for name in names if name in snapshot}
+
+
+@lru_cache(maxsize=256)
+def _asks_for_locals(code: CodeType) -> bool:
+    """Whether it calls `locals()`, or `vars()` with no argument."""
+    return bool({"locals", "vars"} & set(code.co_names)) and any(
+        load.opname == "LOAD_GLOBAL" and load.argval in ("locals", "vars") and "CALL" in then.opname
+        for load, then in pairwise(dis.get_instructions(code))
+    )
+
+
+def user_scopes() -> Iterator[Scope]:
+    """Globals first and inner functions last, so that a value gets its most lasting name."""
+    frames = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if user_path(frame.f_code.co_filename):
+            frames.append(frame)
+        frame = frame.f_back
+    modules = (sys.modules.get(name) for name in user_modules(len(sys.modules)))
+    namespaces = [*(frame.f_globals for frame in frames), *map(_namespace, filter(_is_module, modules))]
+    for namespace in {id(each): each for each in namespaces}.values():
+        file = namespace.get("__file__")
+        yield Scope(f"a global of {short_source(file)}" if type(file) is str else "a global", dict(namespace))
+    for frame in reversed(frames):
+        if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+            yield Scope(f"a local of {frame.f_code.co_name}()", locals_of(frame))
+
+
+def _is_module(value: Any) -> bool:
+    return issubclass(type(value), ModuleType)
+
+
+@lru_cache(maxsize=1)
+def user_modules(module_count: int) -> tuple[str, ...]:
+    """The names of the user's own modules. `module_count` only makes an import renew the answer."""
+    standard = sysconfig.get_path("stdlib")
+    names = ["__main__"]
+    for name, module in list(sys.modules.items()):
+        file = _namespace(module).get("__file__") if _is_module(module) else None
+        if (
+            type(file) is str
+            and "site-packages" not in file
+            and not file.startswith(standard)
+            and user_path(file)
+        ):
+            names.append(name)
+    return tuple(names)

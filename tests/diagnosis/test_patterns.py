@@ -1,0 +1,240 @@
+"""Shapes over time and advice: in real runs where a CPU can make them, else in tables built by hand."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from torch import nn
+
+from benchmarks import workloads
+from memcallbacks import MemoryTracker, Run
+from memcallbacks.capture.schedule import Schedule
+from memcallbacks.store.run_data import MemoryRecords, empty
+from tests.support import MIB
+from tests.training import WIDTH, alarms, found, line_of, train
+
+GIB = 1024 * MIB
+
+
+def test_a_lasting_jump():
+    run = train(lambda model, loss, step: step == 12 and setattr(model, "copy", torch.ones(2 * MIB)))
+    jump = found(run, "jump")
+    assert (jump.step, jump.size_bytes) == (12, 8 * MIB)
+    assert len(alarms(run)) == 1
+
+
+def test_optimizer_state_that_accumulated_gradients_put_off_is_no_jump():
+    model = nn.Linear(1024, 1024)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with MemoryTracker(model, optimizer) as tracker:
+        for step in range(32):
+            with tracker.step():
+                model(torch.ones(4, 1024)).sum().backward()
+                if step % 8 == 7:
+                    optimizer.step()
+                    optimizer.zero_grad()
+    assert alarms(tracker.results) == []
+
+
+def test_a_periodic_spike_is_foreseen_and_traced():
+    def regularise(model, loss, step):
+        if step % 16 == 15:
+            torch.ones(4 * MIB)  # the regulariser
+
+    spike = found(train(regularise, 70), "spike")
+    assert "every 16 steps" in spike.message
+    assert "aten::ones" in spike.message
+    assert "# the regulariser" in line_of(spike.source)
+
+
+def test_a_surge_in_the_first_epoch():
+    surge = found(train(lambda model, loss, step: step == 1 and torch.ones(4 * MIB), 6, epochs=3), "surge")
+    assert surge.step == 1
+    assert "cudnn" not in surge.message
+
+
+def test_a_peak_in_validation_and_one_between_steps():
+    def validate(model, tracker):
+        with tracker.step("val"), torch.no_grad():
+            model(torch.randn(16 * WIDTH, WIDTH))
+        torch.ones(16 * MIB)
+
+    run = train(None, 4, epochs=1, each_epoch=validate)
+    assert found(run, "validation_peak").step == 4
+    assert "between steps" in found(run, "gap_peak").message
+
+
+def peak_and_findings(model, inputs, late_zero_grad=False, **optimizer_options):
+    optimizer = torch.optim.Adam(model.parameters(), **optimizer_options)
+    optimizer = torch.optim.SGD(model.parameters()) if not optimizer_options else optimizer
+    with MemoryTracker(model, optimizer) as tracker:
+        for _ in range(3):
+            with tracker.step():
+                loss = model(inputs).sum()
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                if not late_zero_grad:
+                    optimizer.zero_grad()
+    optimizer.zero_grad()
+    return tracker.results.peak().peak_bytes, tracker.results
+
+
+class Wide(nn.Linear):
+    """Its forward pass has the step's peak."""
+
+    def forward(self, inputs):
+        return super().forward(inputs) * torch.ones(4 * MIB).mean()
+
+
+def test_the_saving_from_freeing_old_gradients_is_what_doing_so_saves():
+    model, inputs = Wide(1024, 1024), torch.ones(4, 1024)
+    before, run = peak_and_findings(model, inputs, late_zero_grad=True)
+    after, fixed = peak_and_findings(model, inputs)
+    assert found(run, "old_gradients").size_bytes == before - after == 1025 * 1024 * 4
+    assert fixed.findings().empty
+
+
+def test_the_saving_from_a_foreach_optimizer_is_about_what_turning_it_off_saves():
+    model, inputs = nn.Sequential(*(nn.Linear(256, 256) for _ in range(24))), torch.ones(4, 256)
+    before, run = peak_and_findings(model, inputs, foreach=True)
+    after, fixed = peak_and_findings(model, inputs, foreach=False)
+    assert found(run, "foreach").size_bytes == pytest.approx(before - after, rel=0.1)
+    assert "foreach" not in set(fixed.findings()["kind"])
+
+
+def test_a_large_workspace():
+    inputs = torch.ones(2048, 1024)
+    with MemoryTracker() as tracker:
+        inputs.logsumexp(0)  # subtracts the maximum from a copy
+    workspace = found(tracker.results, "workspace")
+    assert workspace.size_bytes == pytest.approx(inputs.nbytes, rel=0.01)
+    assert "aten::logsumexp" in workspace.message
+
+
+def test_a_healthy_workload_raises_no_alarm_and_asks_for_no_trace():
+    workload = workloads.build("mlp")
+    with MemoryTracker(workload.model, workload.optimizer) as tracker:
+        for _ in range(24):
+            with tracker.step():
+                workload.step()
+    assert alarms(tracker.results) == []
+    assert tracker.results.steps()["traced"].sum() == 3
+
+
+def test_the_schedule_keeps_a_thousand_steps_to_a_few_traces_and_bounds_requests():
+    def traces(asks):
+        schedule, count = Schedule("auto"), 0
+        for step in range(1000):
+            count += schedule.wants(step, "train", opens_epoch=step == 0)
+            schedule.step_done("train")
+            if asks:
+                schedule.request(1, step)
+        return count
+
+    assert traces(asks=False) <= 12 < traces(asks=True) <= 30
+
+
+STEPS = np.arange(200)
+
+
+def by_hand(manifest=None, rank=0, **columns):
+    """200 steps of a healthy GPU run, with some columns replaced."""
+    plain = {"step": STEPS, "global_rank": rank, "device": "cuda:0", "stage": "train", "fit": 0}
+    plain |= {"epoch": STEPS // 50, "traced": False, "duration_s": 0.1 + STEPS % 3 / 1000, "alloc_retries": 0}
+    plain |= {"allocated_bytes": GIB, "peak_bytes": 4 * GIB, "reserved_bytes": 5 * GIB, "rss_bytes": 2 * GIB}
+    table = pa.table(
+        {name: np.broadcast_to(value, 200).tolist() for name, value in (plain | columns).items()}
+    )
+    return MemoryRecords(manifest or {}, rank=rank, logs={"steps": table})
+
+
+def kinds(**columns):
+    return list(Run(by_hand(**columns)).findings()["kind"])
+
+
+def test_a_healthy_gpu_run_with_its_first_workspaces_has_no_findings():
+    assert kinds(allocated_bytes=GIB + np.minimum(STEPS, 2) * 32 * MIB) == []
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_lengths_make_no_shape(seed):
+    lengths = np.random.default_rng(seed).integers(32, 512, 200)
+    assert kinds(allocated_bytes=GIB + lengths * MIB, peak_bytes=GIB + lengths * 8 * MIB) == []
+
+
+def test_a_saw_is_no_leak_but_a_late_rise_is():
+    assert kinds(allocated_bytes=GIB + STEPS % 100 * MIB) == []
+    run = Run(by_hand(allocated_bytes=GIB + np.maximum(STEPS - 149, 0) * MIB, device_total_bytes=8 * GIB))
+    leak = found(run, "leak")
+    assert (leak.step, leak.size_bytes) == (150, 50 * MIB)
+    assert "cuda:0 is full in about 4,100 steps" in leak.message
+
+
+def test_reserved_that_grows_while_allocated_is_flat():
+    run = Run(by_hand(reserved_bytes=5 * GIB + np.clip(STEPS // 50, 0, 2) * GIB))
+    assert found(run, "fragmentation").size_bytes == 2 * GIB
+
+
+def test_cudnn_benchmark_is_named_where_it_was_on():
+    records = by_hand({"cudnn_benchmark": True}, peak_bytes=np.where(STEPS == 0, 9, 4) * GIB)
+    surge = found(Run(records), "surge")
+    assert surge.size_bytes == 5 * GIB
+    assert "cudnn.benchmark" in surge.message
+
+
+def test_steps_that_are_slower_after_a_jump_or_with_retries():
+    late, retried = STEPS >= 120, STEPS % 10 == 0
+    assert kinds(allocated_bytes=GIB + late * GIB) == ["jump"]
+    assert kinds(allocated_bytes=GIB + late * GIB, duration_s=0.1 + late * 0.05) == ["jump", "slowdown"]
+    assert kinds(alloc_retries=retried * 1, duration_s=0.1 + retried * 0.3) == ["slowdown"]
+
+
+def test_our_own_traced_steps_do_not_count_as_slow():
+    traced = STEPS % 10 == 0
+    columns = {"alloc_retries": traced * 1, "duration_s": 0.1 + traced * 0.3, "traced": traced}
+    records = by_hand(**columns)
+    records.traces = {
+        int(step): {name: empty(name) for name in ("ops", "storages")} for step in STEPS[traced]
+    }
+    assert Run(records).findings().empty
+
+
+class ManyRanks(MemoryRecords):
+    def __init__(self, each):
+        super().__init__({})
+        self.each = each
+
+    def ranks(self):
+        return list(range(len(self.each)))
+
+    def log(self, name, rank, columns=None):
+        return self.each[rank].log(name, rank, columns)
+
+
+def test_one_rank_above_the_rest_and_what_ranks_share():
+    jump = GIB + (STEPS >= 120) * GIB
+    ranks = [
+        by_hand(rank=rank, peak_bytes=(6 if rank == 17 else 4) * GIB, allocated_bytes=jump)
+        for rank in range(20)
+    ]
+    run = Run(ManyRanks(ranks))
+    above = found(run, "rank_imbalance")
+    assert (above.global_rank, above.size_bytes) == (17, 2 * GIB)
+    assert "other rank" in found(run, "jump").message
+    assert list(run.findings(global_rank=3)["kind"]) == ["jump"]
+
+
+def test_different_leaks_on_two_ranks_are_two_findings():
+    ranks = [by_hand(rss_bytes=GIB + STEPS * 8 * MIB), by_hand(rank=1, allocated_bytes=GIB + STEPS * MIB)]
+    leaks = Run(ManyRanks(ranks)).findings()
+    assert [(row.global_rank, "RSS" in row.message) for row in leaks.itertuples()] == [(0, True), (1, False)]
+    assert not leaks["message"].str.contains("other rank").any()
+
+
+def test_runs_with_nothing_to_read():
+    nulls = MemoryRecords({}, logs={"steps": pa.table({"step": STEPS})})
+    for run in (MemoryTracker().results, Run(nulls), train(devices=[])):
+        assert run.oom is None
+        assert run.findings().empty
+        assert run.findings()["size_bytes"].dtype == "Int64"

@@ -1,0 +1,80 @@
+"""The dynamic programme against brute force: every plan, scored by simulating its whole step."""
+
+import numpy as np
+import pytest
+
+from memcallbacks.planning.search import module_candidates
+from memcallbacks.planning.search.frontier import Frontier
+from tests.planning import models
+from tests.planning.harness import search_for, step_peak
+
+
+def every_plan(problem, border=0):
+    if border not in problem.pieces:
+        yield []
+    for piece in problem.pieces.get(border, ()):
+        for rest in every_plan(problem, piece.end):
+            yield [piece, *rest]
+
+
+def seconds_of(pieces):
+    return sum(piece.seconds for piece in pieces)
+
+
+def dense_block():
+    from torchvision.models.densenet import _DenseBlock
+
+    return models.supervised(_DenseBlock(2, 4, 2, 4, 0), 2, 4, 16, 16)
+
+
+@pytest.mark.parametrize(
+    ("build", "level"),
+    [
+        (lambda: models.mlp(3), "module"),
+        (lambda: models.resnet(1), "module"),
+        (dense_block, "module"),
+        (lambda: models.gpt(layers=1), "module"),
+        (lambda: models.cats(3), "op"),
+        (lambda: models.resnet(1), "op"),
+        (models.dropout, "op"),
+    ],
+)
+def test_the_search_agrees_with_brute_force(build, level):
+    problem = search_for(*build(), level).problem
+    scored = [(problem.peak(pieces), seconds_of(pieces)) for pieces in every_plan(problem)]
+    peaks, seconds = np.array(scored).T
+    frontier = Frontier(problem)
+
+    assert len(scored) > 100
+    assert not frontier.approximate
+    assert frontier.cheapest(peaks.min() - 1) is None
+    for point, peak in enumerate(frontier.peaks):
+        assert problem.peak(frontier.plan(point)) == peak
+    for budget in np.unique(peaks):
+        pieces = frontier.cheapest(budget)
+        assert problem.peak(pieces) <= budget
+        assert seconds_of(pieces) == pytest.approx(seconds[peaks <= budget].min())
+
+
+@pytest.mark.parametrize("cap", [{"max_states": 1}, {"max_points": 4}])
+def test_a_cap_is_admitted_and_its_plans_still_hold(cap):
+    problem = search_for(*models.densenet()).problem
+    exact, capped = Frontier(problem), Frontier(problem, **cap)
+
+    assert capped.approximate
+    assert not exact.approximate
+    assert capped.seconds[-1] == 0
+    for point, peak in enumerate(capped.peaks):
+        assert problem.peak(capped.plan(point)) == peak
+        assert capped.seconds[point] >= seconds_of(exact.cheapest(peak)) - 1e-12
+
+
+def test_a_long_chain_gets_a_coarser_grid_and_says_so(monkeypatch):
+    monkeypatch.setattr(module_candidates, "_MAX_SPANS", 50)
+    model, loss, batch = models.mlp(16)
+    plan = search_for(model, loss, batch).plan(None)
+
+    assert plan.approximate
+    assert "approximate" in str(plan)
+    with plan.apply(model):
+        assert step_peak(model, loss, batch) <= plan.predicted_peak_bytes < plan.baseline_peak_bytes / 2

@@ -1,0 +1,237 @@
+"""Real failures of the CPU's allocator, accelerators' messages raised by hand, and a killed process."""
+
+import gc
+import signal
+import sys
+import weakref
+from contextlib import suppress
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import memcallbacks
+from memcallbacks import MemoryTracker
+from tests.support import MIB, run_python
+from tests.training import found, line_of
+
+GIB = 1024 * MIB
+TOO_MANY = 2**60
+ROWS, WIDTH = 1024, 256
+
+
+def run_out():
+    torch.empty(TOO_MANY, dtype=torch.uint8)  # too much
+
+
+class FailsInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context, inputs):
+        return inputs.sin()
+
+    @staticmethod
+    def backward(context, gradient):
+        run_out()
+
+
+class Fragile(nn.Module):
+    fails_in = None
+
+    def forward(self, inputs):
+        if self.fails_in == "forward" or (
+            self.fails_in == "recompute" and torch._C._current_graph_task_id() >= 0
+        ):
+            run_out()
+        return FailsInBackward.apply(inputs) if self.fails_in == "backward" else inputs.sin()
+
+
+class FragileSGD(torch.optim.SGD):
+    fails = False
+
+    def step(self):
+        return run_out() if self.fails else super().step()
+
+
+def fail(phase, at, **options):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH), Fragile())
+    optimizer = FragileSGD(model.parameters())
+    with pytest.raises(RuntimeError, match="allocate"), MemoryTracker(model, optimizer, **options) as tracker:
+        for step in range(at + 1):
+            with tracker.step():
+                model[3].fails_in, optimizer.fails = (
+                    (phase, phase == "optimizer") if step == at else (None, False)
+                )
+                optimizer.zero_grad()
+                batch = torch.randn(ROWS, WIDTH)
+                loss = checkpoint(model, batch, use_reentrant=False) if phase == "recompute" else model(batch)
+                loss = loss.sum()
+                loss.backward()
+                optimizer.step()
+    return tracker.results
+
+
+@pytest.mark.parametrize("at", [1, 5], ids=["traced", "untraced"])
+@pytest.mark.parametrize("phase", ["forward", "backward", "recompute", "optimizer"])
+def test_the_place_is_stored_and_printed(phase, at, capsys):
+    run = fail(phase, at)
+    report = memcallbacks.load(run.path).oom
+    assert (report.step, report.phase, report.requested_bytes, report.cause) == (
+        at,
+        phase,
+        TOO_MANY,
+        "request",
+    )
+    assert report.module == (
+        "3" if phase in ("forward", "recompute") or (phase, at) == ("backward", 1) else None
+    )
+    assert "# too much" in line_of(report.source)
+    assert str(report) in capsys.readouterr().err
+    assert found(run, "oom").severity == "error"
+
+
+@pytest.mark.parametrize("at", [1, 5], ids=["traced", "untraced"])
+def test_the_breakdown_is_that_of_the_moment(at):
+    report = fail("forward", at).oom
+    sizes = report.breakdown.set_index("category")["size_bytes"]
+    assert sizes["parameter"] == 2 * (WIDTH + 1) * WIDTH * 4
+    assert sizes["activation"] == pytest.approx(
+        2 * ROWS * WIDTH * 4, abs=64
+    )  # tanh's output and the next layer's
+    assert sizes.sum() == report.allocated_bytes
+    assert (ROWS, WIDTH) in list(report.tensors["tensor_shape"])
+
+
+def test_an_error_that_training_goes_on_from_is_not_fatal_and_holds_nothing():
+    def attempt():
+        kept = torch.ones(1000)
+        references.append(weakref.ref(kept))
+        run_out()
+
+    references = []
+    gc.disable()
+    try:
+        with MemoryTracker(trace="none") as tracker:
+            with suppress(RuntimeError), tracker.step():
+                attempt()
+            assert references[0]() is None
+            assert tracker.results.oom is not None
+            with tracker.step():
+                torch.ones(10)
+    finally:
+        gc.enable()
+    assert tracker.results.oom is None
+    assert list(tracker.results.findings()["kind"]) == ["oom_caught"]
+
+
+def raise_in_a_step(error):
+    with pytest.raises(type(error)) as raised, MemoryTracker(trace="none") as tracker, tracker.step():
+        raise error
+    assert raised.value is error
+    assert (len(tracker.results.steps()), tracker.results.status) == (1, {0: "failed"})
+    return tracker.results.oom
+
+
+def test_other_errors_are_not_reported(capsys):
+    assert raise_in_a_step(ValueError("CUDA out of memory")) is None
+    assert raise_in_a_step(RuntimeError("shapes do not match")) is None
+    assert capsys.readouterr().err == ""
+
+
+def test_an_error_between_steps_has_no_step():
+    with pytest.raises(MemoryError), MemoryTracker(trace="none") as tracker:
+        with tracker.step():
+            pass
+        bytearray(TOO_MANY)  # too much
+    report = tracker.results.oom
+    assert (report.step, report.device, report.requested_bytes) == (None, "cpu", None)
+    assert "# too much" in line_of(report.source)
+
+
+def cuda_message(asked, free, allocated, cached):
+    return (
+        f"CUDA out of memory. Tried to allocate {asked:.2f} GiB. GPU 1 has a total capacity of 16.00 GiB "
+        f"of which {free * 1024:.2f} MiB is free. Of the allocated memory {allocated:.2f} GiB is allocated "
+        f"by PyTorch, and {cached * 1024:.2f} MiB is reserved by PyTorch but unallocated."
+    )
+
+
+@pytest.mark.parametrize(
+    ("cause", "asked", "free", "allocated", "cached"),
+    [
+        ("use", 1, 0.25, 15, 0.25),
+        ("fragmentation", 1, 0.25, 11, 4),
+        ("outside", 1, 0.25, 3, 0.25),
+        ("request", 40, 14, 1, 0.25),
+    ],
+)
+def test_the_cause_from_a_cuda_message_raised_by_hand(cause, asked, free, allocated, cached):
+    report = raise_in_a_step(torch.OutOfMemoryError(cuda_message(asked, free, allocated, cached)))
+    assert (report.cause, report.device, report.capacity_bytes) == (cause, "cuda:1", 16 * GIB)
+    assert (report.requested_bytes, report.free_bytes) == (asked * GIB, free * GIB)
+    assert (report.allocated_bytes, report.reserved_bytes) == (allocated * GIB, (allocated + cached) * GIB)
+    assert ("expandable_segments" in str(report)) == (cause == "fragmentation")
+
+
+def test_an_mps_message_raised_by_hand():
+    message = (
+        "MPS backend out of memory (MPS allocated: 17.50 GB, other allocations: 384.00 KB, max allowed: "
+        "18.00 GB). Tried to allocate 768.00 MB on private pool."
+    )
+    report = raise_in_a_step(RuntimeError(message))
+    assert (report.device, report.requested_bytes, report.capacity_bytes) == ("mps", 768 * MIB, 18 * GIB)
+
+
+@pytest.mark.gpu
+def test_a_real_cuda_error_saves_a_snapshot():
+    model = nn.Linear(8, 8).cuda()
+    with pytest.raises(torch.OutOfMemoryError), MemoryTracker(model) as tracker, tracker.step():
+        torch.empty(2**42, dtype=torch.uint8, device="cuda")
+    report = tracker.results.oom
+    assert (report.device, report.requested_bytes) == ("cuda:0", 2**42)
+    assert (tracker.results.path / "rank0" / report.snapshot).exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+def test_a_leak_that_reaches_a_real_limit_is_named_in_the_report():
+    script = """
+        import resource, psutil, torch
+        from memcallbacks import MemoryTracker
+
+        kept = []
+        with MemoryTracker(dirpath="run") as tracker:
+            for step in range(40):
+                if step == 4:
+                    limit = psutil.Process().memory_info().vms + 200 * 2**20
+                    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+                with tracker.step():
+                    kept.append(torch.empty(2**24, dtype=torch.uint8))
+    """
+    stderr = run_python(script, check=False, warns="leaking").stderr
+    report = memcallbacks.load("run").oom
+    assert (report.cause, report.requested_bytes) == ("use", 16 * MIB)
+    assert report.allocated_bytes == report.step * 16 * MIB
+    assert "`kept`" in report.advice[0]
+    assert stderr.index("memory is leaking") < stderr.index("Out of memory") < stderr.index("Traceback")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs SIGKILL")
+def test_a_killed_run_shows_its_last_steps_their_trend_and_the_leak():
+    script = """
+        import os, signal, torch
+        from memcallbacks import MemoryTracker
+
+        kept = []
+        with MemoryTracker(dirpath="run", trace="none") as tracker:
+            for step in range(30):
+                with tracker.step():
+                    kept.append(torch.ones(2**19))
+            os.kill(os.getpid(), signal.SIGKILL)
+    """
+    assert run_python(script, check=False).returncode == -signal.SIGKILL
+    run = memcallbacks.load("run")
+    killed = found(run, "killed")
+    assert (killed.step, run.oom) == (29, None)
+    assert "ended abruptly" in killed.message
+    assert float(killed.message.split("rising by ")[1].split(" MiB")[0]) == pytest.approx(2, rel=0.2)
+    assert found(run, "leak").holder == "kept"
