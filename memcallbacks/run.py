@@ -11,8 +11,8 @@ from memcallbacks.analysis import epochs, modules, ops, tensors
 from memcallbacks.analysis.compare import Comparison
 from memcallbacks.analysis.compare import compare as compare_records
 from memcallbacks.analysis.peak import Peak, peak
-from memcallbacks.analysis.selection import select
-from memcallbacks.analysis.streams import streams
+from memcallbacks.analysis.selection import highest, required, select, traced_steps
+from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.diagnosis import findings
 from memcallbacks.diagnosis.oom import OutOfMemory, oom
 from memcallbacks.errors import UsageError
@@ -96,7 +96,9 @@ class Run:
         Allocations and frees outside any op have rows too. `categories=True` adds each category's level after
         the op, as `live_activation_bytes` and so on.
         """
-        return ops.ops(self._records, Where(global_rank, device), step, epoch, categories)
+        return ops.ops(
+            traced_steps(self._records, Where(global_rank, device), step, epoch), categories=categories
+        )
 
     def top_ops(
         self,
@@ -114,7 +116,13 @@ class Run:
         With `category`, only ops that make that kind of storage, and only those bytes in `alloc_bytes`;
         "workspace" ranks by `workspace_bytes`. With `epoch`, each label's highest in its traced steps.
         """
-        return ops.top_ops(self._records, Where(global_rank, device), n, by, category, step, epoch)
+        where = Where(global_rank, device)
+        steps = (
+            select(self._records, where, step)
+            if epoch is None
+            else traced_steps(self._records, where, step, epoch)
+        )
+        return ops.top_ops(steps, n, by, category)
 
     def modules(
         self,
@@ -125,7 +133,7 @@ class Run:
         device: Any = None,
     ) -> pd.DataFrame:
         """One row per module and device, down to `depth`. Children count, except in `self_` columns."""
-        return modules.modules(self._records, Where(global_rank, device), step, depth)
+        return modules.modules(select(self._records, Where(global_rank, device), step), depth)
 
     def tensors(
         self,
@@ -139,7 +147,7 @@ class Run:
 
         What has no name is one `other` row, so the sizes sum to the level at that moment.
         """
-        return tensors.tensors(self._records, select(self._records, Where(global_rank, device), step), at)
+        return tensors.tensors(self._traced_step(step, global_rank, device), at)
 
     def breakdown(
         self,
@@ -150,7 +158,7 @@ class Run:
         device: Any = None,
     ) -> pd.DataFrame:
         """The same level as `tensors(at)`, with one row per category."""
-        return tensors.breakdown(self._records, select(self._records, Where(global_rank, device), step), at)
+        return tensors.breakdown(self._traced_step(step, global_rank, device), at)
 
     def streams(
         self,
@@ -161,7 +169,10 @@ class Run:
         device: Any = None,
     ) -> pd.DataFrame:
         """The same level, with one row per accelerator stream. What is on no known stream has a null one."""
-        return streams(self._records, Where(global_rank, device), step, at)
+        return tensors.streams(self._traced_step(step, global_rank, device), at)
+
+    def _traced_step(self, step: int | None, global_rank: int | None, device: Any) -> TracedStep:
+        return required(highest(traced_steps(self._records, Where(global_rank, device), step)))
 
     def findings(self, *, global_rank: int | None = None, device: Any = None) -> pd.DataFrame:
         """One row per thing that is wrong or could be better, with evidence and a fix; the worst first."""
@@ -173,7 +184,7 @@ class Run:
 
     def summary(self) -> str:
         """One screen of text about the whole run."""
-        return summary(Overview(self._records))
+        return summary(overview_of(self))
 
     def plot(
         self,
@@ -221,11 +232,11 @@ class Run:
             path: For "csv" and "parquet", a folder that gets every table, or a file with that suffix for one.
             format: "csv", "parquet", "json", or "chrome" for Perfetto. By default as `path` ends, where
                 `.trace.json` is "chrome".
-            table: "steps", "epochs", "regions", "ops", "modules", "tensors", "breakdown" or "findings". A
-                single CSV or Parquet file gets "ops" by default.
+            table: "steps", "epochs", "regions", "ops", "modules", "tensors", "breakdown", "streams" or
+                "findings". A single CSV or Parquet file gets "ops" by default.
         """
         target = local_path(path)
-        export(self._records, target, format, table, global_rank)
+        export(self, self._records, target, format, table, global_rank)
         return target
 
     def save(self, path: Place) -> Path | str:
@@ -252,6 +263,10 @@ def load(path: Place) -> Run:
 def compare(a: Run | Place, b: Run | Place) -> Comparison:
     """How run `b` differs from run `a`. Each is a `Run`, or anything that `load` opens."""
     return compare_records(open_records(a), open_records(b))
+
+
+def overview_of(run: Run) -> Overview:
+    return Overview(run._records)
 
 
 def open_records(run: Run | Place) -> Records:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from memcallbacks.analysis.modules import modules
 from memcallbacks.analysis.peak import peak
-from memcallbacks.analysis.selection import Selected, select, table_of, traced
+from memcallbacks.analysis.selection import highest, traced_steps
 from memcallbacks.analysis.tensors import breakdown
 from memcallbacks.events.model import CATEGORIES
 from memcallbacks.store.run_data import ANYWHERE, Records, Where
@@ -79,7 +79,7 @@ def compare(a: Records, b: Records) -> Comparison:
     first, second = _Side(a), _Side(b)
     steps = _beside(first.steps, second.steps, ["step"], _CURVES, how="inner")
     # Where one run has no trace its sizes are unknown; where both have one, a missing row means no bytes.
-    absent = 0 if first.selected and second.selected else None
+    absent = 0 if first.traced and second.traced else None
     return Comparison(
         peak=_beside(first.peaks(), second.peaks(), ["quantity"], ["bytes"], how="inner"),
         step_time=_step_time(first.steps, second.steps),
@@ -95,10 +95,10 @@ class _Side:
     """One run, on the rank and device that have its peak."""
 
     def __init__(self, records: Records) -> None:
-        self._records, self._peak = records, peak(records, ANYWHERE)
+        self._peak = peak(records, ANYWHERE)
         where = Where(self._peak.global_rank, self._peak.device)
         self.steps = records.frame("steps", where, _STEPS).drop_duplicates("step")
-        self.selected: Selected | None = select(records, where) if len(traced(records, where)) else None
+        self.traced = highest(traced_steps(records, where))
 
     def peaks(self) -> pd.DataFrame:
         reserved = None if self._peak.device == "cpu" else self.steps["peak_reserved_bytes"].max()
@@ -106,20 +106,15 @@ class _Side:
         return pd.DataFrame({"quantity": ["allocated", "reserved", "rss"], "bytes": sizes})
 
     def categories(self) -> pd.DataFrame:
-        if self.selected is None:
+        if self.traced is None:
             return pd.DataFrame({"category": CATEGORIES, "bytes": None})
-        return breakdown(self._records, self.selected).rename(columns={"size_bytes": "bytes"})
+        return breakdown(self.traced).rename(columns={"size_bytes": "bytes"})
 
     def modules(self) -> pd.DataFrame:
-        if self.selected is None:
-            return pd.DataFrame(columns=["module", *_MODULE_SIZES])
-        rank, step, device, *_ = self.selected
-        return modules(self._records, Where(rank, device), step)
+        return modules([self.traced]) if self.traced else pd.DataFrame(columns=["module", *_MODULE_SIZES])
 
     def ops(self) -> pd.DataFrame:
-        if self.selected is None:
-            return pd.DataFrame(columns=["label", "op", *_OP_SIZES])
-        return table_of(self._records, "ops", self.selected)
+        return self.traced.ops if self.traced else pd.DataFrame(columns=["label", "op", *_OP_SIZES])
 
 
 def _beside(

@@ -1,14 +1,14 @@
 """A traced step's memory by module."""
 
+from collections.abc import Sequence
+
 import pandas as pd
 
 from memcallbacks.analysis.ops import category_levels
-from memcallbacks.analysis.selection import select, table_of, traced
-from memcallbacks.analysis.tensors import alive_at
+from memcallbacks.analysis.traced_step import TracedStep, alive_at
 from memcallbacks.errors import UsageError
 from memcallbacks.events.model import CATEGORIES
 from memcallbacks.options import is_index
-from memcallbacks.store.run_data import Records, Where
 
 _SUMS = ("parameter", "buffer", "gradient", "optimizer", "activation")
 _PEAKS = {
@@ -18,21 +18,13 @@ _PEAKS = {
 }
 
 
-def modules(
-    records: Records, where: Where, step: int | None = None, depth: int | None = None
-) -> pd.DataFrame:
+def modules(devices: Sequence[TracedStep], depth: int | None = None) -> pd.DataFrame:
     if depth is not None and not is_index(depth):
         raise UsageError(
             f"depth={depth!r} is not valid. Pass 0 for the root alone, 1 for its children, and so on."
         )
-    highest = select(records, where, step)
-    tables = []
-    for device in traced(records, Where(highest.global_rank, where.device), highest.step)["device"]:
-        selected = highest._replace(device=device)
-        table = _of_device(table_of(records, "ops", selected), table_of(records, "storages", selected))
-        tables.append(table.assign(step=selected.step, global_rank=selected.global_rank, device=device))
-    table = pd.concat(tables).astype({"step": "Int64", "global_rank": "Int64"})
-    if "imported_from" in records.manifest:  # such a file does not say which blocks are weights
+    table = pd.concat(each.labelled(_of_device(each.ops, each.storages)) for each in devices)
+    if "imported_from" in devices[0].records.manifest:  # such a file does not say which blocks are weights
         for column in table.filter(regex="parameter|buffer"):
             table[column] = pd.array([None] * len(table), dtype="Int64")
     return (table if depth is None else table[table["depth"] <= depth]).reset_index(drop=True)

@@ -1,29 +1,24 @@
 """The op tables: every call in order, and the largest."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
-from memcallbacks.analysis.selection import select, tables_of, traced
+from memcallbacks.analysis.selection import joined
+from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.errors import UsageError
 from memcallbacks.events.model import CATEGORIES
 from memcallbacks.options import is_index
-from memcallbacks.store.run_data import Records, Where
 
 _DEVICE_STEP = ["global_rank", "step", "device"]
 _INTERNAL = ["moment", "peak_moment"]
 
 
-def ops(
-    records: Records,
-    where: Where,
-    step: int | None = None,
-    epoch: int | None = None,
-    categories: bool = False,
-) -> pd.DataFrame:
-    steps = traced(records, where, step, epoch)
-    table = tables_of(records, "ops", steps, where)
+def ops(steps: Sequence[TracedStep], *, categories: bool = False) -> pd.DataFrame:
+    table = joined("ops", steps)
     if categories:
-        table = _with_category_levels(table, tables_of(records, "storages", steps, where))
+        table = _with_category_levels(table, joined("storages", steps))
     return table.drop(columns=_INTERNAL)
 
 
@@ -51,25 +46,15 @@ def _with_category_levels(table: pd.DataFrame, storages: pd.DataFrame) -> pd.Dat
 
 
 def top_ops(
-    records: Records,
-    where: Where,
-    n: int,
-    by: str | None,
-    category: str | None,
-    step: int | None,
-    epoch: int | None,
+    steps: Sequence[TracedStep], n: int, by: str | None = None, category: str | None = None
 ) -> pd.DataFrame:
     if not is_index(n):
         raise UsageError(f"n={n!r} is not valid. Pass the number of rows that you want.")
     if category is not None and category not in CATEGORIES:
         raise UsageError(f"category={category!r} is not one of {', '.join(CATEGORIES)}.")
-    if epoch is None:
-        selected = select(records, where, step)
-        where, step = Where(selected.global_rank, where.device), selected.step
-    steps = traced(records, where, step, epoch)
-    table = tables_of(records, "ops", steps, where).drop(columns=_INTERNAL)
+    table = ops(steps)
     if category is not None:
-        table = _of_category(table, tables_of(records, "storages", steps, where), category)
+        table = _of_category(table, joined("storages", steps), category)
     by = by or ("workspace_bytes" if category == "workspace" else "alloc_bytes")
     measures = [name for name in table.columns if name.endswith(("_bytes", "duration_s"))]
     if by not in measures:

@@ -1,17 +1,15 @@
 """The run's true peak, and where it happened."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from memcallbacks.analysis.selection import Selected, table_of
+from memcallbacks.analysis.selection import STEP_COLUMNS, highest, traced_among
+from memcallbacks.analysis.traced_step import TracedStep, known
 from memcallbacks.store.run_data import Records, Where
 from memcallbacks.units import format_bytes, short_source
-
-_COLUMNS = ("step", "global_rank", "device", "stage", "traced", "peak_bytes", "peak_exact", "gap_peak_bytes")
 
 
 @dataclass(frozen=True)
@@ -66,24 +64,25 @@ class Peak:
 
 
 def peak(records: Records, where: Where) -> Peak:
-    steps = records.frame("steps", where, _COLUMNS, keep=_contenders)
-    rank_count = len(records.ranks())
-    in_step = _highest(steps, "peak_bytes")
-    in_traced = _highest(steps[steps["traced"].fillna(False)], "peak_bytes")
-    highest_traced = None if in_traced is None else _located(records, _peak_of(in_traced, rank_count))
-
-    found = [] if in_step is None else [_peak_of(in_step, rank_count)]
+    steps = records.frame("steps", where, [*STEP_COLUMNS, "gap_peak_bytes"], keep=_contenders)
     gaps = steps.assign(peak_bytes=steps["gap_peak_bytes"])
-    ends = records.frame("epochs", where).rename(columns={"peak_step": "step"})
-    for row in (_highest(gaps, "peak_bytes"), _highest(ends, "peak_bytes")):
-        if row is not None:
-            found.append(replace(_peak_of(row, rank_count), between_steps=True))
-    if not found:
+    epochs = records.frame("epochs", where).rename(columns={"peak_step": "step"})
+    found = [_highest_row(table, between_steps=table is not steps) for table in (steps, gaps, epochs)]
+    best = max(filter(None, found), key=lambda each: each.peak_bytes or 0, default=None)
+    if best is None:
         return Peak()
-    best = max(found, key=lambda each: each.peak_bytes or 0)
+    rank_count, traced = len(records.ranks()), highest(traced_among(records, steps))
+    highest_traced = replace(peak_of(traced), rank_count=rank_count) if traced else None
     if highest_traced and highest_traced.peak_bytes == best.peak_bytes:
         return highest_traced
-    return replace(best, highest_traced=highest_traced)
+    return replace(best, highest_traced=highest_traced, rank_count=rank_count)
+
+
+def peak_of(step: TracedStep) -> Peak:
+    found = Peak(step.peak_bytes, step.global_rank, step.device, step.step, stage=step.stage, traced=True)
+    if op := step.peak_op:
+        found = replace(found, phase=op.phase, module=op.module, op=op.op, source=op.source)
+    return replace(found, exact=step.peak_exact)
 
 
 def _contenders(steps: pa.Table) -> pa.Table:
@@ -96,34 +95,14 @@ def _contenders(steps: pa.Table) -> pa.Table:
     )
 
 
-def _highest(table: pd.DataFrame, column: str) -> "pd.Series[Any] | None":
-    """The earliest row that has the highest value."""
-    top = table[(table[column] == table[column].max()).fillna(False)]
-    return None if top.empty else top.sort_values("step", kind="stable").iloc[0]
-
-
-def _peak_of(row: "pd.Series[Any]", rank_count: int) -> Peak:
-    return Peak(
-        int(row["peak_bytes"]),
-        int(row["global_rank"]),
-        row["device"],
-        None if pd.isna(row["step"]) else int(row["step"]),
-        stage=known(row["stage"]),
-        exact=bool(known(row["peak_exact"])),
-        rank_count=rank_count,
+def _highest_row(table: pd.DataFrame, *, between_steps: bool) -> Peak | None:
+    """The peak of the earliest row that has the highest `peak_bytes`."""
+    top = table[(table["peak_bytes"] == table["peak_bytes"].max()).fillna(False)]
+    if top.empty:
+        return None
+    row = top.sort_values("step", kind="stable").iloc[0]
+    step = None if pd.isna(row["step"]) else int(row["step"])
+    found = Peak(
+        int(row["peak_bytes"]), int(row["global_rank"]), row["device"], step, stage=known(row["stage"])
     )
-
-
-def _located(records: Records, peak: Peak) -> Peak:
-    ops = table_of(records, "ops", Selected(peak.global_rank or 0, peak.step or 0, peak.device or "", 0, 0))
-    row = None if ops.empty else ops.loc[ops["peak_bytes"].idxmax()]
-    if row is None or row["peak_moment"] == 0:
-        return replace(peak, traced=True)
-    return replace(
-        peak, traced=True, **{name: known(row[name]) for name in ("phase", "module", "op", "source")}
-    )
-
-
-def known(value: Any) -> Any:
-    """A table's cell, with None for pandas' kinds of null."""
-    return None if pd.isna(value) else value
+    return replace(found, exact=bool(known(row["peak_exact"])), between_steps=between_steps)

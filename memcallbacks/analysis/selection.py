@@ -1,40 +1,24 @@
-"""Picks the traced step that a question is about."""
+"""Chooses the traced steps that a question is about."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import pandas as pd
+import pyarrow as pa
 
+from memcallbacks.analysis.traced_step import TracedStep, known
 from memcallbacks.errors import UsageError
 from memcallbacks.options import is_index
-from memcallbacks.store.run_data import ANYWHERE, Records, Where, empty, listing
+from memcallbacks.store.run_data import Records, Where, empty, listing, to_frame
 
-_COLUMNS = (
-    "step",
-    "global_rank",
-    "device",
-    "epoch",
-    "traced",
-    "start_bytes",
-    "allocated_bytes",
-    "peak_bytes",
-)
+STEP_COLUMNS = ["global_rank", "step", "device", "stage", "start_bytes", "peak_bytes", "peak_exact", "traced"]
 
 
-class Selected(NamedTuple):
-    """One device in one rank's traced step."""
-
-    global_rank: int
-    step: int
-    device: str
-    start_bytes: int
-    end_bytes: int
-
-
-def traced(records: Records, where: Where, step: int | None = None, epoch: int | None = None) -> pd.DataFrame:
-    """The rows of the traced steps that fit. If `step` or `epoch` has none, it raises with what there is."""
-    steps = records.frame("steps", where, _COLUMNS, keep=lambda table: table.filter(table["traced"]))
-    steps = steps[steps["peak_bytes"].notna()]
-    chosen = steps
+def traced_steps(
+    records: Records, where: Where, step: int | None = None, epoch: int | None = None
+) -> list[TracedStep]:
+    """The traced steps that fit the filters. If `step` or `epoch` has none, it raises with what there is."""
+    rows = records.frame("steps", where, [*STEP_COLUMNS, "epoch"], keep=lambda t: t.filter(t["traced"]))
+    chosen = rows = rows[rows["peak_bytes"].notna()]
     for column, wanted in (("step", step), ("epoch", epoch)):
         if wanted is None:
             continue
@@ -42,33 +26,55 @@ def traced(records: Records, where: Where, step: int | None = None, epoch: int |
             raise UsageError(f"{column}={wanted!r} is not valid. Pass a whole number from 0.")
         chosen = chosen[chosen[column] == wanted]
         if chosen.empty:
-            have = listing(sorted(steps[column].dropna().unique()))
+            have = listing(sorted(rows[column].dropna().unique()))
             fix = f"trace=[{wanted}] or trace='all'" if column == "step" else "trace='all'"
             raise UsageError(
                 f"{column.capitalize()} {wanted} was not traced. Traced {column}s: {have}. Track with {fix}."
             )
-    return chosen
+    return traced_among(records, chosen)
 
 
-def select(records: Records, where: Where = ANYWHERE, step: int | None = None) -> Selected:
-    """Of the traced steps that fit, the first with the highest peak."""
-    steps = traced(records, where, step)
-    if steps.empty:
+def traced_among(records: Records, rows: pd.DataFrame) -> list[TracedStep]:
+    """The traced steps among some rows of `steps()`."""
+    rows = rows[STEP_COLUMNS].dropna(subset="peak_bytes").fillna({"start_bytes": 0, "peak_exact": False})
+    return [
+        TracedStep(records, int(rank), int(step), device, known(stage), int(start), int(peak), bool(exact))
+        for rank, step, device, stage, start, peak, exact, traced in rows.itertuples(index=False)
+        if known(traced)
+    ]
+
+
+def by_height(steps: Sequence[TracedStep], *, steady: bool = False) -> list[TracedStep]:
+    """The highest peak first, and of equal ones the earliest.
+
+    A prediction needs a `steady` step: the first lacks what steps leave to each other, so it loses a tie.
+    """
+    first = min((each.step for each in steps), default=0)
+    return sorted(steps, key=lambda each: (-each.peak_bytes, steady and each.step == first, each.step))
+
+
+def highest(steps: Sequence[TracedStep], *, steady: bool = False) -> TracedStep | None:
+    return next(iter(by_height(steps, steady=steady)), None)
+
+
+def select(records: Records, where: Where, step: int | None) -> list[TracedStep]:
+    """Each device of the step asked for, or else of the highest one. It raises if no step was traced."""
+    steps = traced_steps(records, where, step)
+    return devices_of(required(highest(steps)), steps)
+
+
+def required(step: TracedStep | None) -> TracedStep:
+    if step is None:
         raise UsageError("No step of this run was traced. Track with trace='auto', 'all', or step numbers.")
-    row = steps.sort_values(["peak_bytes", "step"], ascending=[False, True], kind="stable").iloc[0]
-    start, end = (0 if pd.isna(level) else int(level) for level in (row.start_bytes, row.allocated_bytes))
-    return Selected(int(row.global_rank), int(row.step), row.device, start, end)
+    return step
 
 
-def table_of(records: Records, name: str, selected: Selected) -> pd.DataFrame:
-    """The "ops" or "storages" of the selected device and step."""
-    table = records.trace(name, selected.global_rank, selected.step)
-    return records.joined([table], Where(selected.global_rank, selected.device))
+def devices_of(step: TracedStep, steps: Sequence[TracedStep]) -> list[TracedStep]:
+    return [each for each in steps if (each.global_rank, each.step) == (step.global_rank, step.step)]
 
 
-def tables_of(records: Records, name: str, steps: pd.DataFrame, where: Where) -> pd.DataFrame:
-    """The same for some rows of `traced`, with all their devices that `where` allows."""
-    keys = steps[["global_rank", "step"]].drop_duplicates().itertuples(index=False)
-    return records.joined(
-        [empty(name), *(records.trace(name, int(rank), int(step)) for rank, step in keys)], where
-    )
+def joined(name: str, steps: Sequence[TracedStep]) -> pd.DataFrame:
+    """The "ops" or "storages" of several steps as one table, in which a step's devices stay interleaved."""
+    files = {(each.global_rank, each.step): each.records for each in steps}
+    table = to_frame(pa.concat_tables([empty(name), *(run.trace(name, *key) for key, run in files.items())]))
+    return table[table["device"].isin({each.device for each in steps})].reset_index(drop=True)

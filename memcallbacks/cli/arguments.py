@@ -63,7 +63,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     export.add_argument("-f", "--format", help="csv, parquet, json or chrome; default: as PATH ends")
     export.add_argument(
-        "--table", help="steps, epochs, regions, ops, modules, tensors, breakdown or findings"
+        "--table", help="steps, epochs, regions, ops, modules, tensors, breakdown, streams or findings"
     )
     export.add_argument("--rank", type=int, help="this rank alone")
 

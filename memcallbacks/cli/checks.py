@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 from fractions import Fraction
 
-from memcallbacks.analysis.peak import Peak, peak
-from memcallbacks.diagnosis import findings
 from memcallbacks.errors import UsageError
 from memcallbacks.reports.formatting import counted
-from memcallbacks.reports.overview import describe_endings, ranks_by_ending
-from memcallbacks.store.run_data import ANYWHERE, Records
+from memcallbacks.reports.overview import describe_endings
+from memcallbacks.run import Run, overview_of
 from memcallbacks.units import format_bytes
 
 _TOLERANCE = Fraction(5, 100)
@@ -25,43 +23,35 @@ class Check:
 
 
 def run_checks(
-    records: Records,
-    max_peak: int | None,
-    no_leaks: bool,
-    baseline: Records | None,
-    tolerance: Fraction | None,
+    run: Run, max_peak: int | None, no_leaks: bool, baseline: Run | None, tolerance: Fraction | None
 ) -> list[Check]:
-    counts = (len(records.log("steps", rank, ["step"])["step"].unique()) for rank in records.ranks())
+    counts = (run.steps(global_rank=rank)["step"].nunique() for rank in run.status)
     if not (step_count := next(filter(None, counts), 0)):
-        raise UsageError(f"{records.path} has no steps, so there is nothing to check.")
+        raise UsageError(f"{run.path} has no steps, so there is nothing to check.")
     checks = []
-    if endings := ranks_by_ending(records):
-        checks.append(Check("finished", False, describe_endings(endings)))
-    if max_peak is not None or baseline is not None:
-        found = _known_peak(records)
-        if max_peak is not None:
-            checks.append(_within("max-peak", found, max_peak, ""))
-        if baseline is not None:
-            earlier = _known_peak(baseline).peak_bytes or 0
-            tolerance = _TOLERANCE if tolerance is None else tolerance
-            reason = f" (the baseline's {format_bytes(earlier)} and {float(tolerance * 100):g}%)"
-            checks.append(_within("baseline", found, int(earlier * (1 + tolerance)), reason))
+    if endings := describe_endings(run.status, run.missing_ranks):
+        checks.append(Check("finished", False, endings))
+    if max_peak is not None:
+        checks.append(_within("max-peak", run, max_peak, ""))
+    if baseline is not None:
+        earlier = _known(baseline.peak().peak_bytes, baseline)
+        tolerance = _TOLERANCE if tolerance is None else tolerance
+        reason = f" (the baseline's {format_bytes(earlier)} and {float(tolerance * 100):g}%)"
+        checks.append(_within("baseline", run, int(earlier * (1 + tolerance)), reason))
     if no_leaks:
-        checks.append(_no_leaks(records, step_count))
+        checks.append(_no_leaks(run, step_count))
     return checks
 
 
-def _known_peak(records: Records) -> Peak:
-    found = peak(records, ANYWHERE)
-    if found.peak_bytes is None:
-        raise UsageError(
-            f"{records.path} has no peak to check: no step has a measured level of tensor memory."
-        )
-    return found
+def _known(peak_bytes: int | None, run: Run) -> int:
+    if peak_bytes is None:
+        raise UsageError(f"{run.path} has no peak to check: no step has a measured level of tensor memory.")
+    return peak_bytes
 
 
-def _within(name: str, found: Peak, limit: int, reason: str) -> Check:
-    size = found.peak_bytes or 0
+def _within(name: str, run: Run, limit: int, reason: str) -> Check:
+    found = run.peak()
+    size = _known(found.peak_bytes, run)
     margin = f"{format_bytes(abs(size - limit))} {'over' if size > limit else 'under'}"
     detail = f"{format_bytes(size)} is {margin} the limit of {format_bytes(limit)}{reason}."
     if size > limit:
@@ -71,11 +61,10 @@ def _within(name: str, found: Peak, limit: int, reason: str) -> Check:
     return Check(name, size <= limit and found.exact, detail, size, limit)
 
 
-def _no_leaks(records: Records, step_count: int) -> Check:
-    table = findings(records, ANYWHERE)
-    leaks = table[table["kind"] == "leak"]
-    notes = (note for rank in records.ranks() for note in records.notes(rank))
-    failures = [note["message"] for note in notes if note.get("topic") in ("LeakWatcher", "HostWatcher")]
+def _no_leaks(run: Run, step_count: int) -> Check:
+    overview = overview_of(run)
+    leaks = overview.findings.query("kind == 'leak'")
+    failures = [text for topic, text in overview.messages.items() if topic in ("LeakWatcher", "HostWatcher")]
     if leaks.empty and failures:
         return Check("no-leaks", False, f"The search for leaks is incomplete: {failures[0]}")
     if leaks.empty:

@@ -2,7 +2,7 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -10,56 +10,59 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from rich.console import Console
-from rich.progress import track
 
-from memcallbacks.analysis.compare import compare
+from memcallbacks import progress
 from memcallbacks.cli.checks import run_checks
-from memcallbacks.reports.exports import export
 from memcallbacks.reports.formatting import for_terminal, plain_rows, printable
-from memcallbacks.reports.overview import Overview
-from memcallbacks.reports.page import write_page
-from memcallbacks.reports.summary import summary
-from memcallbacks.run import local_path, open_records
-from memcallbacks.store.run_data import Records, Where
+from memcallbacks.reports.step_tables import known_modules, largest_categories
+from memcallbacks.run import Run, compare, load, overview_of
 
 _STDERR = Console(stderr=True)
 
 
 def _summary(arguments: Namespace) -> int:
-    records = _open(arguments.run)
+    run = _open(arguments.run)
     with _STDERR.status("Summing up"):
-        overview = Overview(records)
-        text = _json(_facts(overview)) if arguments.json else summary(overview)
+        text = _json(_facts(run)) if arguments.json else run.summary()
     print(text)
     return 0
 
 
-def _facts(overview: Overview) -> dict[str, Any]:
-    records, detail = overview.records, overview.detail
+def _facts(run: Run) -> dict[str, Any]:
+    overview = overview_of(run)
+    step = overview.traced_step
     return {
-        "path": records.path,
+        "path": run.path,
         "peak": overview.peak,
-        "status": {str(rank): records.status(rank) for rank in overview.ranks},
-        "missing_ranks": records.missing_ranks(),
+        "status": run.status,
+        "missing_ranks": run.missing_ranks,
         "oom": overview.oom,
         "findings": overview.findings,
         "notes": overview.notes,
         "epochs": overview.epochs,
-        "breakdown": detail.breakdown if detail else [],
-        "modules": detail.modules if detail else [],
-        "top_ops": detail.top_ops(20) if detail else [],
+        "breakdown": largest_categories(step) if step else [],
+        "modules": known_modules(step) if step else [],
+        "top_ops": run.top_ops(step=step.step, global_rank=step.global_rank, device=step.device)
+        if step
+        else [],
     }
 
 
 def _report(arguments: Namespace) -> int:
-    path, where = local_path(arguments.output), Where(arguments.rank, arguments.device)
-    write_page(_open(arguments.run), path, where, arguments.step, _progress)
+    run = _open(arguments.run)
+    with progress.shown():
+        path = run.to_html(
+            arguments.output, step=arguments.step, global_rank=arguments.rank, device=arguments.device
+        )
     return _wrote(path, arguments)
 
 
 def _export(arguments: Namespace) -> int:
-    path = local_path(arguments.output)
-    export(_open(arguments.run), path, arguments.format, arguments.table, arguments.rank, _progress)
+    run = _open(arguments.run)
+    with progress.shown():
+        path = run.export(
+            arguments.output, arguments.format, table=arguments.table, global_rank=arguments.rank
+        )
     return _wrote(path, arguments)
 
 
@@ -72,9 +75,9 @@ def _compare(arguments: Namespace) -> int:
 
 
 def _check(arguments: Namespace) -> int:
-    records, baseline = _open(arguments.run), _open(arguments.baseline) if arguments.baseline else None
+    run, baseline = _open(arguments.run), _open(arguments.baseline) if arguments.baseline else None
     with _STDERR.status("Checking"):
-        checks = run_checks(records, arguments.max_peak, arguments.no_leaks, baseline, arguments.tolerance)
+        checks = run_checks(run, arguments.max_peak, arguments.no_leaks, baseline, arguments.tolerance)
     passed = all(check.passed for check in checks)
     lines = [
         printable(f"{'ok    ' if check.passed else 'FAILED'} {check.name}: {check.detail}")
@@ -93,13 +96,9 @@ COMMANDS: dict[str, Callable[[Namespace], int]] = {
 }
 
 
-def _open(place: str) -> Records:
+def _open(place: str) -> Run:
     with _STDERR.status("Opening the run"):
-        return open_records(place)
-
-
-def _progress(items: Sequence[Any], work: str) -> Iterable[Any]:
-    return track(items, work, console=_STDERR, transient=True) if _STDERR.is_terminal else items
+        return load(place)
 
 
 def _wrote(path: Path, arguments: Namespace) -> int:

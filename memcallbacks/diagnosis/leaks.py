@@ -93,11 +93,9 @@ def unheld_tensors(curves: Curves) -> Iterator[Finding]:
 
 
 def _likely_maker(curves: Curves, steps: Steps, rate: float) -> tuple[str, str | None]:
-    traced = np.flatnonzero(steps["traced"] == 1)
-    if not len(traced):
+    if not (traced := curves.traced(steps)):
         return "", None
-    step = steps.number(traced[-1])
-    storages = curves.trace("storages", step)
+    step, storages = traced[-1].step, traced[-1].storages
     left = storages[storages["born_op"].notna() & storages["freed_op"].isna()]
     left = left[~left["category"].isin(["gradient", "optimizer"])].dropna(subset=["op", "source"])
     if left.empty:

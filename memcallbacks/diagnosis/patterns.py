@@ -97,16 +97,14 @@ def _is_theirs(curves: Curves, steps: Steps, index: int, column: str) -> bool:
 
 def _what_grew(curves: Curves, step: int) -> pd.Series | None:
     """The change in what each category leaves at a step's end, between the traces around `step`."""
-    steps = curves.stages[curves.stage]
-    traced = steps["step"][steps["traced"] == 1]
-    sizes = []
-    for number in (*traced[traced < step][-1:], *traced[traced >= step][:1]):
-        storages = curves.trace("storages", int(number))
-        sizes.append(
-            storages[storages["freed_op"].isna()].groupby("category")["size_bytes"].sum().astype(float)
-        )
-    if len(sizes) < 2:
+    traced = curves.traced(curves.stages[curves.stage])
+    around = [each for each in traced if each.step < step][-1:] + [
+        each for each in traced if each.step >= step
+    ][:1]
+    if len(around) < 2:
         return None
+    left = (each.storages[each.storages["freed_op"].isna()] for each in around)
+    sizes = [storages.groupby("category")["size_bytes"].sum().astype(float) for storages in left]
     grown = sizes[1].sub(sizes[0], fill_value=0)
     grown["had_optimizer"] = sizes[0].get("optimizer", 0)
     return grown

@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 
 from memcallbacks.analysis.ops import category_levels
+from memcallbacks.analysis.selection import highest
+from memcallbacks.analysis.traced_step import TracedStep, alive_at, known
 from memcallbacks.diagnosis.finding import Finding
 from memcallbacks.diagnosis.series import Curves
 from memcallbacks.units import MIB, format_bytes
@@ -15,8 +17,10 @@ _WORKSPACE_SHARE = 0.2  # every kernel needs some
 
 
 class _Step:
-    def __init__(self, number: int, peak: float, storages: pd.DataFrame) -> None:
-        self.number, self.peak, self.storages = number, peak, storages
+    """A traced step's level at each moment, from which a saving follows."""
+
+    def __init__(self, step: TracedStep, storages: pd.DataFrame) -> None:
+        self.number, self.peak, self.storages = step.step, step.peak_bytes, storages
         self._moments = int(storages["born_moment"].max()) + 1
         self.levels = self.levels_of(storages)
 
@@ -36,16 +40,9 @@ class _Step:
 
 
 def savings(curves: Curves) -> Iterator[Finding]:
-    steps = curves.stages[curves.stage]
-    steps = steps.where(steps["traced"] == 1).knowing("peak_bytes")
-    if not len(steps):
-        return
-    last_highest = len(steps) - 1 - int(steps["peak_bytes"][::-1].argmax())
-    storages = curves.trace("storages", steps.number(last_highest)).dropna(
-        subset=["size_bytes", "born_moment"]
-    )
-    if len(storages):
-        step = _Step(steps.number(last_highest), steps["peak_bytes"][last_highest], storages)
+    traced = highest(curves.traced(curves.stages[curves.stage]), steady=True)
+    if traced and len(storages := traced.storages.dropna(subset=["size_bytes", "born_moment"])):
+        step = _Step(traced, storages)
         for advice in (_old_gradients, _workspace, _foreach):
             yield from advice(curves, step)
 
@@ -69,14 +66,13 @@ def _old_gradients(curves: Curves, step: _Step) -> Iterator[Finding]:
 
 
 def _workspace(curves: Curves, step: _Step) -> Iterator[Finding]:
-    blocks, moment = step.storages, step.levels.argmax()
+    blocks, moment = step.storages, int(step.levels.argmax())
     spaces = blocks[(blocks["category"] == "workspace") & (blocks["phase"] != "optimizer")]
-    at_peak = spaces[(spaces["born_moment"] <= moment) & (spaces["freed_moment"] > moment).fillna(False)]
+    spaces = spaces.dropna(subset="freed_moment")  # those of cuBLAS stay, and cannot be saved
+    at_peak = alive_at(spaces, moment)
     if at_peak.empty:
         return
-    op, module, source = (
-        value if isinstance(value, str) else None for value in at_peak.iloc[0][["op", "module", "source"]]
-    )
+    op, module, source = map(known, at_peak.iloc[0][["op", "module", "source"]])
     if step.is_worth(saving := step.saving(step.levels_of(spaces[spaces["op"] == op])), _WORKSPACE_SHARE):
         fix = "Run it on a part of the batch at a time"
         yield curves.finding(
@@ -101,7 +97,6 @@ def _foreach(curves: Curves, step: _Step) -> Iterator[Finding]:
     levels = step.levels_of(passing)
     # One parameter at a time, the optimizer still holds two temporaries of that parameter's size.
     if step.is_worth(saving := step.saving(np.maximum(levels - 2 * int(passing["size_bytes"].max()), 0))):
-        source = passing["source"].iloc[0]
         yield curves.finding(
             "foreach",
             "info",
@@ -109,6 +104,6 @@ def _foreach(curves: Curves, step: _Step) -> Iterator[Finding]:
             f"temporaries. Updating one at a time, {step.outcome(saving)}.",
             "Pass `fused=True` to the optimizer if it takes that, else `foreach=False`.",
             saving,
-            source=source if isinstance(source, str) else None,
+            source=known(passing["source"].iloc[0]),
             step=step.number,
         )

@@ -10,7 +10,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from memcallbacks.analysis.selection import Selected, table_of
+from memcallbacks.analysis.selection import highest
+from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.diagnosis.finding import Finding
 from memcallbacks.diagnosis.holders import Holder, holders
 from memcallbacks.store.run_data import Records
@@ -82,23 +83,20 @@ class Curves:
             kind, severity, message, advice, size_bytes=None if size is None else round(size), **rest
         )
 
-    def trace(self, name: str, step: int) -> pd.DataFrame:
-        return table_of(self.records, name, Selected(self.rank, step, self.device, 0, 0))
+    def traced(self, steps: Steps) -> list[TracedStep]:
+        """The traced ones among some of its steps, in order."""
+        steps = steps.where(steps["traced"] == 1).knowing("peak_bytes")
+        rows = np.nan_to_num([steps[name] for name in ("step", "start_bytes", "peak_bytes")]).astype(int).T
+        return [
+            TracedStep(self.records, self.rank, n, self.device, None, *levels) for n, *levels in rows.tolist()
+        ]
 
     def place_of_peak(self, steps: Steps) -> tuple[str, str | None]:
         """A sentence on where the highest traced one of these steps peaked, and that source line."""
-        steps = steps.where(steps["traced"] == 1).knowing("peak_bytes")
-        if not len(steps):
+        step = highest(self.traced(steps))
+        if step is None or (op := step.peak_op) is None:
             return "", None
-        step = steps.number(steps["peak_bytes"].argmax())
-        ops = self.trace("ops", step).dropna(subset="peak_bytes")
-        if ops.empty:
-            return "", None
-        row = ops.iloc[ops["peak_bytes"].argmax()]
-        module, source = (
-            value if isinstance(value, str) else None for value in (row["module"], row["source"])
-        )
-        return f" Step {step} peaks in {row['op']}{f' of {module}' if module else ''}.", source
+        return f" Step {step.step} peaks in {op.op}{f' of {op.module}' if op.module else ''}.", op.source
 
 
 def curves_of(records: Records, rank: int, notes: list[Row]) -> Iterator[Curves]:

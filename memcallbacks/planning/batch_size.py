@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from memcallbacks.analysis.selection import tables_of, traced
+from memcallbacks.analysis.selection import highest, joined, required, traced_steps
+from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.capture.patch import intercept
 from memcallbacks.errors import BudgetError, UsageError
 from memcallbacks.options import is_index
-from memcallbacks.store.run_data import Records, Where
+from memcallbacks.run import Run, open_records
+from memcallbacks.store.run_data import Where
 from memcallbacks.units import format_bytes, parse_size
 
 _DEVICE_STEP = ["global_rank", "device", "step"]
@@ -83,7 +85,7 @@ def _plain(value: Any, depth: int = 6) -> Any:
 
 
 def max_batch_size(
-    runs: Mapping[int, Any] | Iterable[Any], budget: int | str, *, device: Any = None
+    runs: Mapping[int, Run] | Iterable[Run], budget: int | str, *, device: Any = None
 ) -> BatchSize:
     """The largest batch size whose predicted peak is within the budget. Nothing is run.
 
@@ -103,19 +105,18 @@ def max_batch_size(
         size = max_batch_size({4: small.results, 8: large.results}, "22GiB")
     """
     budget_bytes = parse_size(budget)
+    where = Where(None, device)
     if isinstance(runs, Mapping):
-        by_size = {_checked_size(size): step_tables(run, Where(None, device)) for size, run in runs.items()}
+        by_size = {_checked_size(size): training_steps(run, where) for size, run in runs.items()}
     else:
-        listed = runs if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]
-        by_size = {
-            _seen_size(tables[1]): tables for tables in (step_tables(r, Where(None, device)) for r in listed)
-        }
+        listed: Any = runs if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]
+        by_size = {_seen_size(steps): steps for steps in (training_steps(run, where) for run in listed)}
     if len(by_size) < 2:
         raise UsageError(f"Runs at two or more batch sizes are needed, and these are at {sorted(by_size)}.")
 
     small, large = sorted(by_size)[-2:]
-    larger = _op_peaks(*by_size[large])
-    peaks = pd.concat([_op_peaks(*by_size[small]), larger], axis=1, join="inner").to_numpy(float)
+    larger = _op_peaks(by_size[large])
+    peaks = pd.concat([_op_peaks(by_size[small]), larger], axis=1, join="inner").to_numpy(float)
     if len(peaks) < len(larger) / 2:
         raise UsageError(
             f"The runs at batch sizes {small} and {large} ran other operators. Track the same model."
@@ -136,18 +137,13 @@ def max_batch_size(
     return size
 
 
-def step_tables(run: Any, where: Where, step: int | None = None) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The ops and storages of a run's traced steps, on the devices that train."""
-    records = getattr(run, "_records", None)
-    if not isinstance(records, Records):
+def training_steps(run: Run, where: Where, step: int | None = None) -> list[TracedStep]:
+    """A run's traced steps on the devices that train: the accelerators, or else the CPU."""
+    if not isinstance(run, Run):
         raise UsageError(f"Expected a run, not {type(run).__name__}. Pass `tracker.results` or `load(path)`.")
-    steps = traced(records, where, step)
-    if steps.empty:
-        raise UsageError("No step of this run was traced. Track with trace='auto', 'all', or step numbers.")
-    ops, storages = (tables_of(records, name, steps, where) for name in ("ops", "storages"))
-    if (ops["device"] != "cpu").any():
-        ops, storages = ops[ops["device"] != "cpu"], storages[storages["device"] != "cpu"]
-    return ops, storages
+    steps = traced_steps(open_records(run), where, step)
+    required(highest(steps))
+    return [each for each in steps if each.device != "cpu" and len(each.ops)] or steps
 
 
 def first_optimizer_state(storages: pd.DataFrame) -> pd.Series:
@@ -157,8 +153,9 @@ def first_optimizer_state(storages: pd.DataFrame) -> pd.Series:
     return is_state & storages["freed_op"].isna() & ~was_there.transform("any")
 
 
-def _op_peaks(ops: pd.DataFrame, storages: pd.DataFrame) -> pd.Series:
+def _op_peaks(steps: list[TracedStep]) -> pd.Series:
     """Each op's highest level over the traced steps."""
+    ops, storages = joined("ops", steps), joined("storages", steps)
     made = storages[first_optimizer_state(storages)].groupby(_DEVICE_STEP, as_index=False)["size_bytes"].sum()
     missing = ops[_DEVICE_STEP].merge(made, how="left")["size_bytes"].fillna(0).to_numpy(np.int64)
     stepped = (ops["phase"] == "optimizer").groupby([ops[key] for key in _DEVICE_STEP]).cummax()
@@ -166,7 +163,8 @@ def _op_peaks(ops: pd.DataFrame, storages: pd.DataFrame) -> pd.Series:
     return peaks.groupby([ops["global_rank"], ops["device"], ops["label"]]).max()
 
 
-def _seen_size(storages: pd.DataFrame) -> int:
+def _seen_size(steps: list[TracedStep]) -> int:
+    storages = joined("storages", steps)
     inputs = storages[(storages["category"] == "input") & storages["tensor_shape"].map(bool)]
     if inputs.empty:
         raise UsageError("A run does not show its batch size. Pass the runs as {batch size: run}.")

@@ -3,14 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import nn
 
+from memcallbacks import progress
 from memcallbacks.capture.tensors.scan import tensors_in
 from memcallbacks.errors import BudgetError, PlanError, UsageError, warn
 from memcallbacks.planning.plan import Plan, class_name, parameter_digest
@@ -73,7 +71,8 @@ def plan_checkpoints(
     """
     budget_bytes = None if budget is None else parse_size(budget)
     probe = make_probe(model, loss, optimizer, level, zero_grad)
-    return Search(profile(probe, batch, probe_batches), verbose=verbose).plan(budget_bytes)
+    with progress.shown(verbose):
+        return Search(profile(probe, batch, probe_batches)).plan(budget_bytes)
 
 
 def make_probe(model: nn.Module, loss: Any, optimizer: Any, level: Any, zero_grad: str | None) -> Probe:
@@ -180,13 +179,10 @@ def _size_of(batch: Any) -> int:
 class Search:
     """All the best plans for a profile, from which one is chosen for a budget."""
 
-    def __init__(self, profile: Profile, *, verbose: bool = False) -> None:
+    def __init__(self, profile: Profile) -> None:
         self.profile = profile
         self.problem = _LEVELS[profile.probe.level](profile.step)
-        console = Console(stderr=True)
-        shown = verbose and (console.is_terminal or console.is_jupyter)
-        bar = partial(track, description="Searching for a plan", console=console, transient=True)
-        self.frontier = Frontier(self.problem, bar if shown else iter)
+        self.frontier = Frontier(self.problem)
 
     def plan(self, budget_bytes: int | None) -> Plan:
         problem, frontier = self.problem, self.frontier

@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from memcallbacks.analysis.selection import by_height, devices_of, joined
 from memcallbacks.errors import UsageError
 from memcallbacks.options import is_index
-from memcallbacks.planning.batch_size import first_optimizer_state, step_tables
+from memcallbacks.planning.batch_size import first_optimizer_state, training_steps
+from memcallbacks.run import Run
 from memcallbacks.store.run_data import Where
+from memcallbacks.store.schema import TRACES
 from memcallbacks.units import format_bytes
 
 _STATE = ("parameter", "buffer", "gradient", "optimizer")
@@ -47,7 +50,7 @@ class Split:
 
 
 def plan_split(
-    run: Any,
+    run: Run,
     n_devices: int,
     *,
     layers: Sequence[str] | None = None,
@@ -72,7 +75,11 @@ def plan_split(
     """
     if not is_index(n_devices) or n_devices < 1:
         raise UsageError(f"n_devices={n_devices!r} is not valid. Pass a whole number from 1.")
-    ops, storages = _training_step(*step_tables(run, Where(global_rank), step))
+    steps = training_steps(run, Where(global_rank), step)
+    trained = (each for each in by_height(steps, steady=True) if (each.ops["phase"] == "backward").any())
+    if (chosen := next(trained, None)) is None:
+        raise UsageError("No traced step has a backward pass. Track a few training steps.")
+    ops, storages = (joined(name, devices_of(chosen, steps)).fillna({"module": ""}) for name in TRACES)
     forward = ops.loc[ops["phase"] == "forward", "module"]
     names = _layers(forward, storages, n_devices) if layers is None else _checked(layers, forward)
     if len(names) < n_devices:
@@ -88,19 +95,6 @@ def plan_split(
         rows, columns=["stage", "first_layer", "last_layer", "layers", "predicted_peak_bytes"]
     )
     return Split(stages.astype({"predicted_peak_bytes": "Int64"}))
-
-
-def _training_step(ops: pd.DataFrame, storages: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The highest, and of equal ones the latest: it is the likeliest to be like all that follow."""
-    trained = ops[ops["phase"] == "backward"]
-    if trained.empty:
-        raise UsageError("No traced step has a backward pass. Track a few training steps.")
-    rank, step = trained.sort_values(["peak_bytes", "step"]).iloc[-1][["global_rank", "step"]]
-    ops, storages = (
-        table[(table["global_rank"] == rank) & (table["step"] == step)].fillna({"module": ""})
-        for table in (ops, storages)
-    )
-    return ops, storages
 
 
 def _within(modules: pd.Series, name: str) -> np.ndarray:

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from memcallbacks.analysis.selection import traced
+from memcallbacks.analysis.selection import traced_steps
+from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.events.model import CATEGORIES
-from memcallbacks.reports.detail import Detail, floats, stretches, thinned
+from memcallbacks.reports.curves import floats, stretches, thinned
 from memcallbacks.reports.formatting import plain_rows
+from memcallbacks.reports.step_tables import op_levels
 from memcallbacks.store.run_data import Records, Where
 
 Event = dict[str, Any]
@@ -52,10 +54,8 @@ class _Process:
         for row in plain_rows(regions.drop_duplicates(["start", "region", "depth"])):
             yield self._slice("regions", row["region"], row["start"], row["end"], step=row["step"])
         starts = steps[steps["traced"].fillna(False)].set_index(["step", "device"])["start"]
-        rows = traced(self._records, Where(self._rank))
-        for position in range(len(rows)):
-            detail = Detail(self._records, rows.iloc[[position]])
-            yield from self._traced(detail, int(starts[detail.step, detail.device]))
+        for step in traced_steps(self._records, Where(self._rank)):
+            yield from self._traced(step, int(starts[step.step, step.device]))
         for name, track in self._tracks.items():
             yield {"ph": "M", "name": "thread_name", "tid": track, "args": {"name": name}}
             yield {"ph": "M", "name": "thread_sort_index", "tid": track, "args": {"sort_index": track}}
@@ -85,9 +85,9 @@ class _Process:
                     yield from _levels(str(device), start, {"allocated_bytes": row["start_bytes"]})
                     yield from _levels(str(device), end, row)
 
-    def _traced(self, detail: Detail, start: int) -> Iterator[Event]:
-        ops, device = detail.ops, detail.device
-        yield from _levels(device, start, {"allocated_bytes": detail.start_bytes})
+    def _traced(self, step: TracedStep, start: int) -> Iterator[Event]:
+        ops, device = op_levels(step), step.device
+        yield from _levels(device, start, {"allocated_bytes": step.start_bytes})
         # Slices of a track must nest, but two threads' ops can overlap: each ends by the next one's start.
         starts = np.maximum.accumulate(start + _nanoseconds(ops["start_s"]))
         ends = starts + _nanoseconds(ops["duration_s"])

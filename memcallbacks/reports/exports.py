@@ -1,60 +1,44 @@
 """A run's tables as CSV, Parquet or JSON. Written rank by rank, many ranks need no more memory."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from memcallbacks.analysis.epochs import epochs
-from memcallbacks.analysis.modules import modules
-from memcallbacks.analysis.ops import ops
-from memcallbacks.analysis.selection import select, traced
-from memcallbacks.analysis.tensors import breakdown, tensors
-from memcallbacks.diagnosis import findings
+from memcallbacks import progress
+from memcallbacks.analysis.selection import traced_steps
 from memcallbacks.errors import UsageError
 from memcallbacks.reports.chrome import write_trace
 from memcallbacks.reports.formatting import plain_rows
-from memcallbacks.reports.output import Progress, replacing, silently
-from memcallbacks.store.run_data import ANYWHERE, Records, Where
+from memcallbacks.reports.output import replacing
+from memcallbacks.store.run_data import Records, Where
 
 FORMATS = ("csv", "parquet", "json", "chrome")
 
-_OF_RANK: dict[str, Callable[[Records, Where], pd.DataFrame]] = {
-    "steps": lambda records, where: records.frame("steps", where),
-    "epochs": epochs,
-    "regions": lambda records, where: records.frame("regions", where),
-    "ops": lambda records, where: ops(records, where, categories=True),
-}
-_OF_HIGHEST_STEP: dict[str, Callable[[Records, Where], pd.DataFrame]] = {
-    "modules": modules,
-    "tensors": lambda records, where: tensors(records, select(records, where)),
-    "breakdown": lambda records, where: breakdown(records, select(records, where)),
-}
+# Each table is the method of `Run` that has its name.
+_OF_RANK = ("steps", "epochs", "regions", "ops")
+_OF_HIGHEST_STEP = ("modules", "tensors", "breakdown", "streams")
 TABLES = (*_OF_RANK, *_OF_HIGHEST_STEP, "findings")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _ROWS_AT_ONCE = 20_000
 
 
 def export(
-    records: Records,
-    path: Path,
-    format: str | None = None,
-    table: str | None = None,
-    global_rank: int | None = None,
-    progress: Progress = silently,
+    run: Any, records: Records, path: Path, format: str | None, table: str | None, global_rank: int | None
 ) -> None:
     format = _checked_format(path, format, table)
     where = Where(global_rank)
     ranks = records.ranks_in(where)
     if format == "chrome":
         with replacing(path, records) as target:
-            write_trace(records, progress(ranks, "Writing the trace"), target)
+            write_trace(records, progress.track(ranks, "Writing the trace"), target)
         return
     is_one_table = format != "json" and (table is not None or path.suffix.lower() == f".{format}")
-    is_traced = not traced(records, where).empty
+    is_traced = bool(traced_steps(records, where))
     if table or is_one_table:
         names = [table or "ops"]
         if not is_traced and names[0] in ("ops", *_OF_HIGHEST_STEP):
@@ -63,7 +47,9 @@ def export(
             )
     else:
         names = [name for name in TABLES if is_traced or name not in _OF_HIGHEST_STEP]
-    tables = {name: _parts(records, name, where, progress) for name in names}
+    tables = {
+        name: _parts(run, name, ranks if name in _OF_RANK and ranks else [global_rank]) for name in names
+    }
     if format == "json":
         with replacing(path, records) as target:
             _write_json(tables, target)
@@ -90,12 +76,10 @@ def _checked_format(path: Path, format: str | None, table: str | None) -> str:
     return format
 
 
-def _parts(records: Records, name: str, where: Where, progress: Progress) -> Iterator[pd.DataFrame]:
-    if name not in _OF_RANK:
-        yield _OF_HIGHEST_STEP.get(name, findings)(records, where)
-        return
-    for each in progress([Where(rank) for rank in records.ranks_in(where)] or [ANYWHERE], f"Writing {name}"):
-        yield _OF_RANK[name](records, each)
+def _parts(run: Any, name: str, ranks: Sequence[int | None]) -> Iterator[pd.DataFrame]:
+    options = {"categories": True} if name == "ops" else {}
+    for rank in progress.track(ranks, f"Writing {name}"):
+        yield getattr(run, name)(global_rank=rank, **options)
 
 
 def _write_csv(parts: Iterable[pd.DataFrame], path: Path) -> None:

@@ -6,7 +6,7 @@ from itertools import count
 import numpy as np
 import pandas as pd
 
-from memcallbacks.reports.detail import floats, thinned
+from memcallbacks.reports.curves import floats, thinned
 from memcallbacks.store.run_data import Records, Where
 
 _LEVELS = ("peak_bytes", "allocated_bytes", "reserved_bytes", "rss_bytes")

@@ -1,21 +1,13 @@
-"""Where reports are written, and how long work tells of its progress."""
+"""Where reports are written."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from memcallbacks.errors import UsageError
 from memcallbacks.store.folders import MANIFEST
 from memcallbacks.store.run_data import Records
-
-# Given the items of some long work and its name, it hands them out one by one.
-Progress = Callable[[Sequence[Any], str], Iterable[Any]]
-
-
-def silently(items: Sequence[Any], work: str) -> Iterable[Any]:
-    return items
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """What the summary, the page and `--json` all say first."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,9 +8,10 @@ import pandas as pd
 
 from memcallbacks.analysis.epochs import epochs
 from memcallbacks.analysis.peak import peak
+from memcallbacks.analysis.selection import highest, traced_steps
+from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.diagnosis import findings
 from memcallbacks.diagnosis.oom import oom
-from memcallbacks.reports.detail import Detail, sizes_are_requested
 from memcallbacks.reports.formatting import counted
 from memcallbacks.store.run_data import ANYWHERE, Records, Where, listing
 from memcallbacks.units import format_bytes
@@ -30,19 +30,14 @@ COMPILED_NOTE = (
 )
 
 
-def ranks_by_ending(records: Records) -> dict[str, list[int]]:
-    """The ranks that did not finish, under their status or under "missing"."""
-    endings = defaultdict(list)
-    for rank in records.ranks():
-        endings[records.status(rank)].append(rank)
-    endings["missing"] = records.missing_ranks()
-    return {ending: endings[ending] for ending in _ENDINGS if endings[ending]}
-
-
-def describe_endings(endings: dict[str, list[int]]) -> str:
+def describe_endings(status: dict[int, str], missing_ranks: list[int]) -> str:
+    """A sentence for each way in which ranks did not finish. It is empty if all did."""
+    status = status | dict.fromkeys(missing_ranks, "missing")
+    by_ending = {ending: [rank for rank in status if status[rank] == ending] for ending in _ENDINGS}
     return " ".join(
         f"{_ENDINGS[ending]}: rank{'s' * (len(ranks) > 1)} {listing(ranks, 6)}."
-        for ending, ranks in endings.items()
+        for ending, ranks in by_ending.items()
+        if ranks
     )
 
 
@@ -90,11 +85,12 @@ class Overview:
         return table.sort_values(["fit", "epoch", "later"], kind="stable").drop(columns="later")
 
     @cached_property
-    def detail(self) -> Detail | None:
+    def traced_step(self) -> TracedStep | None:
+        """The step that has the peak, or else the highest one that was traced."""
         traced = self.peak if self.peak.traced else self.peak.highest_traced
         if traced is None:
             return None
-        return Detail.highest(self.records, Where(traced.global_rank, traced.device), traced.step)
+        return highest(traced_steps(self.records, Where(traced.global_rank, traced.device), traced.step))
 
     @cached_property
     def extent(self) -> str:
@@ -104,7 +100,7 @@ class Overview:
             return "No step has been recorded."
         traced = steps.loc[steps["traced"].fillna(False), "step"].nunique()
         parts = [f"{counted(steps['step'].nunique(), 'step')}, {traced or 'none'} traced."]
-        if sizes_are_requested(self.records):
+        if self.records.sizes_are_requested:
             parts.append("Sizes are requested bytes.")
         if len(self.ranks) > 1:
             standing = "one" if self.peak.peak_bytes is None else "the highest"
@@ -119,19 +115,23 @@ class Overview:
 
     @cached_property
     def endings(self) -> str:
-        endings = ranks_by_ending(self.records)
-        if self.ranks and self.records.status(self.ranks[0]) == "finished":
-            endings.pop("running", None)  # rank 0 prints its summary while the others are closing
-        return describe_endings(endings)
+        status = {rank: self.records.status(rank) for rank in self.ranks}
+        if self.ranks and status[self.ranks[0]] == "finished":  # the others may still be closing
+            status = {rank: ending for rank, ending in status.items() if ending != "running"}
+        return describe_endings(status, self.records.missing_ranks())
 
     @cached_property
-    def notes(self) -> list[str]:
-        """One for each topic, since ranks tend to say the same."""
-        said: dict[str, str] = {}
+    def messages(self) -> dict[str, str]:
+        """What the tracker warned of, by topic. Ranks tend to say the same, so the first one's words count."""
+        messages: dict[str, str] = {}
         for rank in self.ranks:
             for note in self.records.notes(rank):
                 if note["kind"] == "message" and (message := str(note.get("message") or "")):
-                    said.setdefault(str(note.get("topic") or message), message)
-        said.pop("leak", None)  # the findings have the last word on that
-        compiled = self.detail is not None and self.detail.ops["compiled"].any()
-        return [*said.values(), *([COMPILED_NOTE] if compiled else [])]
+                    messages.setdefault(str(note.get("topic") or message), message)
+        return messages
+
+    @cached_property
+    def notes(self) -> list[str]:
+        notes = [text for topic, text in self.messages.items() if topic != "leak"]  # findings tell of leaks
+        is_compiled = self.traced_step is not None and self.traced_step.ops["compiled"].any()
+        return [*notes, COMPILED_NOTE] if is_compiled else notes

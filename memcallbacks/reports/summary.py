@@ -12,7 +12,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from memcallbacks.reports.detail import Detail
+from memcallbacks.analysis.ops import top_ops
 from memcallbacks.reports.formatting import (
     Shown,
     counted,
@@ -23,31 +23,35 @@ from memcallbacks.reports.formatting import (
     shortened,
 )
 from memcallbacks.reports.overview import Overview
+from memcallbacks.reports.step_tables import known_modules, largest_categories
 from memcallbacks.units import format_bytes, short_source
 
 WIDTH, HEIGHT = 80, 45
 
 
 def summary(overview: Overview) -> Shown:
+    step = None if overview.oom else overview.traced_step  # the error's account has its own breakdown
+    tables = [largest_categories(step), known_modules(step), top_ops([step], len(step.ops))] if step else []
     for rows in (6, 5, 4, 3, 2, 1):  # the most that fit on the screen
-        text = "\n\n".join(filter(None, _sections(overview, rows)))
+        text = "\n\n".join(filter(None, _sections(overview, tables, rows)))
         if text.count("\n") < HEIGHT:
             break
     return Shown(text)
 
 
-def _sections(overview: Overview, rows: int) -> Iterator[str]:
+def _sections(overview: Overview, tables: list[pd.DataFrame], rows: int) -> Iterator[str]:
     opening = (overview.peak, overview.extent, overview.endings)
     yield "\n".join(_paragraph(text, 4) for text in opening if text)
     if overview.oom:
         yield _out_of_memory(str(overview.oom), 12 + 2 * rows)
     yield _epochs(overview.epochs, rows)
-    if not overview.oom and (detail := overview.detail):  # the error's account has its own breakdown
+    if tables and (step := overview.traced_step):
+        categories, modules, ops = tables
         halves = Table.grid(padding=(0, 3))
-        title = "At the peak" if overview.peak.traced else f"Step {detail.step}"
-        halves.add_row(_breakdown(detail, title, rows), _modules(detail, rows))
+        title = "At the peak" if overview.peak.traced else f"Step {step.step}"
+        halves.add_row(_breakdown(categories, title, rows), _modules(modules, rows))
         yield _rendered(halves)
-        yield _top_ops(detail, rows)
+        yield _top_ops(ops, rows)
     yield _findings(overview.other_findings, rows)
     yield _listed([_paragraph(f"Note: {note}", 4) for note in overview.notes], (rows + 1) // 2, "note")
     yield _location(overview)
@@ -91,8 +95,8 @@ def _epochs(epochs: pd.DataFrame, rows: int) -> str:
     return _rendered(_table([headers[column] for column in useful], cells, names=sum(c < 2 for c in useful)))
 
 
-def _breakdown(detail: Detail, title: str, rows: int) -> Table:
-    parts = list(detail.breakdown[["category", "size_bytes", "share"]].itertuples(index=False, name=None))
+def _breakdown(categories: pd.DataFrame, title: str, rows: int) -> Table:
+    parts = list(categories[["category", "size_bytes", "share"]].itertuples(index=False, name=None))
     if len(parts) > rows + 1:
         rest = parts[rows:]
         parts[rows:] = [(f"{len(rest)} more", sum(part[1] for part in rest), sum(part[2] for part in rest))]
@@ -100,9 +104,8 @@ def _breakdown(detail: Detail, title: str, rows: int) -> Table:
     return _table([title, "Size", ""], cells)
 
 
-def _modules(detail: Detail, rows: int) -> RenderableType:
+def _modules(table: pd.DataFrame, rows: int) -> RenderableType:
     """Each module's own bytes, without its children's, or the root would always come first."""
-    table = detail.modules
     if table.empty:
         return Text("")
     state = sum(table[f"self_{name}_bytes"] for name in ("parameter", "buffer", "gradient", "optimizer"))
@@ -115,9 +118,9 @@ def _modules(detail: Detail, rows: int) -> RenderableType:
     return _table(["Heaviest modules", "Activations", "Model state"], cells)
 
 
-def _top_ops(detail: Detail, rows: int) -> str:
+def _top_ops(ranked: pd.DataFrame, rows: int) -> str:
     """The first rows of `top_ops()`. The last gives way to a larger workspace, which can set the peak too."""
-    ranked = detail.top_ops(len(detail.ops)).query("alloc_bytes > 0 or workspace_bytes > 0")
+    ranked = ranked.query("alloc_bytes > 0 or workspace_bytes > 0")
     folded = _folded(ranked, ["op", "phase", "source", "alloc_bytes", "workspace_bytes"])
     top, rest = folded[: rows - 1], folded[rows - 1 :]
     if rest:

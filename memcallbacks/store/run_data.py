@@ -63,6 +63,11 @@ class Records(ABC):
         """ "finished", "failed", "interrupted", "running" or "killed"."""
         return "finished"
 
+    @property
+    def sizes_are_requested(self) -> bool:
+        """Whether sizes are those asked for, before the allocator rounded them up, as in a snapshot."""
+        return self.manifest.get("sizes") == "requested"
+
     def missing_ranks(self) -> list[int]:
         """The ranks that the job had and of which nothing is here: on another node's disk, or dead early."""
         ranks = self.ranks()

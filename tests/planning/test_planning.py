@@ -9,9 +9,8 @@ from rich.console import Console
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from memcallbacks import MemoryTracker
+from memcallbacks import MemoryTracker, progress
 from memcallbacks.errors import BudgetError, MemcallbacksWarning, PlanError, UsageError
-from memcallbacks.planning import checkpoints
 from memcallbacks.planning.checkpoints import plan_checkpoints
 from tests.planning import models
 from tests.planning.harness import as_bytes, outcome, peak_of, state_of, step_peak
@@ -264,7 +263,7 @@ def test_on_a_gpu(level):
 def test_a_progress_bar_shows_on_a_terminal_unless_turned_off(monkeypatch):
     screen = io.StringIO()
     monkeypatch.setattr(
-        checkpoints, "Console", lambda **_: Console(file=screen, force_terminal=True, _environ={})
+        progress, "Console", lambda **_: Console(file=screen, force_terminal=True, _environ={})
     )
     plan_checkpoints(*models.mlp(2), verbose=False)
     assert screen.getvalue() == ""

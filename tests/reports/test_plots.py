@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
 
-from memcallbacks.reports.detail import thinned
+from memcallbacks.reports.curves import thinned
 from tests.reports.runs import LEVELS_AFTER_OPS, ODD_NAMES
 from tests.support import MIB
 

@@ -8,15 +8,13 @@ A pass from the start lists the states that can be reached. A pass from the end 
 frontier: the plans for the rest of the step that no other beats on both peak and time.
 """
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from memcallbacks import progress
 from memcallbacks.planning.search.problem import Piece, Problem
-
-Progress = Callable[[list[int]], Iterable[int]]
 
 _MAX_MOVES = 600_000  # about this many moves are explored, which sets the most states at a border
 _MAX_WORK = 30_000_000  # moves times frontier points, which sets the most points on a frontier
@@ -45,12 +43,7 @@ class Frontier:
     """Plans by rising peak and falling time. The last one redoes nothing."""
 
     def __init__(
-        self,
-        problem: Problem,
-        progress: Progress = iter,
-        *,
-        max_states: int | None = None,
-        max_points: int | None = None,
+        self, problem: Problem, *, max_states: int | None = None, max_points: int | None = None
     ) -> None:
         self.problem = problem
         self.approximate = problem.capped
@@ -60,7 +53,8 @@ class Frontier:
         self._root = self._states[0][frozenset()] = _State(0, 0)
 
         starts = problem.borders[:-1]
-        for turn, border in enumerate(progress([*starts, problem.borders[-1], *reversed(starts)])):
+        turns = [*starts, problem.borders[-1], *reversed(starts)]
+        for turn, border in enumerate(progress.track(turns, "Searching for a plan")):
             if turn < len(starts):
                 self._explore(border)
             elif turn == len(starts):

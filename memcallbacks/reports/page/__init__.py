@@ -10,7 +10,7 @@ from string import Template
 import pandas as pd
 
 from memcallbacks.reports.formatting import counted, path_parts, printable
-from memcallbacks.reports.output import Progress, replacing, silently
+from memcallbacks.reports.output import replacing
 from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.page.data import page_data
 from memcallbacks.store.run_data import Records, Where
@@ -19,14 +19,12 @@ _FINDINGS_AT_FIRST = 4  # any more would push the timeline off the first screen
 _MOST_FINDINGS = 200
 
 
-def write_page(
-    records: Records, path: Path, where: Where, step: int | None, progress: Progress = silently
-) -> None:
+def write_page(records: Records, path: Path, where: Where, step: int | None) -> None:
     from plotly.offline import get_plotlyjs
 
     with replacing(path, records) as target:
         overview = Overview(records)
-        data = json.dumps(page_data(overview, where, step, progress), separators=(",", ":"), allow_nan=False)
+        data = json.dumps(page_data(overview, where, step), separators=(",", ":"), allow_nan=False)
         page = Template(_asset("report.html")).substitute(
             name=_text("/".join(path_parts(records.path)[-2:])),
             opening=_opening(overview),

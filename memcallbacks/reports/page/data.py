@@ -1,19 +1,24 @@
 """What the page's script draws. Every part has a ceiling, so the file stays small for any run."""
 
 import json
+from itertools import chain, zip_longest
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from memcallbacks import progress
 from memcallbacks.analysis.epochs import epochs
-from memcallbacks.analysis.selection import traced
+from memcallbacks.analysis.peak import peak_of
+from memcallbacks.analysis.selection import by_height, highest, traced_steps
+from memcallbacks.analysis.tensors import tensors
+from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.reports import palette
-from memcallbacks.reports.detail import Detail, by_height, floats, stretches, thinned
+from memcallbacks.reports.curves import floats, stretches, thinned
 from memcallbacks.reports.formatting import plain_rows, printable
 from memcallbacks.reports.history import History, histories
-from memcallbacks.reports.output import Progress
 from memcallbacks.reports.overview import Overview
+from memcallbacks.reports.step_tables import known_modules, op_levels, quantity
 from memcallbacks.store.run_data import ANYWHERE, Records, Where
 from memcallbacks.units import short_source
 
@@ -30,10 +35,10 @@ _MODULES = "module parameter_bytes gradient_bytes optimizer_bytes activation_byt
 _TENSORS = "size_bytes category tensor tensor_shape dtype module op source born_op freed_op"
 
 
-def page_data(overview: Overview, where: Where, step: int | None, progress: Progress) -> dict[str, Any]:
+def page_data(overview: Overview, where: Where, step: int | None) -> dict[str, Any]:
     records, runs = overview.records, []
-    wanted = by_height(traced(records, where, step)).head(1)
-    for rank in progress(overview.ranks, "Reading ranks"):
+    wanted = highest(traced_steps(records, where, step))
+    for rank in progress.track(overview.ranks, "Reading ranks"):
         of_rank, status = histories(records, rank), records.status(rank)
         share = len(overview.ranks) * max(len(of_rank), 1)
         rank_epochs, regions = epochs(records, Where(rank)), records.frame("regions", Where(rank))
@@ -43,10 +48,10 @@ def page_data(overview: Overview, where: Where, step: int | None, progress: Prog
                 | _history_tables(history.device, rank_epochs, regions, _ROWS_OF_HISTORIES // 2 // share)
                 | {"status": status}
             )
-    steps, count = _steps(records, wanted, progress)
+    steps, count = _steps(records, wanted)
     opening = overview.where if where == ANYWHERE and step is None else where
-    first: dict[str, Any] = steps[0] if len(wanted) else {"rank": opening.global_rank}
-    if not len(wanted) and opening.device is not None:
+    first: dict[str, Any] = steps[0] if wanted else {"rank": opening.global_rank}
+    if not wanted and opening.device is not None:
         first["device"] = opening.device_name
     colours = {"levels": palette.LEVELS, "categories": palette.CATEGORIES, "phases": palette.PHASES}
     return {
@@ -59,13 +64,13 @@ def page_data(overview: Overview, where: Where, step: int | None, progress: Prog
 
 
 def _history(history: History, overview: Overview, points: int) -> dict[str, Any]:
-    highest = history.steps[["peak_bytes", "rss_bytes"]].max()
+    sizes = history.steps[["peak_bytes", "rss_bytes"]].max()
     marks = history.marks(overview.findings).head(20)
     return {
         "rank": history.global_rank,
         "device": history.device,
         "stepCount": len(history.steps),
-        **{str(name): None if pd.isna(size) else int(size) for name, size in highest.items()},
+        **{str(name): None if pd.isna(size) else int(size) for name, size in sizes.items()},
         "curves": {
             name: [x.tolist(), (y.round(6) if name.endswith("_s") else y.astype(np.int64)).tolist()]
             for name, (x, y) in history.curves(points).items()
@@ -91,61 +96,58 @@ def _history_tables(device: str, epochs: pd.DataFrame, regions: pd.DataFrame, mo
     }
 
 
-def _steps(records: Records, wanted: pd.DataFrame, progress: Progress) -> tuple[list[dict[str, Any]], int]:
+def _steps(records: Records, wanted: TracedStep | None) -> tuple[list[dict[str, Any]], int]:
     """As many traced steps as there is room for, and how many the run has."""
-    rows = _by_interest(traced(records, ANYWHERE), wanted)
+    traced = _by_interest(traced_steps(records, ANYWHERE), wanted)
     steps: list[dict[str, Any]] = []
     room = _BYTES_OF_STEPS
-    for position in progress(range(min(len(rows), _MOST_STEPS)), "Reading traced steps"):
-        step = _step(Detail(records, rows.iloc[[position]]))
+    for step in map(_step, progress.track(traced[:_MOST_STEPS], "Reading traced steps")):
         room -= len(json.dumps(step, separators=(",", ":")).replace("<", "\\u003c"))
         if room < 0 and steps:
             break
         steps.append(step)
-    return steps, len(rows)
+    return steps, len(traced)
 
 
-def _by_interest(rows: pd.DataFrame, wanted: pd.DataFrame) -> pd.DataFrame:
+def _by_interest(steps: list[TracedStep], wanted: TracedStep | None) -> list[TracedStep]:
     """Ranks and devices take turns. Each offers its highest step, its first, its last, and then by height."""
-    rows, place = by_height(rows), ["global_rank", "device"]
-    of_place = rows.groupby(place)["step"]
-    is_end = (rows["step"] == of_place.transform("min")) | (rows["step"] == of_place.transform("max"))
-    rows = rows.assign(tier=np.where(of_place.cumcount() == 0, 0, np.where(is_end, 1, 2)))
-    rows = rows.sort_values("tier", kind="stable")
-    rows = rows.assign(turn=rows.groupby(place).cumcount()).sort_values("turn", kind="stable")
-    rows = pd.concat([wanted, rows[wanted.columns]]) if len(wanted) else rows[wanted.columns]
-    return rows.drop_duplicates([*place, "step"])
+    by_place: dict[tuple[int, str], list[TracedStep]] = {}
+    for step in steps:
+        by_place.setdefault((step.global_rank, step.device), []).append(step)
+    offers = (dict.fromkeys([highest(own), own[0], own[-1], *by_height(own)]) for own in by_place.values())
+    return list(dict.fromkeys(filter(None, [wanted, *chain.from_iterable(zip_longest(*offers))])))
 
 
-def _step(detail: Detail) -> dict[str, Any]:
-    ops = detail.ops
+def _step(step: TracedStep) -> dict[str, Any]:
+    ops, all_modules, alive = op_levels(step), known_modules(step), tensors(step)
     kept = thinned(_MOST_OPS, *(floats(ops[f"{name}_bytes"]) for name in ("allocated", "spike", "alloc")))
     live = " ".join(name for name in ops.columns if name.startswith("live_") and ops[name].any())
-    levels = "allocated_bytes spike_bytes" if detail.device == "cpu" else _LEVELS
+    levels = "allocated_bytes spike_bytes" if step.device == "cpu" else _LEVELS
     shown = ops.iloc[kept]
-    modules = detail.modules
-    weight = modules[_MODULES.split()[1:-1]].sum(axis=1)
-    modules = modules.loc[weight.sort_values(ascending=False, kind="stable").index[:_MOST_ROWS].sort_values()]
+    weight = all_modules[_MODULES.split()[1:-1]].sum(axis=1)
+    modules = all_modules.loc[
+        weight.sort_values(ascending=False, kind="stable").index[:_MOST_ROWS].sort_values()
+    ]
     return {
-        "rank": detail.global_rank,
-        "device": detail.device,
-        "step": detail.step,
-        "quantity": detail.quantity,
-        "sentence": printable(detail.peak),
-        "peak_bytes": detail.peak.peak_bytes,
-        "peakOp": None if detail.peak.op is None else int(floats(shown["peak_bytes"]).argmax()),
+        "rank": step.global_rank,
+        "device": step.device,
+        "step": step.step,
+        "quantity": quantity(step),
+        "sentence": printable(peak_of(step)),
+        "peak_bytes": step.peak_bytes,
+        "peakOp": None if step.peak_op is None else int(floats(shown["peak_bytes"]).argmax()),
         "phases": stretches(shown["phase"]),
         "ops": _table(shown, f"{_OPS} {levels} {live}", len(ops)),
-        "modules": _table(modules, _MODULES, len(detail.modules)),
-        "tensors": _table(detail.tensors.head(_MOST_ROWS), _TENSORS, len(detail.tensors)),
-        "alive": _alive(detail.tensors),
+        "modules": _table(modules, _MODULES, len(all_modules)),
+        "tensors": _table(alive.head(_MOST_ROWS), _TENSORS, len(alive)),
+        "alive": _alive(alive),
     }
 
 
-def _alive(tensors: pd.DataFrame) -> dict[str, Any]:
+def _alive(alive: pd.DataFrame) -> dict[str, Any]:
     """Bytes at the peak by module and category. Small groups beyond the ceiling go to the root."""
     keys = ["module", "category"]
-    groups = tensors.fillna({"module": ""}).groupby(keys)["size_bytes"].sum().reset_index()
+    groups = alive.fillna({"module": ""}).groupby(keys)["size_bytes"].sum().reset_index()
     groups = groups.sort_values("size_bytes", ascending=False, ignore_index=True)
     groups.loc[2 * _MOST_ROWS :, "module"] = ""
     groups = groups.groupby(keys)["size_bytes"].sum().reset_index()

@@ -3,9 +3,8 @@
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from memcallbacks.analysis.selection import select
+from memcallbacks.analysis.selection import highest, required, traced_steps
 from memcallbacks.errors import UsageError
-from memcallbacks.reports.detail import Detail
 from memcallbacks.reports.formatting import path_parts
 from memcallbacks.reports.plots.figures import literal
 from memcallbacks.reports.plots.one_step import overlay_steps, plot_step
@@ -25,16 +24,13 @@ def plot(runs: list[Records], kind: str | None, where: Where, step: int | None, 
         raise UsageError("kind='categories' shows one run. Overlay two with kind='step' or kind='run'.")
     if ax is not None and not isinstance(ax, Axes):
         raise UsageError(f"`ax` got a {type(ax).__name__}. Pass one matplotlib Axes.")
-    found = [] if kind == "run" else [Detail.highest(run, where, step) for run in runs]
-    details = [detail for detail in found if detail is not None and (kind or len(detail.ops))]
-    if kind == "run" or (kind is None and len(details) < len(runs)):
+    found = [] if kind == "run" else [highest(traced_steps(run, where, step)) for run in runs]
+    if kind == "run" or (kind is None and not all(each and len(each.ops) for each in found)):
         return plot_run(runs, _names(runs), where, ax)
-    for run, detail in zip(runs, found, strict=True):
-        if detail is None:
-            select(run, where)  # raises, and says how to get a trace
+    steps = [required(each) for each in found]
     if len(runs) == 1:
-        return plot_step(details[0], kind == "categories", len(runs[0].ranks()) > 1, ax)
-    return overlay_steps(details, _names(runs), ax)
+        return plot_step(steps[0], kind == "categories", len(runs[0].ranks()) > 1, ax)
+    return overlay_steps(steps, _names(runs), ax)
 
 
 def _names(runs: list[Records]) -> list[str]:

@@ -4,9 +4,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.errors import UsageError
 from memcallbacks.reports import palette
-from memcallbacks.reports.detail import Detail, floats, stretches, thinned
+from memcallbacks.reports.curves import floats, stretches, thinned
 from memcallbacks.reports.plots.figures import (
     POINTS,
     finish,
@@ -16,6 +17,7 @@ from memcallbacks.reports.plots.figures import (
     size_axis,
     top_label,
 )
+from memcallbacks.reports.step_tables import op_levels, quantity
 from memcallbacks.units import format_bytes
 
 Levels = dict[str, np.ndarray]
@@ -24,14 +26,14 @@ _OF_CACHE = {"active": ":", "reserved": "--"}
 _X_TITLE = "Operators, in the order that they ran"
 
 
-def plot_step(detail: Detail, stacked: bool, name_rank: bool, ax: Axes | None) -> Figure:
-    x, levels = _levels(detail)
-    ax, peak = ax or panels(1)[0], detail.peak
+def plot_step(step: TracedStep, stacked: bool, name_rank: bool, ax: Axes | None) -> Figure:
+    x, levels = _levels(step)
+    ax, op = ax or panels(1)[0], step.peak_op
     known = [] if stacked else [name for name in _OF_CACHE if not np.isnan(levels[name]).all()]
     same = [name for name in known if np.array_equal(levels[name], levels["allocated"])]
     cached = [name for name in known if name not in same]
-    highest = max([peak.peak_bytes or 0, *(np.nanmax(levels[name]) for name in cached)])
-    unit = size_axis(ax, detail.quantity, highest)
+    highest = max([step.peak_bytes, *(np.nanmax(levels[name]) for name in cached)])
+    unit = size_axis(ax, quantity(step), highest)
     levels = {name: values / unit for name, values in levels.items()}
     ax.set(xlabel=_X_TITLE, xlim=(x[0], x[-1]))
 
@@ -46,46 +48,46 @@ def plot_step(detail: Detail, stacked: bool, name_rank: bool, ax: Axes | None) -
         colour = palette.LEVELS[f"{name}_bytes"]
         ax.step(x, levels[name], _OF_CACHE[name], where="post", lw=1.2, color=colour, label=name, zorder=4)
     _draw_spikes(ax, x, levels, palette.CATEGORIES["workspace"] if stacked else palette.LEVELS["peak_bytes"])
-    _mark_phases(ax, detail)
-    place = f"in {literal(peak.op, 44)}" if peak.op else "at the start"
-    place += f" of {literal(peak.module, 32)}" if peak.module else ""
-    mark_peak(ax, _peak_position(detail), peak.peak_bytes or 0, unit, place)
-    rank = f", rank {detail.global_rank}" if name_rank else ""
-    return finish(ax, f"Step {detail.step} on {detail.device}{rank}")
+    _mark_phases(ax, step)
+    place = f"in {literal(op.op, 44)}" if op else "at the start"
+    place += f" of {literal(op.module, 32)}" if op and op.module else ""
+    mark_peak(ax, _peak_position(step), step.peak_bytes, unit, place)
+    rank = f", rank {step.global_rank}" if name_rank else ""
+    return finish(ax, f"Step {step.step} on {step.device}{rank}")
 
 
-def overlay_steps(details: list[Detail], names: list[str], ax: Axes | None) -> Figure:
-    ax, peaks = ax or panels(1)[0], [detail.peak.peak_bytes or 0 for detail in details]
-    unit = size_axis(ax, details[0].quantity, max(peaks))
-    for detail, size, name, colour in zip(details, peaks, names, palette.RUNS, strict=True):
-        x, levels = _levels(detail)
+def overlay_steps(steps: list[TracedStep], names: list[str], ax: Axes | None) -> Figure:
+    ax, peaks = ax or panels(1)[0], [step.peak_bytes for step in steps]
+    unit = size_axis(ax, quantity(steps[0]), max(peaks))
+    for step, size, name, colour in zip(steps, peaks, names, palette.RUNS, strict=True):
+        x, levels = _levels(step)
         label = f"{name}: peak {format_bytes(size)}"
         ax.step(x, levels["spike"] / unit, where="post", lw=1.2, color=colour, label=label)
-        ax.plot(_peak_position(detail), size / unit, "o", ms=5, color=colour, mec="white", zorder=5)
+        ax.plot(_peak_position(step), size / unit, "o", ms=5, color=colour, mec="white", zorder=5)
     ax.set(xlabel=_X_TITLE, xmargin=0)
-    return finish(ax, f"Step {details[0].step} against step {details[1].step}")
+    return finish(ax, f"Step {steps[0].step} against step {steps[1].step}")
 
 
-def _edges(detail: Detail) -> np.ndarray:
+def _edges(step: TracedStep) -> np.ndarray:
     """An op covers x from its `op_index` to the next one's."""
-    indices = floats(detail.ops["op_index"])
+    indices = floats(step.ops["op_index"])
     return np.append(indices, indices[-1] + 1)
 
 
-def _levels(detail: Detail) -> tuple[np.ndarray, Levels]:
+def _levels(step: TracedStep) -> tuple[np.ndarray, Levels]:
     """The last level is there twice, for both edges of its op."""
-    if detail.ops.empty:
-        raise UsageError(f"Step {detail.step} ran no operator on {detail.device}. Plot kind='run' instead.")
-    sizes = detail.ops.filter(regex="_bytes$")
+    if step.ops.empty:
+        raise UsageError(f"Step {step.step} ran no operator on {step.device}. Plot kind='run' instead.")
+    sizes = op_levels(step).filter(regex="_bytes$")
     levels = {name.removesuffix("_bytes"): floats(sizes[name]) for name in sizes.columns}
     kept = thinned(POINTS, levels["allocated"], levels["spike"])
     rows = np.append(kept, kept[-1])
-    return _edges(detail)[np.append(kept, -1)], {name: values[rows] for name, values in levels.items()}
+    return _edges(step)[np.append(kept, -1)], {name: values[rows] for name, values in levels.items()}
 
 
-def _peak_position(detail: Detail) -> float:
-    edges = _edges(detail)
-    return edges[0] if detail.peak.op is None else edges[floats(detail.ops["peak_bytes"]).argmax()] + 0.5
+def _peak_position(step: TracedStep) -> float:
+    edges = _edges(step)
+    return edges[0] if step.peak_op is None else edges[floats(step.ops["peak_bytes"]).argmax()] + 0.5
 
 
 def _draw_categories(ax: Axes, x: np.ndarray, levels: Levels) -> None:
@@ -106,13 +108,13 @@ def _draw_spikes(ax: Axes, x: np.ndarray, levels: Levels, colour: str) -> None:
         ax.vlines(x[some] + 0.5, low[some], high[some], lw=0.7, color=colour, zorder=2.5)
 
 
-def _mark_phases(ax: Axes, detail: Detail) -> None:
-    x, phases, across = _edges(detail), stretches(detail.ops["phase"]), ax.get_xaxis_transform()
+def _mark_phases(ax: Axes, step: TracedStep) -> None:
+    x, phases, across = _edges(step), stretches(step.ops["phase"]), ax.get_xaxis_transform()
     for phase, colour in palette.PHASES.items():
         if spans := [(x[start], x[end] - x[start]) for name, start, end in phases if name == phase]:
             label = phase if phase == "recompute" else None
             ax.broken_barh(spans, (0, 1), transform=across, color=colour, lw=0, zorder=0, label=label)
     # Recomputation cuts backward into pieces, which are named as one.
-    for phase, start, end in stretches(detail.ops["phase"].replace("recompute", "backward")):
+    for phase, start, end in stretches(step.ops["phase"].replace("recompute", "backward")):
         if phase != "other" and x[end] - x[start] > (x[-1] - x[0]) * 0.009 * len(phase):
             top_label(ax, (x[start] + x[end]) / 2, phase, "center")

@@ -7,7 +7,7 @@ from memcallbacks.analysis.peak import Peak, peak
 from memcallbacks.diagnosis import findings
 from memcallbacks.errors import UsageError
 from memcallbacks.reports import palette
-from memcallbacks.reports.detail import floats
+from memcallbacks.reports.curves import floats
 from memcallbacks.reports.history import Curve, History, curve, histories
 from memcallbacks.reports.plots import figures
 from memcallbacks.store.run_data import Records, Where
