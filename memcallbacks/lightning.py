@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from memcallbacks.errors import UsageError
+from memcallbacks.options import Stage
 from memcallbacks.tracking import dashboards
 from memcallbacks.tracking.adapter import Adapter
 from memcallbacks.tracking.metrics import Metrics, Unlogged, epoch_metrics, step_metrics
@@ -164,10 +165,15 @@ class MemoryTrackerCallback(Adapter, Callback):
     on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _end_epoch
 
 
-_STAGES = {"validate": "val", "sanity_check": "sanity", "test": "test", "predict": "predict"}
+_STAGES: dict[str, Stage] = {
+    "validate": "val",
+    "sanity_check": "sanity",
+    "test": "test",
+    "predict": "predict",
+}
 
 
-def _stage(trainer: Trainer) -> str:
+def _stage(trainer: Trainer) -> Stage:
     return _STAGES.get(getattr(trainer.state.stage, "value", ""), "train")
 
 

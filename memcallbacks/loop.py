@@ -10,10 +10,10 @@ from typing import Any
 import pandas as pd
 import torch
 
-from memcallbacks.capture.tensors import live_table
+from memcallbacks.capture.tensors.live_table import everything, live_storages, storage_table
 from memcallbacks.capture.tensors.models import Subjects, alive
 from memcallbacks.errors import UsageError
-from memcallbacks.options import STAGES, device_label, is_index, options_in
+from memcallbacks.options import STAGES, Stage, device_label, is_index, options_in
 from memcallbacks.tracking.adapter import Adapter
 from memcallbacks.tracking.tracker import Tracker
 
@@ -94,7 +94,7 @@ class MemoryTracker(Adapter):
             self._tracker.discard_step()
 
     def step(
-        self, stage: str = "train", *, batch: Any = None, global_step: int | None = None
+        self, stage: Stage = "train", *, batch: Any = None, global_step: int | None = None
     ) -> AbstractContextManager[None]:
         """Mark one batch of a stage: "train", "val", "test", "predict" or "sanity".
 
@@ -111,7 +111,7 @@ class MemoryTracker(Adapter):
         return self._step(stage, [batch], None if global_step is None else int(global_step))
 
     @contextmanager
-    def _step(self, stage: str, batch: list[Any], global_step: int | None) -> Iterator[None]:
+    def _step(self, stage: Stage, batch: list[Any], global_step: int | None) -> Iterator[None]:
         self._tracker.begin_step(stage, batch.pop(), global_step=global_step)  # or we would keep it alive
         self._in_step = True
         try:
@@ -166,8 +166,9 @@ def live_tensors(model: Models = None, optimizer: Any = None, *, device: Any = N
     Tensors are named after `model` and `optimizer`, or after all that there are in the process. Those that
     only autograd holds are missing; a run's `tensors()` has them. It scans the heap, in tenths of a second.
     """
-    given = live_table.everything() if model is None and optimizer is None else _listed(model, optimizer)
-    return live_table.live_table(Subjects(*given), None if device is None else device_label(device))
+    wanted = None if device is None else device_label(device)
+    given = everything() if model is None and optimizer is None else _listed(model, optimizer)
+    return storage_table([each for each in live_storages(Subjects(*given)) if wanted in (None, each.device)])
 
 
 def _checked_name(name: Any) -> str:

@@ -5,11 +5,12 @@ import os
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Literal, get_args
 
 from memcallbacks.errors import UsageError
 
-STAGES = ("train", "val", "test", "predict", "sanity")
+Stage = Literal["train", "val", "test", "predict", "sanity"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
 @dataclass(kw_only=True)

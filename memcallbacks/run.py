@@ -23,6 +23,7 @@ from memcallbacks.reports.page import write_page
 from memcallbacks.reports.summary import summary
 from memcallbacks.store.directory import open_run
 from memcallbacks.store.folders import address_of
+from memcallbacks.store.notes import Status
 from memcallbacks.store.run_data import Records, Where
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class Run:
         return self._records.path
 
     @property
-    def status(self) -> dict[int, str]:
+    def status(self) -> dict[int, Status]:
         """How each rank ended: "finished", "failed", "interrupted" or "killed"; or "running".
 
         "stopped" means that training went on after tracking or storing had stopped, so steps are missing.

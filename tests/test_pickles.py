@@ -104,7 +104,7 @@ def test_a_fastai_export_with_a_plan_names_nothing_private():
     learn = learner(MemoryTrackerCallback(verbose=False))
     learn.fit(1)
     learn.model = planned("module")
-    learn.dls = DataLoaders(device="cpu")
+    learn.dls.new_empty = lambda: DataLoaders(device="cpu")  # which its plain lists cannot make
     learn.export("export.pkl")
     loaded, names = reloaded(load_learner("export.pkl"))
     assert names == {"memcallbacks.restore", "memcallbacks.fastai.MemoryTrackerCallback"}

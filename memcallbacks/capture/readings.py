@@ -73,9 +73,6 @@ class Stretch:
     def end(self, key: Key) -> int | None:
         return self.last.get(key, UNKNOWN).level
 
-    def delta(self, key: Key) -> int | None:
-        return difference(self.end(key), self.start(key))
-
     def is_exact(self, key: Key) -> bool:
         return key in self.peaks and key not in self.inexact
 

@@ -64,9 +64,8 @@ def _within(name: str, run: Run, limit: int, reason: str) -> Check:
 def _no_leaks(run: Run, step_count: int) -> Check:
     overview = overview_of(run)
     leaks = overview.findings.query("kind == 'leak'")
-    failures = [text for topic, text in overview.messages.items() if topic in ("LeakWatcher", "HostWatcher")]
-    if leaks.empty and failures:
-        return Check("no-leaks", False, f"The search for leaks is incomplete: {failures[0]}")
+    if leaks.empty and (faults := overview.leak_search_faults):
+        return Check("no-leaks", False, f"The search for leaks is incomplete: {faults[0]}")
     if leaks.empty:
         doubt = " A run this short may hide one." if step_count < _TELLING_STEPS else ""
         return Check("no-leaks", True, f"No leak was found in {counted(step_count, 'step')}.{doubt}")

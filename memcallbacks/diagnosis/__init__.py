@@ -7,6 +7,7 @@ import pandas as pd
 from memcallbacks.diagnosis import crashes, imbalance, leaks, patterns, savings
 from memcallbacks.diagnosis.finding import Finding, to_table
 from memcallbacks.diagnosis.series import curves_of
+from memcallbacks.store.notes import Note
 from memcallbacks.store.run_data import Records, Where
 
 _LEAKS = (leaks.unheld_tensors, leaks.unheld_host, leaks.in_workers)
@@ -39,13 +40,13 @@ def _of_ranks(records: Records, wanted: list[int]) -> Iterator[Finding]:
     for rank in wanted:
         notes = records.notes(rank)
         yield from crashes.out_of_memory(records, rank, notes)
-        yield from crashes.killed(records, rank, notes, with_steps=rank in read)
+        yield from crashes.killed(records, rank, with_steps=rank in read)
         yield from leaks.held(rank, notes)
         if rank in read:
             yield from _over_time(records, rank, notes)
 
 
-def _over_time(records: Records, rank: int, notes: list[dict]) -> Iterator[Finding]:
+def _over_time(records: Records, rank: int, notes: list[Note]) -> Iterator[Finding]:
     found: dict[object, Finding] = {}
     every = list(curves_of(records, rank, notes))
     last_fits = sorted({curves.fit for curves in every})[-_LAST_FITS:]

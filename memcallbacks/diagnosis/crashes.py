@@ -6,14 +6,14 @@ import numpy as np
 
 from memcallbacks.diagnosis.finding import Finding
 from memcallbacks.diagnosis.oom import explain, headline, split_errors
+from memcallbacks.store.notes import Note
 from memcallbacks.store.run_data import Records
-from memcallbacks.store.schema import Row
 from memcallbacks.units import MIB, format_bytes
 
 _SHOWN_STEPS, _TREND_STEPS = 4, 50
 
 
-def out_of_memory(records: Records, rank: int, notes: list[Row]) -> Iterator[Finding]:
+def out_of_memory(records: Records, rank: int, notes: list[Note]) -> Iterator[Finding]:
     caught, fatal = split_errors(records, rank, notes)
     for kind, severity, error in (("oom", "error", fatal), ("oom_caught", "warning", caught and caught[-1])):
         if error:
@@ -33,9 +33,8 @@ def out_of_memory(records: Records, rank: int, notes: list[Row]) -> Iterator[Fin
             )
 
 
-def killed(records: Records, rank: int, notes: list[Row], *, with_steps: bool) -> Iterator[Finding]:
-    marks = [note["kind"] for note in notes if note["kind"] in ("opened", "closed")]
-    if marks[-1:] != ["opened"] or records.status(rank) != "killed":
+def killed(records: Records, rank: int, *, with_steps: bool) -> Iterator[Finding]:
+    if records.status(rank) != "killed":
         return
     message = "The run ended abruptly: its process was killed, or crashed."
     advice = "If the kernel killed it for memory, `dmesg` or the scheduler's log says so (exit code 137)."

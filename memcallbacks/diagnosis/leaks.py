@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from memcallbacks.diagnosis.finding import Finding
-from memcallbacks.diagnosis.holders import holders, outlook
+from memcallbacks.diagnosis.holders import advice_for, holders, message_for, outlook
 from memcallbacks.diagnosis.series import Curves, Steps
-from memcallbacks.store.schema import Row
+from memcallbacks.store.notes import HostSample, Note, only
 from memcallbacks.units import MIB, format_bytes, short_source
 
 _BLOCKS, _FEWEST_STEPS = 6, 18
@@ -21,7 +21,7 @@ class Rise(NamedTuple):
     size: float
 
 
-def held(rank: int, notes: list[Row]) -> Iterator[Finding]:
+def held(rank: int, notes: list[Note]) -> Iterator[Finding]:
     # Of a variable's verdicts in several fits, the worst counts.
     mildest_first = sorted(holders(notes), key=lambda h: (h.is_leak, h.verdict != "bounded", h.total_bytes))
     found = list({(holder.holder, holder.scope): holder for holder in mildest_first}.values())
@@ -33,8 +33,8 @@ def held(rank: int, notes: list[Row]) -> Iterator[Finding]:
             yield Finding(
                 holder.verdict,
                 "warning" if holder.is_leak else "info",
-                holder.message(),
-                holder.advice(),
+                message_for(holder),
+                advice_for(holder),
                 holder.holder,
                 holder.source,
                 holder.total_bytes,
@@ -118,10 +118,8 @@ def unheld_host(curves: Curves) -> Iterator[Finding]:
     levels = steps["rss_bytes"]
     if curves.device == "cpu":
         levels = levels - np.nan_to_num(steps["allocated_bytes"])
-    if samples := _host_samples(curves, "mapped_bytes"):
-        levels = levels - np.interp(
-            steps["step"], *np.array([(n["step"], n["mapped_bytes"]) for n in samples]).T
-        )
+    if mapped := [(each.step, each.mapped_bytes) for each in _host_samples(curves) if each.mapped_bytes]:
+        levels = levels - np.interp(steps["step"], *np.array(mapped).T)
     rise = rise_of(levels, _LEAST_HOST_BYTES)
     named = [holder for holder in curves.holders if holder.graphs_per_step or holder.host_bytes_per_step]
     if rise is None or any(holder.is_leak or holder.host_bytes >= rise.size / 3 for holder in named):
@@ -142,10 +140,10 @@ def unheld_host(curves: Curves) -> Iterator[Finding]:
 
 
 def in_workers(curves: Curves) -> Iterator[Finding]:
-    samples = _host_samples(curves, "worker_bytes") if curves.has_process else []
-    for pid in dict.fromkeys(note.get("worker_pid") for note in reversed(samples)):
-        life = [note for note in samples if note.get("worker_pid") == pid]
-        steps, sizes = np.array([(note["step"], note["worker_bytes"]) for note in life], dtype=float).T
+    samples = [sample for sample in _host_samples(curves) if sample.worker_bytes and curves.has_process]
+    for pid in dict.fromkeys(note.worker_pid for note in reversed(samples)):
+        life = [note for note in samples if note.worker_pid == pid]
+        steps, sizes = np.array([(note.step, note.worker_bytes) for note in life], dtype=float).T
         # A worker runs ahead of training, so it is done before the last sample; and it starts with a burst.
         steps, sizes = steps[1:], sizes[1:]
         rates = np.diff(sizes) / np.maximum(np.diff(steps), 1)
@@ -153,11 +151,10 @@ def in_workers(curves: Curves) -> Iterator[Finding]:
             continue
         rate = (sizes[-1] - sizes[0]) / (steps[-1] - steps[0])
         if np.sort(rates[-4:])[1] >= _EVEN_SHARE * rate and sizes[-1] > sizes[-3]:
-            count = life[-1].get("workers", 1)
             yield curves.finding(
                 "leak",
                 "warning",
-                f"A loader worker (one of {count}) grows by {format_bytes(rate)} a step, from "
+                f"A loader worker (one of {life[-1].workers}) grows by {format_bytes(rate)} a step, from "
                 f"{format_bytes(sizes[0])} to {format_bytes(sizes[-1])} of its own, with no tensor of the "
                 "training process behind it.",
                 "Look for a cache in the dataset. Keep long lists of Python objects in a NumPy or Arrow "
@@ -170,9 +167,5 @@ def in_workers(curves: Curves) -> Iterator[Finding]:
             return
 
 
-def _host_samples(curves: Curves, key: str) -> list[Row]:
-    return [
-        note
-        for note in curves.notes
-        if note["kind"] == "host" and note.get("fit") == curves.fit and note.get(key) is not None
-    ]
+def _host_samples(curves: Curves) -> list[HostSample]:
+    return [sample for sample in only(HostSample, curves.notes) if sample.fit == curves.fit]

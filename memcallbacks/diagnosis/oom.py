@@ -6,12 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from memcallbacks.diagnosis.holders import holders
+from memcallbacks.diagnosis.holders import advice_for, holders, message_for
+from memcallbacks.store.notes import LiveStorage, Note, Oom, OomFacts, only
 from memcallbacks.store.run_data import Records, to_frame
-from memcallbacks.store.schema import Row, log_table
+from memcallbacks.store.schema import log_table
 from memcallbacks.units import format_bytes, short_source
-
-TENSOR_COLUMNS = ["size_bytes", "category", "tensor", "tensor_shape", "dtype", "module", "op", "source"]
 
 _WIDTH = 80
 _SHOWN_TENSORS = 6
@@ -38,8 +37,8 @@ _CATEGORY_ADVICE = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class OutOfMemory:
+@dataclass(frozen=True, kw_only=True, eq=False)
+class OutOfMemory(OomFacts):
     """An out-of-memory error. It prints as the whole explanation. What is unknown is None.
 
     `step` is None if it happened between steps. `cause` is "use", "request" (one that could never fit),
@@ -49,21 +48,6 @@ class OutOfMemory:
     """
 
     global_rank: int = 0
-    device: str | None = None
-    step: int | None = None
-    stage: str | None = None
-    phase: str | None = None
-    module: str | None = None
-    op: str | None = None
-    source: str | None = None
-    requested_bytes: int | None = None
-    allocated_bytes: int | None = None
-    reserved_bytes: int | None = None
-    free_bytes: int | None = None
-    capacity_bytes: int | None = None
-    rss_bytes: int | None = None
-    error: str = ""
-    snapshot: str | None = None
     cause: str = "use"
     advice: tuple[str, ...] = ()
     breakdown: pd.DataFrame = field(default_factory=pd.DataFrame)
@@ -131,46 +115,43 @@ def oom(records: Records) -> OutOfMemory | None:
     for rank in records.ranks():
         notes = records.notes(rank)
         if fatal := split_errors(records, rank, notes)[1]:
-            found.append((fatal.get("time_s", 0), rank, fatal, notes))
+            found.append((fatal.time_s, rank, fatal, notes))
     if not found:
         return None
     _, rank, fatal, notes = min(found, key=lambda each: each[:2])
     return explain(fatal, rank, notes)
 
 
-def split_errors(records: Records, rank: int, notes: list[Row]) -> tuple[list[Row], Row | None]:
+def split_errors(records: Records, rank: int, notes: list[Note]) -> tuple[list[Oom], Oom | None]:
     """The rank's errors that later steps followed, and the last one if none did."""
-    errors = [note for note in notes if note["kind"] == "oom"]
+    errors = only(Oom, notes)
     if not errors:
         return [], None
     steps = records.log("steps", rank, ["step"])["step"]
-    went_on = len(steps) and (steps[-1].as_py() or 0) >= errors[-1].get("next_step", 0)
+    went_on = len(steps) and (steps[-1].as_py() or 0) >= errors[-1].next_step
     return (errors, None) if went_on else (errors[:-1], errors[-1])
 
 
-def explain(error: Row, rank: int, notes: list[Row]) -> OutOfMemory:
+def explain(error: Oom, rank: int, notes: list[Note]) -> OutOfMemory:
     """`error` is one of the rank's `notes`."""
-    facts = {each.name: error[each.name] for each in fields(OutOfMemory) if each.name in error}
-    sizes = sorted(error.get("breakdown", {}).items(), key=lambda pair: -pair[1])
-    breakdown = pd.DataFrame([pair for pair in sizes if pair[1]], columns=["category", "size_bytes"])
+    sizes = sorted((pair for pair in error.breakdown.items() if pair[1]), key=lambda pair: -pair[1])
     cause = _cause(error)
-    facts |= {
-        "global_rank": rank,
-        "cause": cause,
-        "advice": tuple(_advice(error, cause, list(breakdown["category"]), notes)),
-        "breakdown": breakdown.astype({"size_bytes": "Int64"}),
-        "tensors": to_frame(log_table("storages", error.get("tensors", [])).select(TENSOR_COLUMNS)),
-    }
-    return OutOfMemory(**facts)
-
-
-def _cause(error: Row) -> str:
-    requested, allocated, reserved, free, capacity = (
-        error.get(f"{name}_bytes") for name in ("requested", "allocated", "reserved", "free", "capacity")
+    return OutOfMemory(
+        **{each.name: getattr(error, each.name) for each in fields(OomFacts)},
+        global_rank=rank,
+        cause=cause,
+        advice=tuple(_advice(error, cause, [category for category, _ in sizes], notes)),
+        breakdown=pd.DataFrame(sizes, columns=["category", "size_bytes"]).astype({"size_bytes": "Int64"}),
+        tensors=to_frame(log_table("storages", error.tensors).select(list(LiveStorage.__annotations__))),
     )
+
+
+def _cause(error: Oom) -> str:
+    requested, allocated, reserved = error.requested_bytes, error.allocated_bytes, error.reserved_bytes
+    free, capacity = error.free_bytes, error.capacity_bytes
     if requested and capacity and requested > capacity:
         return "request"
-    if error.get("device") == "cpu" or requested is None or allocated is None or reserved is None:
+    if error.device == "cpu" or requested is None or allocated is None or reserved is None:
         return "use"
     # A full device always has some slack in its cache, and a context: only large ones are at fault.
     if reserved - allocated >= max(requested, 0.05 * reserved):
@@ -180,21 +161,21 @@ def _cause(error: Row) -> str:
     return "use"
 
 
-def _advice(error: Row, cause: str, largest_first: list[str], notes: list[Row]) -> list[str]:
+def _advice(error: Oom, cause: str, largest_first: list[str], notes: list[Note]) -> list[str]:
     tips = [_CAUSE_ADVICE[cause]] if cause in _CAUSE_ADVICE else []
     for holder in holders(notes):
-        is_large = holder.total_bytes >= 0.1 * (error.get("allocated_bytes") or 0)
-        if holder.is_leak and is_large and holder.fit == error.get("fit"):
-            tips.append(f"Stop the leak. {holder.message()} {holder.advice()}")
+        is_large = holder.total_bytes >= 0.1 * (error.allocated_bytes or 0)
+        if holder.is_leak and is_large and holder.fit == error.fit:
+            tips.append(f"Stop the leak. {message_for(holder)} {advice_for(holder)}")
     if cause == "request":
         return tips
-    if error.get("builds_graph") and error.get("stage") not in (None, "train"):
+    if error.builds_graph and error.stage not in (None, "train"):
         tips.append("This stage builds a graph for a backward pass. Run it under `torch.no_grad()`.")
-    if error.get("phase") == "optimizer":
+    if error.phase == "optimizer":
         tips.append(
             "Pass `foreach=False` or `fused=True` to the optimizer, so that it makes fewer temporaries."
         )
-    if (error.get("requested_bytes") or 0) > (error.get("allocated_bytes") or float("inf")):
+    if (error.requested_bytes or 0) > (error.allocated_bytes or float("inf")):
         tips.append("The request is larger than all that was alive. Check its shapes, or work in chunks.")
     tips += [_CATEGORY_ADVICE[name] for name in largest_first[:2] if name in _CATEGORY_ADVICE]
     return list(dict.fromkeys(tips)) or [_CATEGORY_ADVICE["activation"]]

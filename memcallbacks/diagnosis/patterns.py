@@ -7,6 +7,7 @@ import pandas as pd
 
 from memcallbacks.diagnosis.finding import Finding
 from memcallbacks.diagnosis.series import WARM_UP, Curves, Steps
+from memcallbacks.store.notes import Opened, only
 from memcallbacks.units import MIB, format_bytes, short_source
 
 _CLEARLY, _SOMEWHAT = 1.2, 1.05
@@ -202,8 +203,7 @@ def surge(curves: Curves) -> Iterator[Finding]:
     message = f"The {period} at {format_bytes(early)}, in step {step}; "
     message += f"later steps need {format_bytes(rest)}.{place}"
     advice = "Move what runs only once, such as initialising from data or compiling, before training."
-    facts = [curves.records.manifest, *(note for note in curves.notes if note["kind"] in ("opened", "cudnn"))]
-    if curves.device.startswith("cuda") and any(each.get("cudnn_benchmark") for each in facts):
+    if curves.device.startswith("cuda") and any(note.cudnn_benchmark for note in only(Opened, curves.notes)):
         message += " `cudnn.benchmark` was on: it tries the largest workspace that fits for each new shape."
         advice = (
             "It adapts to the free memory. To be rid of it, set `torch.backends.cudnn.benchmark = False`."

@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 from memcallbacks.analysis.selection import highest
 from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.diagnosis.finding import Finding
-from memcallbacks.diagnosis.holders import Holder, holders
+from memcallbacks.diagnosis.holders import holders
+from memcallbacks.store.notes import Holder, Note
 from memcallbacks.store.run_data import Records
-from memcallbacks.store.schema import Row
 
 _TEXT = ("device", "stage")
 _NUMBERS = """
@@ -51,7 +51,7 @@ class Steps:
 @dataclass
 class Curves:
     records: Records
-    notes: list[Row]
+    notes: list[Note]
     rank: int
     device: str
     fit: int
@@ -99,7 +99,7 @@ class Curves:
         return f" Step {step.step} peaks in {op.op}{f' of {op.module}' if op.module else ''}.", op.source
 
 
-def curves_of(records: Records, rank: int, notes: list[Row]) -> Iterator[Curves]:
+def curves_of(records: Records, rank: int, notes: list[Note]) -> Iterator[Curves]:
     table = records.log("steps", rank, [*_NUMBERS, *_TEXT])
     table = table.filter(pc.is_valid(table["step"])) if table["step"].null_count else table
     steps = Steps({name: table[name].cast(pa.float64(), safe=False).to_numpy() for name in _NUMBERS})

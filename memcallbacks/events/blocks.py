@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from memcallbacks.events.calls import Call
-from memcallbacks.events.model import Allocation, Sighting
+from memcallbacks.events.model import Allocation, Category, Sighting
 from memcallbacks.units import MIB
 
 _COLLECTIVES = ("c10d::", "_c10d_functional::", "c10d_functional::")
@@ -22,7 +22,7 @@ class Block:
     identity: Sighting | None = None
     looks: list[Sighting] = field(default_factory=list)
     readers: list[Call] = field(default_factory=list)
-    category: str = "other"
+    category: Category = "other"
 
     @property
     def is_workspace(self) -> bool:
@@ -116,7 +116,7 @@ def _categorize(blocks: list[Block], calls: list[Call]) -> None:
             block.category = _category_by_lifetime(block)
 
 
-def _category_by_lifetime(block: Block) -> str:
+def _category_by_lifetime(block: Block) -> Category:
     """An imported file has no addresses of tensors, so only a block's life around backward can tell."""
     maker, freer = block.maker, block.freer
     dies_in_backward = freer is not None and freer.phase in ("backward", "recompute")
@@ -125,7 +125,7 @@ def _category_by_lifetime(block: Block) -> str:
     return "activation" if maker and maker.phase == "other" and dies_in_backward else "temporary"
 
 
-def _category(block: Block, forward_end: int | None) -> str:
+def _category(block: Block, forward_end: int | None) -> Category:
     maker, freer = block.maker, block.freer
     if block.identity and block.identity.category:
         return block.identity.category

@@ -6,8 +6,9 @@ Places come from time and thread, never from a tree, since on a GPU backward has
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import cast
 
-from memcallbacks.events.model import Allocation, Kind, Span
+from memcallbacks.events.model import Allocation, Category, Kind, Phase, Span
 
 ALLOC, FREE, COMPILED = "(alloc)", "(free)", "(compiled region)"
 
@@ -20,10 +21,10 @@ class Place:
     """What is known inside one span, from it and from those around it."""
 
     end: float
-    phase: str = ""  # not decided yet
+    phase: Phase | None = None  # not decided yet
     module: str | None = None
     source: str | None = None
-    category: str | None = None
+    category: Category | None = None
     node: Span | None = None
     compiled: bool = False
     call: "Call | None" = None
@@ -43,7 +44,7 @@ class Call:
     start: int
     end: int
     place: Place
-    phase: str
+    phase: Phase | None
     records_graph: bool = False
 
     @property
@@ -100,9 +101,9 @@ class _Sweep:
             place.module = span.name
             place.phase = "recompute" if outer.node else "forward"
         elif kind is Kind.PHASE:
-            place.phase = span.name
+            place.phase = cast(Phase, span.name) or None
         elif kind is Kind.CATEGORY:
-            place.category = span.name
+            place.category = cast(Category, span.name)
         elif kind is Kind.COMPILED:
             place.compiled = True
         if span.sequence >= 0 and kind is not Kind.NODE:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from memcallbacks.events.blocks import Block, follow_blocks
 from memcallbacks.events.calls import Call, place_calls
-from memcallbacks.events.model import Allocation, Levels, Sighting, Trace
+from memcallbacks.events.model import Allocation, Category, Levels, Phase, Sighting, Trace
 
 
 class OpRow(NamedTuple):
@@ -14,7 +14,7 @@ class OpRow(NamedTuple):
 
     device: str
     op_index: int
-    phase: str
+    phase: Phase
     module: str | None
     op: str
     label: str
@@ -37,12 +37,12 @@ class OpRow(NamedTuple):
 class StorageRow(NamedTuple):
     device: str
     size_bytes: int
-    category: str
+    category: Category
     tensor: str | None
     tensor_shape: tuple[int, ...] | None
     dtype: str | None
     module: str | None
-    phase: str | None
+    phase: Phase | None
     op: str | None
     source: str | None
     stream: int | None
@@ -64,9 +64,7 @@ class Decoded(NamedTuple):
     ops: list[OpRow]
     storages: list[StorageRow]
     extents: dict[str, Extent]
-    survivors: dict[
-        tuple[str, int], StorageRow
-    ]  # born in the step and alive at its end, by device and address
+    survivors: dict[tuple[str, int], StorageRow]  # born in the step and not freed, by device and address
 
 
 def decode(trace: Trace) -> Decoded:
@@ -186,7 +184,7 @@ def _op_rows(
             OpRow(
                 device,
                 call.index,
-                call.phase,
+                call.phase or "other",
                 place.module,
                 call.op,
                 labels[call.index],

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
-PHASES = ("forward", "backward", "recompute", "optimizer", "other")
-CATEGORIES = (
+Phase = Literal["forward", "backward", "recompute", "optimizer", "other"]
+Category = Literal[
     "parameter",
     "buffer",
     "gradient",
@@ -16,7 +16,8 @@ CATEGORIES = (
     "workspace",
     "communication",
     "other",
-)
+]
+CATEGORIES: tuple[Category, ...] = get_args(Category)
 
 
 class Levels(NamedTuple):
@@ -75,7 +76,7 @@ class Sighting(NamedTuple):
     size: int
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
-    category: str | None = None
+    category: Category | None = None
     name: str | None = None
     module: str | None = None
     stream: int | None = None

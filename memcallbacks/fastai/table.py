@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterable
-from itertools import accumulate
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from memcallbacks.options import Options
-from memcallbacks.store.schema import Row
+from memcallbacks.store.schema import EpochRow
 from memcallbacks.units import MIB
 
+Level = Literal[
+    "start_bytes", "allocated_bytes", "peak_bytes", "start_rss_bytes", "rss_bytes", "rss_peak_bytes"
+]
 Rise = tuple[int | None, int | None]  # bytes above the epoch's start: at its end, and at its highest
 
 
@@ -37,10 +39,10 @@ class Table:
         self.clear()
 
     def clear(self) -> None:
-        self._stages: list[list[Row]] = []
-        self._nested: list[Row] = []
+        self._stages: list[list[EpochRow]] = []
+        self._nested: list[EpochRow] = []
 
-    def add(self, rows: list[Row], *, nested: bool = False) -> None:
+    def add(self, rows: list[EpochRow], *, nested: bool = False) -> None:
         """One stage's rows of `epochs()`. A `nested` one ran inside another, so only its peaks count."""
         if nested:
             self._nested += rows
@@ -73,7 +75,7 @@ class Table:
         return [*row[:position], *padding, *self.values(), *row[position : position + others_after]]
 
 
-def _on(device: str, rows: list[Row]) -> list[Row]:
+def _on(device: str, rows: list[EpochRow]) -> list[EpochRow]:
     return [row for row in rows if row["device"] == device]
 
 
@@ -81,16 +83,18 @@ def _highest(sizes: Iterable[int | None]) -> int | None:
     return max((size for size in sizes if size is not None), default=None)
 
 
-def _rise(rows: list[Row], nested: list[Row], start: str, end: str, peak: str) -> Rise:
+def _rise(rows: list[EpochRow], nested: list[EpochRow], start: Level, end: Level, peak: Level) -> Rise:
     if not rows or (first := rows[0][start]) is None:
         return None, None
     last, top = rows[-1][end], _highest(row[peak] for row in rows + nested)
     return None if last is None else last - first, None if top is None else max(top - first, 0)
 
 
-def _heap_rise(stages: list[Row]) -> Rise:
+def _heap_rise(stages: list[EpochRow]) -> Rise:
     """The heap's figures are stored relative to each stage's own start."""
-    used, peaks = ([row[column] for row in stages] for column in ("heap_used_bytes", "heap_peak_bytes"))
-    if not stages or None in used + peaks:
-        return None, None
-    return sum(used), max(start + peak for start, peak in zip(accumulate([0, *used]), peaks, strict=False))
+    level, top = 0, None
+    for row in stages:
+        if row["heap_used_bytes"] is None or row["heap_peak_bytes"] is None:
+            return None, None
+        level, top = level + row["heap_used_bytes"], _highest([top, level + row["heap_peak_bytes"]])
+    return level if stages else None, top

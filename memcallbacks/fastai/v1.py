@@ -10,6 +10,7 @@ from fastai.basic_train import LearnerCallback
 from memcallbacks.errors import UsageError
 from memcallbacks.fastai.base import NAME, BaseCallback, models_and_optimizers
 from memcallbacks.fastai.table import Table
+from memcallbacks.options import Stage
 
 
 class MemoryTrackerCallback(BaseCallback, LearnerCallback):
@@ -18,7 +19,7 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
     _order = -20  # before the Recorder, which prints the table
     _learn: "weakref.ref[Any] | None" = None
     _table: Table | None = None  # only in a fit: `get_preds` and `validate` never say when they end
-    _stage: str | None = None
+    _stage: Stage | None = None
     _recorder: Any = None
     _has_started = _in_validate = False
     _not_pickled = (*BaseCallback._not_pickled, "_learn", "_table", "_stage", "_recorder", "_has_started")
@@ -83,11 +84,11 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
         self, train: bool, last_input: Any, last_target: Any, iteration: int, **_: Any
     ) -> None:
         if self._has_started:
-            stage = "train" if train else "val"
+            stage: Stage = "train" if train else "val"
             self._switch_to(stage)
             self._tracker.begin_step(stage, {"xb": last_input, "yb": last_target}, None, iteration)
 
-    def _switch_to(self, stage: str | None) -> None:
+    def _switch_to(self, stage: Stage | None) -> None:
         if self._table and self._stage not in (None, stage):
             self._table.add(self._tracker.end_epoch(self._stage) or [])
         self._stage = stage

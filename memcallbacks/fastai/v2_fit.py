@@ -14,6 +14,7 @@ from fastai.callback import core
 from memcallbacks.fastai.base import models_and_optimizers
 from memcallbacks.fastai.loggers import Loggers, log_dir
 from memcallbacks.fastai.table import Table
+from memcallbacks.options import Stage
 from memcallbacks.tracking.metrics import Unlogged, epoch_metrics, step_metrics
 from memcallbacks.tracking.tracker import Tracker
 
@@ -52,7 +53,7 @@ class FollowedFit:
         self.is_training = self._has_started = False
         self._depth = 0  # of our overrides on the call stack
         self._inner_fits = 0  # a callback that calls `validate` fires the fit and epoch events again
-        self._stages: list[str] = []
+        self._stages: list[Stage] = []
         self._loggers: Loggers | None = None
         self._unlogged = Unlogged()
         self._overrides = [
@@ -144,7 +145,7 @@ class FollowedFit:
             if not self._evaluations or _is_sample(learn.dl):
                 return run()
             self._begin_epoch()
-        stage = "train" if kind == "train" else "predict" if hasattr(learn, "gather_preds") else "val"
+        stage: Stage = "train" if kind == "train" else "predict" if hasattr(learn, "gather_preds") else "val"
         self._stages.append(stage)
         try:
             self._run_to_end(run, self._end_stage)

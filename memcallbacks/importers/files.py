@@ -7,18 +7,14 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from memcallbacks.errors import FormatError
 from memcallbacks.units import GIB, MIB, format_bytes
 
 MAX_BYTES = 4 * GIB
-MAX_DEPTH = 100  # torch nests 7 deep
+MAX_DEPTH = 100  # of modules, and of the user's calls
 MAX_RATIO, _RATIO_FROM = 200, 64 * MIB  # real traces unpack to about 20 times their size
 
 _CHUNK = 4 * MIB
-_NOT_MARKS = bytes(set(range(256)) - set(b'[]{}"'))
-_DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 WHAT_OPENS = (
     "Pass a run's folder, a trace from `export_chrome_trace()` or a snapshot from `_dump_snapshot()`."
 )
@@ -63,35 +59,22 @@ def _unpacked(path: Path) -> bytes:
 
 
 def parse_json(data: bytes) -> Any:
-    encoding = json.detect_encoding(data)
-    text = data.decode(encoding, errors="replace")  # torch copies names into a trace as they are
+    # Torch writes names that are not valid UTF-8: https://github.com/pytorch/pytorch/issues/121219
+    text = data.decode("utf-8-sig", "replace")
     if text[:4096].lstrip()[:1] not in ("{", "[", ""):
-        raise FormatError(f"is neither JSON nor a snapshot's pickle. {WHAT_OPENS}")
-    if _depth(data if encoding.startswith("utf-8") else text.encode()) > MAX_DEPTH:
-        raise FormatError(f"is nested past the limit of {MAX_DEPTH} levels, unlike any trace. {WHAT_OPENS}")
+        raise FormatError(f"is neither JSON in UTF-8 nor a snapshot's pickle. {WHAT_OPENS}")
     try:
         return json.loads(text, strict=False, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise FormatError(
+            f"is nested past Python's recursion limit, unlike any trace. {WHAT_OPENS}"
+        ) from None
     except json.JSONDecodeError as error:
         never_closes = error.msg != "Extra data" and not re.search(r"[{}\]]", text[error.pos :])
         if never_closes or error.msg.startswith("Unterminated"):
             raise FormatError("is truncated: its JSON ends early. Copy or export it again.") from None
-        raise FormatError(f"is not valid JSON ({error}). Export it again.") from None
+        raise FormatError(f"is not valid JSON in UTF-8 ({error}). Export it again.") from None
 
 
 def _refuse_constant(_: str) -> None:
     """NaN and Infinity occur in fields that we do not read, and must not pass for numbers in those we do."""
-
-
-def _depth(data: bytes) -> int:
-    """How deep brackets nest outside strings. The parser recurses, so it must not be the one to find out."""
-    if b"\\" in data:
-        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = data.translate(None, _NOT_MARKS).replace(b'""', b"")
-    changes = np.frombuffer(b"".join(marks.split(b'"')[::2]).translate(_DEPTH_CHANGES), dtype=np.int8)
-    depth = deepest = 0
-    for start in range(0, len(changes), _CHUNK):
-        levels = depth + changes[start : start + _CHUNK].cumsum(dtype=np.int64)
-        depth, deepest = int(levels[-1]), max(deepest, int(levels.max()))
-        if deepest > MAX_DEPTH:
-            break
-    return deepest

@@ -22,6 +22,7 @@ from memcallbacks.importers.tables import (
     out_of_memory_message,
     whole,
 )
+from memcallbacks.store.schema import StepRow
 from memcallbacks.units import MIB
 
 # c10's device types. ROCm's allocator says HIP, although its tensors say `cuda`.
@@ -55,7 +56,7 @@ def read_profiler_trace(document: Any) -> Imported:
 
     steps = _steps(trace, reader.annotations)
     totals = {
-        f"cuda:{device['id']}": {"device_total_bytes": whole(device["totalGlobalMem"], "a device's size")}
+        f"cuda:{device['id']}": StepRow(device_total_bytes=whole(device["totalGlobalMem"], "a device's size"))
         for device in header.get("deviceProperties") or ()
         if "totalGlobalMem" in device
     }

@@ -16,7 +16,7 @@ from memcallbacks.importers.tables import (
     out_of_memory_message,
     whole,
 )
-from memcallbacks.store.schema import Row
+from memcallbacks.store.schema import StepRow
 
 _ALLOCATED = {"alloc": 1, "free_requested": -1}
 _RESERVED = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
@@ -88,8 +88,8 @@ class _Device:
             f"{self._reserved:,} reserved"
         )
 
-    def columns(self) -> Row:
-        row: Row = {"rounding_bytes": sum(block.size - block.requested for block in self._blocks)}
+    def columns(self) -> StepRow:
+        row: StepRow = {"rounding_bytes": sum(block.size - block.requested for block in self._blocks)}
         if not any(segment.get("is_expandable") for segment in self._segments):
             splits = [segment["blocks"] for segment in self._segments if len(segment["blocks"]) > 1]
             free = (block["size"] for blocks in splits for block in blocks if block["state"] == "inactive")

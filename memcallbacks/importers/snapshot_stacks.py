@@ -7,7 +7,7 @@ from typing import NamedTuple
 from memcallbacks.events import workspaces
 from memcallbacks.events.functions import phase_of
 from memcallbacks.events.history import Entry
-from memcallbacks.events.model import Allocation, Kind, Span
+from memcallbacks.events.model import Allocation, Category, Kind, Span
 from memcallbacks.events.user_code import is_users
 
 TICK = 10  # nanoseconds between two events, at least
@@ -40,7 +40,7 @@ class Stacks:
         self._numbers: dict[tuple[str, int, str], int] = {}
         self._stacks: dict[int, _Stack] = {}
 
-    def identity(self, frames: Sequence[Entry], is_older: bool) -> tuple[str | None, str | None]:
+    def identity(self, frames: Sequence[Entry], is_older: bool) -> tuple[Category | None, str | None]:
         """The category and name of a block alive at the end. One older than the history has no op row."""
         stack = self._stack(frames)
         if stack.is_workspace:

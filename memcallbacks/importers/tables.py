@@ -11,8 +11,9 @@ from memcallbacks.events.decoder import Decoded, Extent, decode
 from memcallbacks.events.model import Allocation, Sighting, Trace
 from memcallbacks.events.workspaces import Workspaces
 from memcallbacks.store.folders import new_manifest
+from memcallbacks.store.notes import Message
 from memcallbacks.store.run_data import MemoryRecords
-from memcallbacks.store.schema import Row, log_table, trace_tables
+from memcallbacks.store.schema import RegionRow, StepRow, log_table, trace_tables
 from memcallbacks.units import format_bytes
 
 MAX_STEPS, MAX_DEVICES, MAX_SIZE = 10_000, 128, 2**56
@@ -42,8 +43,8 @@ class ImportedStep:
     start: int
     end: int
     annotations: list[Annotation] = field(default_factory=list)
-    columns: Row = field(default_factory=dict)
-    device_columns: dict[str, Row] = field(default_factory=dict)
+    columns: StepRow = field(default_factory=StepRow)
+    device_columns: dict[str, StepRow] = field(default_factory=dict)
 
 
 @dataclass
@@ -75,37 +76,37 @@ def out_of_memory_message(sizes: list[int]) -> str:
 
 def assemble(imported: Imported, path: Path) -> MemoryRecords:
     records = MemoryRecords(new_manifest(**imported.facts), path.absolute(), imported.rank)
-    records.facts = [
-        {"kind": "message", "topic": topic, "message": message}
-        for topic, message in imported.messages.items()
-    ]
-    steps: list[Row] = []
-    regions: list[Row] = []
+    records.facts = [Message(topic=topic, message=message) for topic, message in imported.messages.items()]
+    steps: list[StepRow] = []
+    regions: list[RegionRow] = []
     workspaces, lasting = Workspaces(), _Lasting()
     for number, step in enumerate(imported.steps):
         workspaces.mark(step.trace)
         lasting.mark(step.trace)
         decoded = decode(step.trace)
         lasting.follow(step.trace, decoded)
-        identity = {"step": number, "global_rank": imported.rank, "fit": 0, "epoch": 0}
+        identity = StepRow(
+            step=number, global_rank=imported.rank, fit=0, epoch=0, batch_idx=number, traced=True
+        )
         records.traces[number] = trace_tables(decoded, identity)
         trains = any(op.phase in ("backward", "optimizer") for op in decoded.ops)
+        identity["stage"] = "train" if trains else "predict"
+        if imported.origin is not None:
+            identity["time_s"], identity["duration_s"] = _times(step.start, step.end, imported.origin)
         for device, extent in decoded.extents.items():
             # The CPU allocator counts only the blocks that were born under the profiler.
-            row = identity | {"device": device, "peak_exact": device != "cpu"}
-            regions += [row | region for region in _regions(step, device, imported.origin)]
-            row |= {"stage": "train" if trains else "predict", "batch_idx": number, "traced": True}
-            row |= _times(step.start, step.end, imported.origin) | _levels(extent)
+            row = identity | StepRow(device=device, peak_exact=device != "cpu") | _levels(extent)
             steps.append(row | step.columns | step.device_columns.get(device, {}))
+            regions += _regions(step, row, imported.origin)
     records.logs = {"steps": log_table("steps", steps), "regions": log_table("regions", regions)}
     return records
 
 
-def _times(start: int, end: int, origin: int | None) -> Row:
-    return {} if origin is None else {"time_s": (origin + start) / 1e9, "duration_s": (end - start) / 1e9}
+def _times(start: int, end: int, origin: int) -> tuple[float, float]:
+    return (origin + start) / 1e9, (end - start) / 1e9
 
 
-def _levels(extent: Extent) -> Row:
+def _levels(extent: Extent) -> StepRow:
     return {
         "start_bytes": extent.start.allocated,
         "start_active_bytes": extent.start.active,
@@ -119,10 +120,12 @@ def _levels(extent: Extent) -> Row:
     }
 
 
-def _regions(step: ImportedStep, device: str, origin: int | None) -> list[Row]:
+def _regions(step: ImportedStep, of_step: StepRow, origin: int | None) -> list[RegionRow]:
+    device = of_step["device"]
     events = [event for event in step.trace.allocations if event.device == device]
     levels = [step.trace.start[device].allocated or 0, *(event.levels.allocated or 0 for event in events)]
-    rows: list[Row] = []
+    place = RegionRow(step=of_step["step"], global_rank=of_step["global_rank"], device=device)
+    rows: list[RegionRow] = []
     ends: list[int] = []
     for start, end, name in sorted(step.annotations, key=lambda each: (each.start, -each.end)):
         if name.startswith(_TORCHS_OWN):
@@ -130,14 +133,12 @@ def _regions(step: ImportedStep, device: str, origin: int | None) -> list[Row]:
         while ends and ends[-1] <= start:
             ends.pop()
         first, last = bisect_left(events, start, key=_time), bisect_right(events, end, key=_time)
-        row = {
-            "region": name,
-            "depth": len(ends),
-            "start_bytes": levels[first],
-            "allocated_bytes": levels[last],
-        }
-        row |= {"delta_bytes": levels[last] - levels[first], "peak_bytes": max(levels[first : last + 1])}
-        rows.append(row | _times(start, end, origin))
+        row = place | RegionRow(region=name, depth=len(ends), peak_exact=of_step["peak_exact"])
+        row["start_bytes"], row["allocated_bytes"] = levels[first], levels[last]
+        row["delta_bytes"], row["peak_bytes"] = levels[last] - levels[first], max(levels[first : last + 1])
+        if origin is not None:
+            row["time_s"], row["duration_s"] = _times(start, end, origin)
+        rows.append(row)
         ends.append(end)
     return rows
 

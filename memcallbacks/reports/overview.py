@@ -1,5 +1,6 @@
 """What the summary, the page and `--json` all say first."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.diagnosis import findings
 from memcallbacks.diagnosis.oom import oom
 from memcallbacks.reports.formatting import counted
+from memcallbacks.store.notes import LEAK, LEAK_SEARCH, Message, only
 from memcallbacks.store.run_data import ANYWHERE, Records, Where, listing
 from memcallbacks.units import format_bytes
 
@@ -30,9 +32,9 @@ COMPILED_NOTE = (
 )
 
 
-def describe_endings(status: dict[int, str], missing_ranks: list[int]) -> str:
+def describe_endings(status: Mapping[int, str], missing_ranks: list[int]) -> str:
     """A sentence for each way in which ranks did not finish. It is empty if all did."""
-    status = status | dict.fromkeys(missing_ranks, "missing")
+    status = {**status, **dict.fromkeys(missing_ranks, "missing")}
     by_ending = {ending: [rank for rank in status if status[rank] == ending] for ending in _ENDINGS}
     return " ".join(
         f"{_ENDINGS[ending]}: rank{'s' * (len(ranks) > 1)} {listing(ranks, 6)}."
@@ -116,22 +118,24 @@ class Overview:
     @cached_property
     def endings(self) -> str:
         status = {rank: self.records.status(rank) for rank in self.ranks}
-        if self.ranks and status[self.ranks[0]] == "finished":  # the others may still be closing
+        if self.ranks and status[self.ranks[0]] == "finished":  # the others may be closing
             status = {rank: ending for rank, ending in status.items() if ending != "running"}
         return describe_endings(status, self.records.missing_ranks())
 
     @cached_property
     def messages(self) -> dict[str, str]:
-        """What the tracker warned of, by topic. Ranks tend to say the same, so the first one's words count."""
+        """What the tracker warned of, by topic. Ranks tend to say the same, so the first counts."""
         messages: dict[str, str] = {}
-        for rank in self.ranks:
-            for note in self.records.notes(rank):
-                if note["kind"] == "message" and (message := str(note.get("message") or "")):
-                    messages.setdefault(str(note.get("topic") or message), message)
+        for note in only(Message, (note for rank in self.ranks for note in self.records.notes(rank))):
+            messages.setdefault(note.topic, note.message)
         return messages
+
+    @property
+    def leak_search_faults(self) -> list[str]:
+        return [message for topic, message in self.messages.items() if topic in LEAK_SEARCH]
 
     @cached_property
     def notes(self) -> list[str]:
-        notes = [text for topic, text in self.messages.items() if topic != "leak"]  # findings tell of leaks
+        notes = [text for topic, text in self.messages.items() if topic != LEAK]  # findings tell of leaks
         is_compiled = self.traced_step is not None and self.traced_step.ops["compiled"].any()
         return [*notes, COMPILED_NOTE] if is_compiled else notes

@@ -7,6 +7,7 @@ import tempfile
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from memcallbacks.store.folders import (
     new_manifest,
     read_manifest,
 )
+from memcallbacks.store.notes import Opened, only
 from memcallbacks.store.reserve import candidates, claim
 from memcallbacks.store.run_data import MemoryRecords, Records
 from memcallbacks.store.upload import UploadingWriter
@@ -77,26 +79,20 @@ class Location:
         self._folder, self.handover = self._earlier, Handover(handover)
 
     def open(
-        self,
-        wanted: str | None,
-        root: str,
-        agree: Callable[[str], str],
-        rank: int,
-        world_size: int,
-        facts: dict[str, Any],
+        self, wanted: str | None, root: str, agree: Callable[[str], str], rank: int, opened: Opened
     ) -> Writer:
         """A writer for this rank. `agree` turns each rank's proposal into the one that all of them get."""
         history = self._records_at(self.folder) or self._records_at(self._earlier)
         own = _proposal(history, rank)
         start = _Start(*json.loads(agree(json.dumps(own))))
-        manifest = new_manifest(start.run_id, world_size=world_size)
-        facts = {"world_size": world_size, "start": start.number, **facts}
+        manifest = new_manifest(start.run_id, world_size=opened.world_size)
+        opened = replace(opened, start=start.number)
         ours = [Folder(self._folder)] if history and self._folder == history.path and self._folder else []
         try:
             folder = claim(
                 itertools.chain(ours, candidates(wanted, root)), manifest, start.number, start.start_id
             )
-            writer = self._writer(folder, history, rank, facts)
+            writer = self._writer(folder, history, rank, opened)
         except Exception as error:  # each storage client has errors of its own
             spare = candidates(f"{tempfile.gettempdir()}/memcallbacks-{start.start_id}")
             folder = claim(spare, manifest, start.number, start.start_id)
@@ -104,7 +100,7 @@ class Location:
                 f"cannot write to {wanted or root} ({error}), so the run is stored in {folder}. "
                 "Pass another `dirpath`."
             )
-            writer = self._writer(folder, history, rank, facts)
+            writer = self._writer(folder, history, rank, opened)
         self._folder, self._run_id = folder.address, start.run_id
         self.handover.leave({"folder": str(folder), "run_id": start.run_id})
         # A rank may be ahead of the agreement, as when an elastic job restarts and finds the old one.
@@ -112,17 +108,15 @@ class Location:
         self.next_fit, self.next_step = max(fit, start.fit), max(step, start.step)
         return writer
 
-    def _writer(
-        self, folder: Folder, history: FolderRecords | None, rank: int, facts: dict[str, Any]
-    ) -> Writer:
+    def _writer(self, folder: Folder, history: FolderRecords | None, rank: int, opened: Opened) -> Writer:
         if history:
             present = folder.ranks()
             for other in history.ranks():  # a job that resumes with fewer ranks takes the others along
-                if other % facts["world_size"] == rank and other not in present:
+                if other % opened.world_size == rank and other not in present:
                     history.save_rank(other, folder)
         if isinstance(folder.address, Path):
             self._staged = {}
-            return Writer(folder.address, rank, **facts)
+            return Writer(folder.address, rank, opened)
         staging = self._staged.get(rank) if folder.address == self._folder else None
         is_behind = staging is not None and staging.exists()  # the last fit's upload failed
         if staging is None or not is_behind:
@@ -131,7 +125,7 @@ class Location:
             if rank in remote.ranks():
                 remote.save_rank(rank, Folder(staging))
         self._staged = {rank: staging}
-        return UploadingWriter(staging, folder, rank, is_behind, **facts)
+        return UploadingWriter(staging, folder, rank, is_behind, opened)
 
     def records(self) -> Records:
         return self._records_at(self.folder or self._earlier) or MemoryRecords(new_manifest(), self.folder)
@@ -157,9 +151,7 @@ def _proposal(history: FolderRecords | None, rank: int) -> _Start:
     if status == "running":  # another job writes there, so this one branches off
         return _Start(start_id, start_id, 0, fit, step)
     notes = [note for each in ([rank] if status else ranks[:1]) for note in history.notes(each)]
-    last_start = max(
-        (note["start"] for note in notes if note["kind"] == "opened" and "start" in note), default=0
-    )
+    last_start = max((note.start for note in only(Opened, notes)), default=0)
     return _Start(start_id, history.manifest["run_id"], last_start + 1, fit, step)
 
 

@@ -5,10 +5,12 @@ import os
 import re
 import socket
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
+import msgspec
 import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,14 +18,14 @@ import pyarrow.parquet as pq
 
 from memcallbacks.errors import warn
 from memcallbacks.store.folders import Address, Folder, rank_name, read_manifest
+from memcallbacks.store.notes import FAULT, KINDS, STORE, Closed, Message, Note, Opened, Status, only
 from memcallbacks.store.run_data import Records, empty, listing
-from memcallbacks.store.schema import SCHEMAS, Row, conform, log_table
+from memcallbacks.store.schema import LOGS, conform, log_table
 from memcallbacks.store.writer import NOTES, part_name
 
+T = TypeVar("T")
 _SILENCE_OF_THE_DEAD_S = 600  # a process on another host that has stored nothing for this long is gone
 _PART = re.compile(r"([0-9]{9,})\.(parquet|jsonl)")
-_NUMBER_IN_A_NOTE = re.compile(r"fit|start|step|world_size|\w+_(bytes|left|s|step)")
-_JSON_TYPES = {pa.int64(): (int,), pa.float64(): (int, float), pa.bool_(): (bool,), pa.string(): (str,)}
 _UNREADABLE = (OSError, ValueError, TypeError, OverflowError, pa.ArrowException)
 
 
@@ -71,7 +73,8 @@ class FolderRecords(Records):
                 data = self._read(rank, packed)
             except FileNotFoundError:
                 with suppress(FileNotFoundError):  # it was packed just now
-                    return self._journal(name, rank, journal).select(blank.column_names)
+                    rows = list(self._lines(rank, journal, partial(_parse_row, LOGS.get(name, dict))))
+                    return log_table(name, rows).select(blank.column_names)
                 data = self._read(rank, packed)
             with pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True) as file:
                 return conform(file.read(blank.column_names, use_threads=False), blank.schema)
@@ -79,29 +82,16 @@ class FolderRecords(Records):
             self._report(rank, packed, str(error))
             return blank
 
-    def _journal(self, name: str, rank: int, file: str) -> pa.Table:
-        types, rows = {field.name: _JSON_TYPES[field.type] for field in SCHEMAS[name]}, []
-        for number, row in self._lines(rank, file):
-            if row.get("device") is None or row.get("global_rank") is None:
-                self._report(rank, file, f"line {number} is not a row of {name}")
-            elif wrong := [key for key, value in row.items() if key in types and not _is(value, types[key])]:
-                self._report(rank, file, f"line {number} has {row[wrong[0]]!r} for {wrong[0]}")
-            else:
-                rows.append(row)
-        return log_table(name, rows)
-
-    def _lines(self, rank: int, file: str) -> Iterator[tuple[int, Row]]:
-        data = self._read(rank, file)
-        lines = re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data), errors="replace"))
-        for number, line in enumerate(lines, 1):
-            row = None
-            with suppress(ValueError, RecursionError):
-                row = json.loads(line)
-            if isinstance(row, dict):
-                yield number, row
-            # The last line may be in the making.
-            elif line.strip() and (number < len(lines) or not line.startswith("{")):
-                self._report(rank, file, f"line {number} is not a JSON object")
+    def _lines(self, rank: int, file: str, parse: Callable[[dict[str, Any]], T]) -> Iterator[T]:
+        """What `parse` makes of each good line. A null counts as left out."""
+        for number, line in enumerate(self._read(rank, file).splitlines(keepends=True), 1):
+            try:
+                if line.strip():
+                    fields = json.loads(line, **_NUMBERS)
+                    yield parse({name: value for name, value in fields.items() if value is not None})
+            except (AttributeError, ValueError, RecursionError, msgspec.ValidationError) as error:
+                if line[-1:].isspace() or not line.startswith(b"{"):  # or else it is still being written
+                    self._report(rank, file, f"line {number} cannot be read: {error}")
 
     def _report(self, rank: int, name: str, reason: str) -> None:
         path = f"{self._home(rank)}/{rank_name(rank)}/{name}"
@@ -109,16 +99,10 @@ class FolderRecords(Records):
             self._damaged.add(path)
             warn(f"{path} is damaged ({reason.strip()}). What cannot be read of it is left out.")
 
-    def notes(self, rank: int) -> list[Row]:
-        notes = []
+    def notes(self, rank: int) -> list[Note]:
         with suppress(OSError):
-            for number, note in self._lines(rank, NOTES):
-                numbers = filter(_NUMBER_IN_A_NOTE.fullmatch, note)
-                if wrong := [key for key in numbers if not isinstance(note[key], int | float | None)]:
-                    self._report(rank, NOTES, f"line {number} has {note[wrong[0]]!r} for {wrong[0]}")
-                elif "kind" in note:
-                    notes.append(note)
-        return notes
+            return list(filter(None, self._lines(rank, NOTES, _parse_note)))
+        return []
 
     def _last(self, rank: int, column: str) -> float | None:
         """The highest value of a column of `steps` that only grows."""
@@ -136,32 +120,30 @@ class FolderRecords(Records):
             ]
         return int(max(fits)) + 1, int(max(steps)) + 1
 
-    def status(self, rank: int) -> str:
+    def status(self, rank: int) -> Status:
         notes = self.notes(rank)
-        marks = [note for note in notes if note["kind"] in ("opened", "closed")]
-        if marks and marks[-1]["kind"] == "opened":
-            return "running" if self._is_alive(rank, marks[-1]) else "killed"
-        status = str(marks[-1].get("status", "finished")) if marks else "finished"
+        last = next((note for note in reversed(notes) if isinstance(note, Opened | Closed)), Closed())
+        if isinstance(last, Opened):
+            return "running" if self._is_alive(rank, last) else "killed"
         # No later fit makes up for steps that were lost. Release 0.1.0 told of those only in a message.
-        has_gap = any(
-            note.get("status") == "stopped" or note.get("topic") in ("fault", "store") for note in notes
-        )
-        return "stopped" if has_gap and status == "finished" else status
+        has_gap = any(note.status == "stopped" for note in only(Closed, notes))
+        has_gap |= any(note.topic in (FAULT, STORE) for note in only(Message, notes))
+        return "stopped" if has_gap and last.status == "finished" else last.status
 
-    def _is_alive(self, rank: int, opened: Row) -> bool:
-        with suppress(psutil.Error, OSError, KeyError, TypeError, ValueError):
-            if opened["host"] != socket.gethostname():
-                heard = max(opened["time_s"], self._last(rank, "time_s") or 0)
+    def _is_alive(self, rank: int, opened: Opened) -> bool:
+        with suppress(psutil.Error, OSError, OverflowError, ValueError):
+            if opened.host != socket.gethostname():
+                heard = max(opened.time_s, self._last(rank, "time_s") or 0)
                 return bool(time.time() - heard < _SILENCE_OF_THE_DEAD_S)
-            process = psutil.Process(opened["pid"])
-            same = abs(process.create_time() - opened["pid_since"]) < 2
+            process = psutil.Process(opened.pid)
+            same = abs(process.create_time() - opened.pid_since) < 2
             return bool(same and process.status() != psutil.STATUS_ZOMBIE)
         return False
 
     def _files(self, rank: int) -> Iterator[tuple[str, bytes]]:
         """As they are, so that a copy needs no memory for whole tables and keeps unknown columns."""
         for name in self._home(rank).files(rank_name(rank)):
-            if name != NOTES and not name.endswith(".partial"):
+            if not name.endswith(".partial"):
                 try:
                     yield name, self._read(rank, name)
                 except FileNotFoundError:  # it was packed just now
@@ -169,8 +151,23 @@ class FolderRecords(Records):
                     yield packed, self._read(rank, packed)
 
 
-def _is(value: Any, kinds: tuple[type, ...]) -> bool:
-    """Arrow would cut 1.5 down to 1 in silence, and refuse a whole file for one number that is too large."""
-    if type(value) in (int, float) and int in kinds:
-        return abs(value) <= 2**53 and (float in kinds or value == int(value))
-    return value is None or type(value) in kinds
+def _parse_row(row_type: type, fields: dict[str, Any]) -> Any:
+    if not {"device", "global_rank"} <= fields.keys():
+        raise ValueError("it has no device or no rank")
+    return msgspec.convert(fields, row_type)
+
+
+def _parse_note(fields: dict[str, Any]) -> Note | None:
+    kind = KINDS.get(str(fields.get("kind")))
+    return kind and msgspec.convert(fields, kind)
+
+
+def _parse_number(text: str) -> int | float:
+    """A number that a column can hold. pandas writes whole ones with a point."""
+    number = int(text) if text.isdecimal() else float(text)
+    if not abs(number) < 2**63:
+        raise ValueError(f"{text[:40]} is out of range")
+    return int(number) if number == int(number) else number
+
+
+_NUMBERS: dict[str, Any] = dict.fromkeys(("parse_int", "parse_float", "parse_constant"), _parse_number)

@@ -1,6 +1,5 @@
 """What analyses read a run through, wherever it is kept."""
 
-import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -14,8 +13,9 @@ import pyarrow.compute as pc
 from memcallbacks.errors import UsageError
 from memcallbacks.options import device_label, is_index
 from memcallbacks.store.folders import MANIFEST, Address, Folder, encode_manifest, rank_name
-from memcallbacks.store.schema import LOGS, SCHEMAS, TRACES, Row, conform
-from memcallbacks.store.writer import NOTES, encode_parquet, part_name
+from memcallbacks.store.notes import Closed, Note, Opened, Status, only
+from memcallbacks.store.schema import LOGS, SCHEMAS, TRACES, conform
+from memcallbacks.store.writer import NOTES, encode_note, encode_parquet, part_name
 
 _MOST_RANKS = 2**20  # a damaged manifest must not make us list billions
 _NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
@@ -57,10 +57,9 @@ class Records(ABC):
         """One of the tables in `TRACES`."""
 
     @abstractmethod
-    def notes(self, rank: int) -> list[Row]: ...
+    def notes(self, rank: int) -> list[Note]: ...
 
-    def status(self, rank: int) -> str:
-        """ "finished", "failed", "interrupted", "running" or "killed"."""
+    def status(self, rank: int) -> Status:
         return "finished"
 
     @property
@@ -71,11 +70,9 @@ class Records(ABC):
     def missing_ranks(self) -> list[int]:
         """The ranks that the job had and of which nothing is here: on another node's disk, or dead early."""
         ranks = self.ranks()
-        opened = [note for rank in ranks[:1] for note in self.notes(rank) if note["kind"] == "opened"]
-        sizes = [
-            int(each["world_size"]) for each in (self.manifest, *opened) if is_index(each.get("world_size"))
-        ]
-        return sorted(set(range(min(max(sizes, default=0), _MOST_RANKS))) - set(ranks))
+        sizes = [note.world_size for rank in ranks[:1] for note in only(Opened, self.notes(rank))]
+        sizes.append(size if is_index(size := self.manifest.get("world_size", 0)) else 0)
+        return sorted(set(range(min(max(sizes), _MOST_RANKS))) - set(ranks))
 
     def ranks_in(self, where: Where) -> list[int]:
         ranks = self.ranks()
@@ -127,17 +124,14 @@ class Records(ABC):
         return folder.address
 
     def save_rank(self, rank: int, folder: Folder) -> None:
-        notes = self.notes(rank)
-        if self.status(rank) == "running":  # or the copy would look killed once this process ends
-            notes = [*notes, {"kind": "closed", "status": "finished"}]
+        # Without it, the copy of a run that is being written would look killed once this process ends.
+        ending = b"\n%b\n" % encode_note(Closed()) if self.status(rank) == "running" else b""
         for name, data in self._files(rank):
-            folder.write(f"{rank_name(rank)}/{name}", data)
-        folder.write(
-            f"{rank_name(rank)}/{NOTES}", "".join(json.dumps(note) + "\n" for note in notes).encode()
-        )
+            folder.write(f"{rank_name(rank)}/{name}", data + ending if name == NOTES else data)
 
     def _files(self, rank: int) -> Iterator[tuple[str, bytes]]:
-        """The names and contents of a rank's files, but for its notes."""
+        """The names and contents of a rank's files."""
+        yield NOTES, b"".join(encode_note(note) + b"\n" for note in self.notes(rank))
         for name in LOGS:
             yield part_name(name, 0), encode_parquet(self.log(name, rank))
         for step in self.traced_steps(rank):
@@ -154,7 +148,7 @@ class MemoryRecords(Records):
     rank: int = 0
     logs: dict[str, pa.Table] = field(default_factory=dict)
     traces: dict[int, dict[str, pa.Table]] = field(default_factory=dict)
-    facts: list[Row] = field(default_factory=list)
+    facts: list[Note] = field(default_factory=list)
 
     def ranks(self) -> list[int]:
         return [self.rank]
@@ -169,7 +163,7 @@ class MemoryRecords(Records):
     def trace(self, name: str, rank: int, step: int) -> pa.Table:
         return self.traces[step][name]
 
-    def notes(self, rank: int) -> list[Row]:
+    def notes(self, rank: int) -> list[Note]:
         return self.facts
 
 

@@ -3,79 +3,127 @@
 A reader fills in null for a column that a file lacks, so adding one needs no new format version.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from types import UnionType
+from typing import Any, Literal, TypedDict, Union, get_args, get_origin, get_type_hints
 
 import pyarrow as pa
 
 from memcallbacks.events.decoder import Decoded, OpRow, StorageRow
+from memcallbacks.options import Stage
 
 FORMAT = "memcallbacks-run"
 VERSION = 1
 
-Row = dict[str, Any]
 
-_TEXT = (
-    "category",
-    "device",
-    "dtype",
-    "label",
-    "module",
-    "op",
-    "phase",
-    "region",
-    "source",
-    "stage",
-    "tensor",
-)
-_FLAGS = ("compiled", "peak_exact", "rss_peak_exact", "traced")
+class StepRow(TypedDict, total=False):
+    """A row of `steps`. In all three kinds of row, a column that is left out is null."""
+
+    step: int
+    global_rank: int
+    device: str
+    stage: Stage
+    fit: int
+    epoch: int
+    batch_idx: int
+    global_step: int | None
+    traced: bool
+    time_s: float
+    duration_s: float | None
+    start_bytes: int | None
+    allocated_bytes: int | None
+    active_bytes: int | None
+    reserved_bytes: int | None
+    peak_bytes: int | None
+    peak_exact: bool
+    rss_bytes: int | None
+    rss_peak_bytes: int | None
+    rss_peak_exact: bool
+    gap_peak_bytes: int | None
+    start_active_bytes: int | None
+    start_reserved_bytes: int | None
+    peak_active_bytes: int | None
+    peak_reserved_bytes: int | None
+    alloc_retries: int | None
+    inactive_split_bytes: int | None
+    rounding_bytes: int | None
+    pinned_bytes: int | None
+    outside_bytes: int | None
+    device_used_bytes: int | None
+    device_total_bytes: int | None
 
 
-def _schema(columns: Iterable[str]) -> pa.Schema:
-    def kind(column: str) -> pa.DataType:
-        if column in _TEXT:
-            return pa.string()
-        if column in _FLAGS:
-            return pa.bool_()
-        if column == "tensor_shape":
-            return pa.list_(pa.int64())
-        return pa.float64() if column.endswith("_s") else pa.int64()
+class EpochRow(TypedDict, total=False):
+    """A row of `epochs`."""
 
-    return pa.schema([(column, kind(column)) for column in columns])
+    fit: int
+    epoch: int
+    stage: Stage
+    global_rank: int
+    device: str
+    step_count: int
+    duration_s: float | None
+    start_bytes: int | None
+    allocated_bytes: int | None
+    delta_bytes: int | None
+    peak_bytes: int | None
+    peak_step: int | None
+    peak_exact: bool
+    rss_bytes: int | None
+    rss_peak_bytes: int | None
+    start_rss_bytes: int | None
+    active_bytes: int | None
+    reserved_bytes: int | None
+    start_active_bytes: int | None
+    start_reserved_bytes: int | None
+    peak_active_bytes: int | None
+    peak_reserved_bytes: int | None
+    heap_used_bytes: int | None
+    heap_peak_bytes: int | None
+    driver_peak_bytes: int | None
+    device_used_peak_bytes: int | None
 
 
-_STEPS = """
-    step global_rank device stage fit epoch batch_idx global_step traced time_s duration_s
-    start_bytes allocated_bytes active_bytes reserved_bytes peak_bytes peak_exact rss_bytes rss_peak_bytes
-    rss_peak_exact gap_peak_bytes start_active_bytes start_reserved_bytes
-    peak_active_bytes peak_reserved_bytes alloc_retries inactive_split_bytes rounding_bytes
-    pinned_bytes outside_bytes device_used_bytes device_total_bytes
-"""
-_EPOCHS = """
-    fit epoch stage global_rank device step_count duration_s
-    start_bytes allocated_bytes delta_bytes peak_bytes peak_step peak_exact rss_bytes rss_peak_bytes
-    start_rss_bytes active_bytes reserved_bytes start_active_bytes start_reserved_bytes
-    peak_active_bytes peak_reserved_bytes heap_used_bytes heap_peak_bytes
-    driver_peak_bytes device_used_peak_bytes
-"""
-_REGIONS = """
-    step global_rank device region depth time_s duration_s
-    start_bytes allocated_bytes delta_bytes peak_bytes peak_exact
-"""
+class RegionRow(TypedDict, total=False):
+    """A row of `regions`. One that ran between steps has no `step`."""
+
+    step: int | None
+    global_rank: int
+    device: str
+    region: str
+    depth: int
+    time_s: float
+    duration_s: float | None
+    start_bytes: int | None
+    allocated_bytes: int | None
+    delta_bytes: int | None
+    peak_bytes: int | None
+    peak_exact: bool
+
+
+Row = StepRow | EpochRow | RegionRow
+_ARROW_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), tuple: pa.list_(pa.int64())}
+
+
+def _schema(row_type: type, first: Sequence[str] = ()) -> pa.Schema:
+    hints = dict.fromkeys(first, int) | get_type_hints(row_type)
+    return pa.schema([(name, _arrow_type(hint)) for name, hint in hints.items()])
+
+
+def _arrow_type(hint: Any) -> pa.DataType:
+    kind = get_origin(hint) or hint
+    if kind in (Union, UnionType):  # with None
+        return _arrow_type(get_args(hint)[0])
+    return pa.string() if kind in (str, Literal) else _ARROW_TYPES[kind]
+
+
+LOGS = {"steps": StepRow, "epochs": EpochRow, "regions": RegionRow}  # these grow row by row
+TRACES = {"ops": OpRow, "storages": StorageRow}  # these have one file per traced step
 _OF_STEP = ("step", "epoch", "global_rank")
-
-SCHEMAS = {
-    "steps": _schema(_STEPS.split()),
-    "epochs": _schema(_EPOCHS.split()),
-    "regions": _schema(_REGIONS.split()),
-    "ops": _schema(_OF_STEP + OpRow._fields),
-    "storages": _schema(_OF_STEP + StorageRow._fields),
-}
-LOGS = ("steps", "epochs", "regions")  # these grow row by row
-TRACES = ("ops", "storages")  # these have one file per traced step
+SCHEMAS = {name: _schema(row, _OF_STEP if name in TRACES else ()) for name, row in (LOGS | TRACES).items()}
 
 
-def log_table(name: str, rows: Sequence[Row]) -> pa.Table:
+def log_table(name: str, rows: Sequence[Mapping[str, object]]) -> pa.Table:
     return pa.Table.from_struct_array(pa.array(rows, pa.struct(SCHEMAS[name])))  # faster than from_pylist
 
 

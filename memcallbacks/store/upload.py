@@ -2,11 +2,12 @@
 
 import shutil
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from memcallbacks.errors import warn
 from memcallbacks.store.folders import Folder
+from memcallbacks.store.notes import Opened, Status
 from memcallbacks.store.schema import Row
 from memcallbacks.store.writer import Writer
 
@@ -19,12 +20,12 @@ class UploadingWriter(Writer):
     It holds what `remote` has of this rank; or more, if that `is_behind`.
     """
 
-    def __init__(self, staging: Path, remote: Folder, rank: int, is_behind: bool, **facts: Any) -> None:
+    def __init__(self, staging: Path, remote: Folder, rank: int, is_behind: bool, opened: Opened) -> None:
         self._staging, self._remote = staging, remote
         self._uploaded = dict.fromkeys(self._sizes(), -1) if is_behind else self._sizes()
         self._has_failed = False
         self._due_at = 0.0
-        super().__init__(staging, rank, **facts)
+        super().__init__(staging, rank, opened)
         self._upload()  # from now on, other jobs see that this run is being written
 
     def _sizes(self) -> dict[str, int]:
@@ -32,7 +33,7 @@ class UploadingWriter(Writer):
         files = (path for path in self._staging.glob("rank*/**/[!.]*") if path.is_file())
         return {path.relative_to(self._staging).as_posix(): path.stat().st_size for path in files}
 
-    def append(self, table: str, rows: list[Row]) -> None:
+    def append(self, table: str, rows: Sequence[Row]) -> None:
         super().append(table, rows)
         if time.monotonic() > self._due_at:
             self._upload()
@@ -40,7 +41,7 @@ class UploadingWriter(Writer):
     def end_epoch(self) -> None:
         self._upload()
 
-    def close(self, status: str) -> None:
+    def close(self, status: Status) -> None:
         super().close(status)
         if self._upload():
             shutil.rmtree(self._staging, ignore_errors=True)

@@ -8,13 +8,13 @@ import json
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from io import FileIO
 from pathlib import Path
-from typing import Any
 
-import orjson
+import msgspec
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -22,7 +22,8 @@ import pyarrow.parquet as pq
 from memcallbacks.errors import warn
 from memcallbacks.events.decoder import Decoded
 from memcallbacks.store.folders import rank_name
-from memcallbacks.store.schema import LOGS, Row, log_table, trace_tables
+from memcallbacks.store.notes import STORE, Closed, Message, Note, Opened, Status
+from memcallbacks.store.schema import LOGS, Row, StepRow, log_table, trace_tables
 
 NOTES = "notes.jsonl"
 ROWS_PER_PART = 1000
@@ -37,6 +38,13 @@ def encode_parquet(table: pa.Table) -> bytes:
     # Checksums turn silent damage into an error that the reader can report.
     pq.write_table(table, sink, compression="zstd", write_statistics=False, write_page_checksum=True)
     return bytes(sink.getvalue())
+
+
+def encode_note(note: Note) -> bytes:
+    # Unlike msgspec, json takes the lone surrogates that a path may hold.
+    return json.dumps(
+        {"kind": note.kind, **vars(note), "time_s": time.time()}, separators=(",", ":")
+    ).encode()
 
 
 def _write_parquet(table: pa.Table, path: Path) -> None:
@@ -70,7 +78,7 @@ class _Log:
             path = self._rank_path() / part_name(self._name, self._number, "jsonl")
             path.parent.mkdir(exist_ok=True)
             self._journal = FileIO(path, "a")
-        _write_line(self._journal, orjson.dumps(row))  # json would be a tenth of a step's cost
+        _write_line(self._journal, msgspec.json.encode(row))  # json would be a tenth of a step's cost
         self._rows.append(row)
         if len(self._rows) >= ROWS_PER_PART:
             self.pack()
@@ -94,7 +102,7 @@ class _Log:
 class Writer:
     """After the first failure of the disk it warns, and stores no more rows."""
 
-    def __init__(self, folder: Path, rank: int, **facts: Any) -> None:
+    def __init__(self, folder: Path, rank: int, opened: Opened) -> None:
         self.path = folder / rank_name(rank)
         self._logs: dict[str, _Log] = {}
         self._notes: FileIO | None = None
@@ -109,7 +117,7 @@ class Writer:
             self._logs = {name: _Log(self._own_path, name) for name in LOGS}
         process = psutil.Process()
         self.note(
-            "opened", host=socket.gethostname(), pid=process.pid, pid_since=process.create_time(), **facts
+            replace(opened, host=socket.gethostname(), pid=process.pid, pid_since=process.create_time())
         )
 
     def _own_path(self) -> Path:
@@ -135,7 +143,7 @@ class Writer:
             )
             warn(self._failure)
 
-    def append(self, table: str, rows: list[Row]) -> None:
+    def append(self, table: str, rows: Sequence[Row]) -> None:
         if not self._logs:
             return
         try:  # as `_guarded`, which costs more than it should on every step
@@ -147,7 +155,7 @@ class Writer:
         except OSError as error:
             self._fail(error)
 
-    def add_trace(self, decoded: Decoded, step: Row) -> None:
+    def add_trace(self, decoded: Decoded, step: StepRow) -> None:
         if not self._logs:
             return
         with self._guarded():
@@ -155,18 +163,15 @@ class Writer:
             for name, table in reversed(trace_tables(decoded, step).items()):
                 _write_parquet(table, self._own_path() / part_name(name, step["step"]))
 
-    def note(self, kind: str, **facts: Any) -> None:
-        """Store a fact that fits no table. The facts must be plain JSON."""
+    def note(self, note: Note) -> None:
         if self._notes:
-            # Unlike orjson, json takes the lone surrogates that a path may hold.
-            line = json.dumps({"kind": kind, "time_s": time.time(), **facts}, separators=(",", ":"))
             with self._guarded():
-                _write_line(self._notes, line.encode())
+                _write_line(self._notes, encode_note(note))
 
     def end_epoch(self) -> None:
         """A moment at which the run so far should be safe wherever it is kept."""
 
-    def close(self, status: str) -> None:
+    def close(self, status: Status) -> None:
         with self._guarded():
             for log in self._logs.values():
                 log.pack()
@@ -174,8 +179,8 @@ class Writer:
         with self._guarded():
             if self._failure and self._notes:  # there may be room again
                 self._notes.write(b"\n")
-                self.note("message", topic="store", message=self._failure)
-            self.note("closed", status="stopped" if self._failure and status == "finished" else status)
+                self.note(Message(topic=STORE, message=self._failure))
+            self.note(Closed(status="stopped" if self._failure and status == "finished" else status))
         with self._guarded():
             notes, self._notes = self._notes, None
             if notes:

@@ -1,8 +1,10 @@
 """The metrics that trainers log, in MiB, from the rows of `steps()` and `epochs()`."""
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from memcallbacks.store.schema import Row
+from memcallbacks.store.schema import EpochRow, StepRow
 from memcallbacks.units import MIB
 
 Metrics = dict[str, float]
@@ -11,16 +13,16 @@ _OF_STEP = {"peak_mib": "peak_bytes", "allocated_mib": "allocated_bytes", "reser
 _OF_EPOCH = {"epoch_peak_mib": "peak_bytes", "epoch_delta_mib": "delta_bytes"}
 
 
-def step_metrics(rows: list[Row]) -> Metrics:
+def step_metrics(rows: list[StepRow]) -> Metrics:
     return _metrics(rows, _OF_STEP) | _metrics(rows[:1], {"rss_mib": "rss_bytes"})
 
 
-def epoch_metrics(rows: list[Row]) -> Metrics:
+def epoch_metrics(rows: list[EpochRow]) -> Metrics:
     heap = {"epoch_heap_used_mib": "heap_used_bytes", "epoch_heap_peak_mib": "heap_peak_bytes"}
     return _metrics(rows, _OF_EPOCH) | _metrics(rows[:1], heap)
 
 
-def _metrics(rows: list[Row], columns: dict[str, str]) -> Metrics:
+def _metrics(rows: Sequence[Mapping[str, Any]], columns: dict[str, str]) -> Metrics:
     """One stage's rows. The plain key holds the highest device; with several, each also gets its own."""
     metrics: Metrics = {}
     for row in rows:

@@ -12,8 +12,9 @@ from memcallbacks.capture.readings import Sample, Stretch
 from memcallbacks.capture.sampler import Sampler
 from memcallbacks.events.decoder import Decoded, decode
 from memcallbacks.events.model import Trace
-from memcallbacks.store.schema import Row
-from memcallbacks.tracking import rows as to_rows
+from memcallbacks.options import Stage
+from memcallbacks.store.schema import EpochRow, RegionRow, StepRow
+from memcallbacks.tracking.rows import epoch_row, region_row, step_row
 from memcallbacks.watchers.base import Fit, Watcher
 
 
@@ -27,22 +28,21 @@ class _Epoch:
 
 @dataclass(eq=False)
 class Region:
-    identity: Row
-    time_s: float
+    identity: RegionRow
     stretch: Stretch | None = None  # until its first sample is handed on
 
 
 class Timeline:
     def __init__(self, fit: Fit, first_step: int, watchers: list[Watcher]) -> None:
         self.next_step = first_step
-        self.last_step: Row | None = None
+        self.last_step: StepRow | None = None
         self._fit, self._watchers = fit, watchers
-        self._step: Row | None = None
+        self._step: StepRow | None = None
         self._step_began = 0.0
         self._now = self._gap = Stretch({})  # `_now` is the open step, or else the gap
         self._epoch_number = 0
-        self._epochs: dict[str, _Epoch] = {}  # open, by stage
-        self._stage = "train"  # the one that the time between steps belongs to
+        self._epochs: dict[Stage, _Epoch] = {}  # open, by stage
+        self._stage: Stage = "train"  # the one that the time between steps belongs to
         self._regions: list[Region] = []
         self._region_depth = 0
         self.sampler = Sampler(fit.options, fit.subjects, self._absorb, fit.say)
@@ -75,6 +75,12 @@ class Timeline:
                         watcher.close()
 
     @property
+    def _devices(self) -> list[str]:
+        return self.sampler.devices or [
+            "cpu"
+        ]  # with no device watched, the process's figures still need a row
+
+    @property
     def in_step(self) -> bool:
         return self._step is not None
 
@@ -85,10 +91,10 @@ class Timeline:
             self.sampler.review_devices()
             self.tell("epoch_began")
 
-    def end_epoch(self, stage: str | None = None) -> list[Row]:
+    def end_epoch(self, stage: Stage | None = None) -> list[EpochRow]:
         """End one stage's epoch, or all that are open."""
         self.end_step()
-        rows: list[Row] = []
+        rows: list[EpochRow] = []
         if self._epochs:
             with self.sampler.boundary():
                 for name in [name for name in self._epochs if stage in (None, name)]:
@@ -100,18 +106,13 @@ class Timeline:
                     self._fit.writer.end_epoch()
         return rows
 
-    def _epoch_rows(self, stage: str, epoch: _Epoch) -> list[Row]:
+    def _epoch_rows(self, stage: Stage, epoch: _Epoch) -> list[EpochRow]:
         epoch.stretch.duration_s = time.time() - epoch.stretch.time_s
-        identity = {
-            "fit": self._fit.number,
-            "epoch": epoch.number,
-            "stage": stage,
-            "global_rank": self._fit.rank,
-        }
+        identity = EpochRow(fit=self._fit.number, epoch=epoch.number, stage=stage, global_rank=self._fit.rank)
         identity["step_count"] = epoch.step_count
-        return to_rows.epoch_rows(identity, epoch.stretch, epoch.last_step, self.sampler.devices)
+        return [epoch_row(identity, epoch.stretch, epoch.last_step, device) for device in self._devices]
 
-    def begin_step(self, stage: str, batch: Any, batch_idx: int | None, global_step: int | None) -> None:
+    def begin_step(self, stage: Stage, batch: Any, batch_idx: int | None, global_step: int | None) -> None:
         self.end_step()
         if stage in self._epochs and self._epochs[stage].number != self._epoch_number:
             self.end_epoch(stage)
@@ -135,14 +136,14 @@ class Timeline:
             self.tell("step_began", self._step)
         self._step_began = time.perf_counter()
 
-    def end_step(self) -> list[Row]:
+    def end_step(self) -> list[StepRow]:
         if self._step is None:
             return []
         self._now.duration_s = time.perf_counter() - self._step_began
         step, self._step = self._step, None
         with self.sampler.boundary() as trace:
             decoded = self._store_trace(trace, step) if trace else None
-            rows = to_rows.step_rows(step, self._now, self._gap, self.sampler.devices)
+            rows = [step_row(step, self._now, self._gap, device) for device in self._devices]
             self._fit.writer.append("steps", rows)
             self._fit.schedule.step_done(step["stage"])
             epoch = self._epochs[step["stage"]]
@@ -153,7 +154,7 @@ class Timeline:
             self._now = self._gap = Stretch(self.sampler.latest)
         return rows
 
-    def _store_trace(self, trace: Trace, step: Row) -> Decoded | None:
+    def _store_trace(self, trace: Trace, step: StepRow) -> Decoded | None:
         with self.sampler.falling_back_to_counters():
             decoded = decode(trace)
             self._fit.writer.add_trace(decoded, step)
@@ -172,8 +173,8 @@ class Timeline:
                 self.tell("step_ended", [], None)
 
     def begin_region(self, name: str) -> Region:
-        identity = {"step": self.next_step if self._step else None, "global_rank": self._fit.rank}
-        region = Region({**identity, "region": name, "depth": self._region_depth}, time.time())
+        region = Region(RegionRow(global_rank=self._fit.rank, region=name, time_s=time.time()))
+        region.identity |= {"step": self.next_step if self._step else None, "depth": self._region_depth}
         self._region_depth += 1
 
         def begin() -> None:
@@ -185,14 +186,14 @@ class Timeline:
         return region
 
     def end_region(self, region: Region) -> None:
-        duration_s = time.time() - region.time_s
+        duration_s = time.time() - region.identity["time_s"]
         self._region_depth -= 1
 
         def end() -> None:
             if region.stretch and region in self._regions:
                 self._regions.remove(region)
-                region.stretch.time_s, region.stretch.duration_s = region.time_s, duration_s
-                rows = to_rows.region_rows(region.identity, region.stretch, self.sampler.devices)
+                region.stretch.duration_s = duration_s
+                rows = [region_row(region.identity, region.stretch, device) for device in self._devices]
                 self._fit.writer.append("regions", rows)
 
         self.tell("region_ended", region.identity["region"])

@@ -15,10 +15,11 @@ from memcallbacks.capture.schedule import Schedule
 from memcallbacks.capture.tensors.models import Subjects
 from memcallbacks.capture.torch_private import in_backward
 from memcallbacks.errors import warn
-from memcallbacks.options import Options
+from memcallbacks.options import Options, Stage
 from memcallbacks.run import Run
 from memcallbacks.store.directory import Location
-from memcallbacks.store.schema import Row
+from memcallbacks.store.notes import FAULT, Message, Opened, Status
+from memcallbacks.store.schema import EpochRow, StepRow
 from memcallbacks.tracking.timeline import Region, Timeline
 from memcallbacks.watchers.base import Fit, Watcher
 from memcallbacks.watchers.host import HostWatcher
@@ -67,7 +68,7 @@ class Tracker:
         self._timeline: Timeline | None = None
         self._fit: Fit | None = None
         self._cleanup: ExitStack | None = None
-        self._status = "finished"
+        self._status: Status = "finished"
         self._pid = self._thread = 0
         self._reported: int | None = None
 
@@ -96,8 +97,9 @@ class Tracker:
 
     def _start(self, subjects: Subjects, wanted: str | None, root_dir: str, cleanup: ExitStack) -> None:
         self.rank, world_size, agree = ranks.join(wanted or root_dir)
-        facts = {"torch": str(torch.__version__), "cudnn_benchmark": bool(torch.backends.cudnn.benchmark)}
-        writer = self.location.open(wanted, root_dir, agree, self.rank, world_size, facts)
+        benchmark = bool(torch.backends.cudnn.benchmark)
+        opened = Opened(world_size=world_size, torch=str(torch.__version__), cudnn_benchmark=benchmark)
+        writer = self.location.open(wanted, root_dir, agree, self.rank, opened)
         cleanup.callback(lambda: writer.close(self._status))
         number, first_step = self.location.next_fit, self.location.next_step
         schedule = Schedule(self.options.trace)
@@ -138,7 +140,7 @@ class Tracker:
         self._fit = None
 
     def _give_up(self, error: Exception) -> None:
-        self._say("fault", f"tracking stopped after a fault of its own ({error!r}). Training goes on.")
+        self._say(FAULT, f"tracking stopped after a fault of its own ({error!r}). Training goes on.")
         if self._status == "finished":
             self._status = "stopped"
         self._release()
@@ -157,7 +159,7 @@ class Tracker:
             warn(message)
             with suppress(Exception):
                 if self._fit:
-                    self._fit.writer.note("message", topic=topic, message=message)
+                    self._fit.writer.note(Message(topic=topic, message=message))
 
     def watch(self, models: Iterable[torch.nn.Module], optimizers: Iterable[Any]) -> None:
         """Say anew what is being trained, for frameworks that make or replace optimizers late."""
@@ -171,7 +173,7 @@ class Tracker:
         timeline.begin_epoch(number)
 
     @_while_running
-    def end_epoch(self, timeline: Timeline, stage: str | None = None) -> list[Row]:
+    def end_epoch(self, timeline: Timeline, stage: Stage | None = None) -> list[EpochRow]:
         """End one stage's epoch, or all. Returns its rows of `epochs()`."""
         return timeline.end_epoch(stage)
 
@@ -179,7 +181,7 @@ class Tracker:
     def begin_step(
         self,
         timeline: Timeline,
-        stage: str,
+        stage: Stage,
         batch: Any = None,
         batch_idx: int | None = None,
         global_step: int | None = None,
@@ -188,7 +190,7 @@ class Tracker:
         timeline.begin_step(stage, batch, batch_idx, global_step)
 
     @_while_running
-    def end_step(self, timeline: Timeline) -> list[Row]:
+    def end_step(self, timeline: Timeline) -> list[StepRow]:
         """Returns its rows of `steps()`."""
         return timeline.end_step()
 

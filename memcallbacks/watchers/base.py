@@ -8,7 +8,7 @@ from memcallbacks.capture.tensors.models import Subjects
 from memcallbacks.events.decoder import Decoded
 from memcallbacks.options import Options
 from memcallbacks.store.directory import Location
-from memcallbacks.store.schema import Row
+from memcallbacks.store.schema import EpochRow, StepRow
 from memcallbacks.store.writer import Writer
 
 
@@ -34,16 +34,16 @@ class Watcher:
 
     used_memory = False  # a hook sets it after large work, which is then kept out of the user's host peaks
 
-    def step_began(self, step: Row) -> None:
+    def step_began(self, step: StepRow) -> None:
         """`step` has the step's number, stage, epoch and so on, and no figures yet."""
 
-    def step_ended(self, rows: list[Row], decoded: Decoded | None) -> None:
+    def step_ended(self, rows: list[StepRow], decoded: Decoded | None) -> None:
         """`rows` is empty if it turned out not to be a step."""
 
     def epoch_began(self) -> None:
         """Only loops that mark their epochs call this."""
 
-    def epoch_ended(self, rows: list[Row]) -> None:
+    def epoch_ended(self, rows: list[EpochRow]) -> None:
         pass
 
     def region_began(self, name: str) -> None:
@@ -52,7 +52,7 @@ class Watcher:
     def region_ended(self, name: str) -> None:
         pass
 
-    def failed(self, error: BaseException, step: Row | None) -> None:
+    def failed(self, error: BaseException, step: StepRow | None) -> None:
         """The user's exception is passing; `step`, if it came from one, has just ended and been stored."""
 
     def close(self) -> None:

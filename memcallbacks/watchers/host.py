@@ -3,12 +3,14 @@
 import multiprocessing
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from memcallbacks.events.decoder import Decoded
-from memcallbacks.store.schema import Row
+from memcallbacks.store.notes import HostSample
+from memcallbacks.store.schema import StepRow
 from memcallbacks.watchers.base import Fit, Watcher
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -41,9 +43,9 @@ class HostWatcher(Watcher):
         self._fit = fit
         self._count, self._next = 0, 2
         self._began, self._spent = time.monotonic(), 0.0
-        self._step: int | None = None
+        self._step = 0
 
-    def step_ended(self, rows: list[Row], decoded: Decoded | None) -> None:
+    def step_ended(self, rows: list[StepRow], decoded: Decoded | None) -> None:
         if rows:
             self._count, self._step = self._count + 1, rows[0]["step"]
             if self._count >= self._next:
@@ -57,19 +59,17 @@ class HostWatcher(Watcher):
     def _sample(self) -> None:
         began = time.thread_time()
         # Pages of mapped files count as RSS, but the kernel takes them back at need.
-        facts = {"mapped_bytes": getattr(psutil.Process().memory_info(), "shared", None)}
+        mapped = getattr(psutil.Process().memory_info(), "shared", None)
+        sample = HostSample(fit=self._fit.number, step=self._step, mapped_bytes=mapped)
         workers = sorted(
             child.pid for child in multiprocessing.active_children() if child.daemon and child.pid
         )
         if workers and self._spent < _FREE_S + _TIME_SHARE * (time.monotonic() - self._began):
             with suppress(psutil.Error):
-                facts |= {
-                    "worker_bytes": _own_bytes(workers[0]),
-                    "worker_pid": workers[0],
-                    "workers": len(workers),
-                }
+                size = _own_bytes(workers[0])
+                sample = replace(sample, worker_bytes=size, worker_pid=workers[0], workers=len(workers))
             self._spent += time.thread_time() - began
-        self._fit.writer.note("host", fit=self._fit.number, step=self._step, **facts)
+        self._fit.writer.note(sample)
 
 
 def _own_bytes(pid: int) -> int:

@@ -14,7 +14,7 @@ from torch.autograd.profiler import record_function
 from memcallbacks.capture.patch import intercept
 from memcallbacks.capture.torch_private import in_backward
 from memcallbacks.events.decoder import Decoded
-from memcallbacks.store.schema import Row
+from memcallbacks.store.schema import StepRow
 from memcallbacks.watchers.base import Fit, Watcher
 
 _OPTIMIZER_STEP = "Optimizer.step#"  # the range that torch opens around each one
@@ -82,13 +82,13 @@ class NvtxRanges(Watcher):
             self._switch(None)
         return exit(scope, *error)
 
-    def step_began(self, step: Row) -> None:
+    def step_began(self, step: StepRow) -> None:
         self._cleanup = self._cleanup or self._install()
         self._is_optimizing = False
         self._step = self._start(f"{step['stage']} step {step['step']}")
         self._switch("forward")
 
-    def step_ended(self, rows: list[Row], decoded: Decoded | None) -> None:
+    def step_ended(self, rows: list[StepRow], decoded: Decoded | None) -> None:
         self._switch(None)
         _end(self._step)
         self._step = None

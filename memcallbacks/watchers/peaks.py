@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from memcallbacks.events.decoder import Decoded
-from memcallbacks.store.schema import Row
+from memcallbacks.store.schema import StepRow
 from memcallbacks.units import MIB
 from memcallbacks.watchers.base import Fit, Watcher
 
@@ -45,7 +45,7 @@ class PeakWatcher(Watcher):
         self._schedule = fit.schedule
         self._hunts: dict[tuple[str, str], _Hunt] = defaultdict(_Hunt)
 
-    def step_ended(self, rows: list[Row], decoded: Decoded | None) -> None:
+    def step_ended(self, rows: list[StepRow], decoded: Decoded | None) -> None:
         is_wanted = False
         for row in rows:
             hunt = self._hunts[row["stage"], row["device"]]

@@ -9,6 +9,7 @@ from torch import nn
 from benchmarks import workloads
 from memcallbacks import MemoryTracker, Run
 from memcallbacks.capture.schedule import Schedule
+from memcallbacks.store.notes import Opened
 from memcallbacks.store.run_data import MemoryRecords, empty
 from tests.support import MIB
 from tests.training import WIDTH, alarms, found, line_of, train
@@ -138,7 +139,7 @@ def test_the_schedule_keeps_a_thousand_steps_to_a_few_traces_and_bounds_requests
 STEPS = np.arange(200)
 
 
-def by_hand(manifest=None, rank=0, **columns):
+def by_hand(*notes, rank=0, **columns):
     """200 steps of a healthy GPU run, with some columns replaced."""
     plain = {"step": STEPS, "global_rank": rank, "device": "cuda:0", "stage": "train", "fit": 0}
     plain |= {"epoch": STEPS // 50, "traced": False, "duration_s": 0.1 + STEPS % 3 / 1000, "alloc_retries": 0}
@@ -146,7 +147,7 @@ def by_hand(manifest=None, rank=0, **columns):
     table = pa.table(
         {name: np.broadcast_to(value, 200).tolist() for name, value in (plain | columns).items()}
     )
-    return MemoryRecords(manifest or {}, rank=rank, logs={"steps": table})
+    return MemoryRecords({}, rank=rank, logs={"steps": table}, facts=list(notes))
 
 
 def kinds(**columns):
@@ -177,7 +178,7 @@ def test_reserved_that_grows_while_allocated_is_flat():
 
 
 def test_cudnn_benchmark_is_named_where_it_was_on():
-    records = by_hand({"cudnn_benchmark": True}, peak_bytes=np.where(STEPS == 0, 9, 4) * GIB)
+    records = by_hand(Opened(cudnn_benchmark=True), peak_bytes=np.where(STEPS == 0, 9, 4) * GIB)
     surge = found(Run(records), "surge")
     assert surge.size_bytes == 5 * GIB
     assert "cudnn.benchmark" in surge.message

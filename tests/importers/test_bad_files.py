@@ -36,14 +36,16 @@ def repeated_entries():
 
 BAD = {
     "empty": (b"", "is empty"),
-    "text": (b"step,loss\n0,1.5\n", "neither JSON nor"),
+    "text": (b"step,loss\n0,1.5\n", "neither JSON in UTF-8 nor"),
     "other json": (b'{"name": "x"}', "not a profiler trace"),
     "json list": (b"[1, 2]", "not a profiler trace"),
     "no memory": (without_memory(), "profile_memory=True"),
     "broken json": (TRACE.replace(b",", b";", 1), "not valid JSON"),
     "cut gzip": (gzip.compress(TRACE)[:-20], "truncated"),
     "damaged gzip": (gzip.compress(TRACE)[:-8] + bytes(8), "damaged gzip"),
-    "deep json": (b"[" * 10**6, "nested past the limit of 100"),
+    "deep json": (b"[" * 10**6, "nested past Python's recursion limit"),
+    "utf-16": (TRACE.decode().encode("utf-16"), "JSON in UTF-8"),
+    "utf-16 with no mark": (TRACE.decode().encode("utf-16-le"), "JSON in UTF-8"),
     "size as text": (TRACE.replace(b": 4194304,", b': "big",', 1), "a block's size is 'big'"),
     "missing field": (TRACE.replace(b'"Addr"', b'"A"'), "'Addr' is missing"),
     "other pickle": (pickle.dumps({"epoch": 3}), "not an allocator snapshot"),

@@ -46,13 +46,13 @@ def reversed_events(document):
     "write",
     [
         lambda document: json.dumps(document, ensure_ascii=False).encode("utf-8-sig"),
-        lambda document: json.dumps(document).encode("utf-16"),
+        lambda document: json.dumps({**document, "traceName": "?"}).encode().replace(b'"?"', b'"\xff\xc7"'),
         lambda document: json.dumps(document, indent="\t", sort_keys=True).replace("\n", "\r\n").encode(),
         lambda document: json.dumps(json.loads(json.dumps(document), parse_int=float)).encode(),
         lambda document: gzip.compress(json.dumps(document).encode()),
         reversed_events,
     ],
-    ids=["bom", "utf-16", "crlf", "floats", "gzip", "reversed"],
+    ids=["bom", "invalid bytes in a name", "crlf", "floats", "gzip", "reversed"],
 )
 def test_the_same_trace_written_another_way_gives_the_same_tables(write):
     clean, other = samples.load_trace(samples.trace()), samples.load(write(samples.trace()))

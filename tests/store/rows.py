@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from memcallbacks.store.directory import Location
+from memcallbacks.store.notes import Opened
 
 
 def step_row(step, rank=0, fit=0):
@@ -24,7 +25,7 @@ def step_row(step, rank=0, fit=0):
 
 
 def begin(location, place, rank=0, world_size=1, agree=lambda proposal: proposal):
-    return location.open(str(place), ".", agree, rank, world_size, {})
+    return location.open(str(place), ".", agree, rank, Opened(world_size=world_size))
 
 
 def write_run(place="run", steps=5, location=None, close=True):

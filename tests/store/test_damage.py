@@ -77,7 +77,7 @@ def test_a_line_of_a_journal(line):
 def test_a_note_with_text_for_a_number():
     with open("run/rank0/notes.jsonl", "a") as notes:
         notes.write('{"kind":"oom","next_step":"35","requested_bytes":"1024"}\n')
-    with pytest.warns(MemcallbacksWarning, match="notes.jsonl is damaged .* '35' for next_step"):
+    with pytest.warns(MemcallbacksWarning, match="notes.jsonl is damaged .*`int`, got `str`.*next_step"):
         assert memcallbacks.load("run").oom is None
 
 
@@ -93,13 +93,20 @@ def test_a_journal_that_ends_anywhere_gives_its_whole_lines_in_silence():
     check()
 
 
-@pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
-)
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-8", "\r")])
 def test_text_files_that_an_editor_saved(encoding, newline):
     for path in (JOURNAL, Path("run/manifest.json")):
         path.write_bytes(path.read_text().replace("\n", newline).encode(encoding))
     assert steps_of(memcallbacks.load("run")) == list(range(35))
+
+
+def test_a_note_and_a_field_from_a_later_release_are_passed_over_and_copied():
+    lines = '{"kind":"weather","rain":true}\n{"kind":"message","topic":"t","message":"hello","tone":"warm"}\n'
+    with open("run/rank0/notes.jsonl", "a") as notes:
+        notes.write(lines)
+    run = memcallbacks.load("run")
+    assert "Note: hello" in run.summary()
+    assert lines in (run.save("copy") / "rank0/notes.jsonl").read_text()
 
 
 def test_whole_numbers_that_pandas_wrote_with_a_point():

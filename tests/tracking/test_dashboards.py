@@ -43,7 +43,7 @@ def test_a_fit_reaches_all_three():
         import sys, lightning as L, torch, wandb
         from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
         from memcallbacks import MemoryTrackerCallback
-        from memcallbacks.reports.dashboards import publish
+        from memcallbacks.tracking.dashboards import publish
 
         class Net(L.LightningModule):
             def __init__(self):

@@ -9,7 +9,8 @@ from torch import nn
 from memcallbacks.capture import ranks
 from memcallbacks.capture.tensors.models import Subjects
 from memcallbacks.capture.tensors.scan import all_tensors, instances, sight
-from memcallbacks.events.model import Sighting
+from memcallbacks.capture.torch_private import node_of
+from memcallbacks.events.model import Category, Sighting
 from memcallbacks.store.run_data import to_frame
 from memcallbacks.store.schema import log_table
 
@@ -28,24 +29,18 @@ def everything() -> tuple[list[nn.Module], list[Any]]:
     )
 
 
-def live_storages(subjects: Subjects) -> list[Sighting]:
-    """One sighting per storage, largest first. It scans the heap."""
+def live_storages(subjects: Subjects, in_a_graph: Category = "other") -> list[Sighting]:
+    """Each storage that Python can reach, largest first. It scans the heap."""
+    with torch._C.DisableTorchFunction():
+        others = [seen for t in all_tensors() for seen in sight(0, t, in_a_graph if node_of(t) else "other")]
     storages: dict[tuple[str, int], Sighting] = {}
-    others = (seen for tensor in all_tensors() for seen in sight(0, tensor, "other"))
     for seen in (*subjects.sightings(), *others):
         storages.setdefault((seen.device, seen.address), seen)
     return sorted(storages.values(), key=lambda seen: -seen.size)
 
 
-def live_table(subjects: Subjects, device: str | None) -> pd.DataFrame:
+def storage_table(storages: list[Sighting]) -> pd.DataFrame:
     rank = ranks.current()
-    rows = [
-        dict(
-            zip(
-                COLUMNS, (rank, s.device, s.size, s.category, s.name, s.shape, s.dtype, s.module), strict=True
-            )
-        )
-        for s in live_storages(subjects)
-        if device in (None, s.device)
-    ]
-    return to_frame(log_table("storages", rows).select(COLUMNS))
+    rows = ((rank, s.device, s.size, s.category, s.name, s.shape, s.dtype, s.module) for s in storages)
+    table = log_table("storages", [dict(zip(COLUMNS, row, strict=True)) for row in rows])
+    return to_frame(table.select(COLUMNS))

@@ -2,6 +2,7 @@
 
 import json
 from itertools import chain, zip_longest
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -112,9 +113,12 @@ def _steps(records: Records, wanted: TracedStep | None) -> tuple[list[dict[str, 
 def _by_interest(steps: list[TracedStep], wanted: TracedStep | None) -> list[TracedStep]:
     """Ranks and devices take turns. Each offers its highest step, its first, its last, and then by height."""
     by_place: dict[tuple[int, str], list[TracedStep]] = {}
-    for step in steps:
+    for step in by_height(steps):
         by_place.setdefault((step.global_rank, step.device), []).append(step)
-    offers = (dict.fromkeys([highest(own), own[0], own[-1], *by_height(own)]) for own in by_place.values())
+    number = attrgetter("step")
+    offers = (
+        dict.fromkeys([own[0], min(own, key=number), max(own, key=number), *own]) for own in by_place.values()
+    )
     return list(dict.fromkeys(filter(None, [wanted, *chain.from_iterable(zip_longest(*offers))])))
 
 

@@ -1,9 +1,10 @@
 """Stores each verdict on a variable, and warns once, while there is time to act."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
-from memcallbacks.diagnosis.holders import Holder, outlook
-from memcallbacks.store.schema import Row
+from memcallbacks.diagnosis.holders import advice_for, message_for, outlook
+from memcallbacks.store.notes import LEAK, Holder
+from memcallbacks.store.schema import StepRow
 from memcallbacks.units import format_bytes
 from memcallbacks.watchers.base import Fit
 from memcallbacks.watchers.host import host_room
@@ -18,28 +19,28 @@ class Alarm:
         self._fit = fit
         self._noted: dict[tuple[str, str], Holder] = {}
 
-    def report(self, word: Holder, rows: list[Row], steps: int, *, is_sure: bool) -> None:
+    def report(self, word: Holder, rows: list[StepRow], steps: int, *, is_sure: bool) -> None:
         is_news = word != self._noted.get((word.holder, word.scope))
         self._noted[word.holder, word.scope] = word
         if word.is_leak and word.form != "cycle":
             word = _with_outlook(word, rows)
         if is_news:
-            self._fit.writer.note("holder", **asdict(word))
+            self._fit.writer.note(word)
         is_urgent = word.steps_left is not None and word.steps_left < _URGENT * steps
         if word.is_leak and (is_sure or is_urgent or word.form == "cycle"):
-            self._warn(f"{word.message()} {word.advice()}")
+            self._warn(f"{message_for(word)} {advice_for(word)}")
 
-    def report_unheld(self, size: int, steps: int, rows: list[Row]) -> None:
+    def report_unheld(self, size: int, steps: int, rows: list[StepRow]) -> None:
         device = rows[-1]["device"]
         if (room := _room(device, rows)) and room < _URGENT * size:
             growth = f"tensors have grown by {format_bytes(size)} in {steps:,} steps."
             self._warn(f"{growth}{outlook(room / size * steps, device)} See `results.findings()`.")
 
     def _warn(self, message: str) -> None:
-        self._fit.say("leak", f"memory is leaking: {message}")
+        self._fit.say(LEAK, f"memory is leaking: {message}")
 
 
-def _with_outlook(word: Holder, rows: list[Row]) -> Holder:
+def _with_outlook(word: Holder, rows: list[StepRow]) -> Holder:
     device = word.device or "cpu"
     rates = {"cpu": word.rss_per_step if word.graphs_per_step else word.host_bytes_per_step}
     rates[device] = max(word.tensor_bytes_per_step + word.saved_bytes_per_step, rates.get(device, 0))
@@ -50,11 +51,11 @@ def _with_outlook(word: Holder, rows: list[Row]) -> Holder:
     return replace(word, steps_left=round(steps_left), fills=place)
 
 
-def _room(device: str, rows: list[Row]) -> int | None:
+def _room(device: str, rows: list[StepRow]) -> int | None:
     if device == "cpu":
         return host_room()
     for row in rows:
-        if row["device"] == device and row.get("device_total_bytes") and row["peak_bytes"]:
+        if row["device"] == device and (total := row.get("device_total_bytes")) and row["peak_bytes"]:
             elsewhere = max((row.get("device_used_bytes") or 0) - (row["reserved_bytes"] or 0), 0)
-            return max(row["device_total_bytes"] - elsewhere - row["peak_bytes"], 1)
+            return max(total - elsewhere - row["peak_bytes"], 1)
     return None

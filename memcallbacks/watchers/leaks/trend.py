@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from memcallbacks.diagnosis.holders import Holder
 from memcallbacks.events.decoder import StorageRow
+from memcallbacks.options import Stage
+from memcallbacks.store.notes import Form, Holder, Verdict
 from memcallbacks.units import KIB, MIB
 from memcallbacks.watchers.leaks.walk import Holding
 
@@ -22,8 +23,8 @@ class Moment(NamedTuple):
 
     step: int
     epoch: int
-    steps: Counter[str]
-    passes: Counter[str]
+    steps: Counter[Stage]
+    passes: Counter[Stage]
     allocated: int | None
     rss: int | None
     devices: frozenset[str]  # those that `allocated` is the sum over
@@ -47,16 +48,16 @@ class Trend:
         self.rises = 0
         self.is_there = True
         self._is_fresh = False
-        self._stages: set[str] | None = None  # those that ran whenever it rose
+        self._stages: set[Stage] | None = None  # those that ran whenever it rose
         self._level_rates: deque[tuple[float, float]] = deque(maxlen=5)
         self.origin = point.holding.origin or self.origin
 
     @property
-    def form(self) -> str:
+    def form(self) -> Form:
         return self.last.holding.form
 
     @property
-    def stage(self) -> str | None:
+    def stage(self) -> Stage | None:
         return next(iter(self._stages)) if self._stages and len(self._stages) == 1 else None
 
     def _clock(self, moment: Moment) -> int:
@@ -123,7 +124,7 @@ class Trend:
         refilled = self._rate("extent") * (self._clock(point.moment) - self._clock(self.last.moment))
         return point.holding.extent > refilled
 
-    def _rise(self, point: Point, ran: set[str]) -> None:
+    def _rise(self, point: Point, ran: set[Stage]) -> None:
         if not self.rises and self.last is not self.first:
             self.first = point  # it began at some time since the last look, so rates count from now
         if ran:
@@ -177,7 +178,7 @@ class Trend:
         if self.steps < _FEWEST_STEPS or (self.form == "tensor" and self._clearings and not self.word):
             return
         if self._clearings and self.steps <= 2 * self._longest:
-            verdict = self.word.verdict if self.word else "accumulation"
+            verdict: Verdict = self.word.verdict if self.word else "accumulation"
         elif self.last.holding.is_bounded or self._has_stalled():
             verdict = "bounded"
         else:

@@ -18,6 +18,7 @@ from torch import nn
 from memcallbacks.capture.tensors.scan import storages_of
 from memcallbacks.capture.torch_private import device_name, node_of
 from memcallbacks.events.decoder import StorageRow
+from memcallbacks.store.notes import Form
 from memcallbacks.watchers.leaks import objects
 from memcallbacks.watchers.leaks.cycles import garbage_tensors
 from memcallbacks.watchers.leaks.graphs import StepMarks
@@ -33,11 +34,11 @@ _CHAIN = 3  # one step's graph may straddle two
 
 @dataclass(slots=True, eq=False)
 class Holding:
-    """What one variable holds at one time, in plain numbers. `form` is as in `analysis.holders.Holder`."""
+    """What one variable holds at one time, in plain numbers."""
 
     name: str
     scope: str
-    form: str
+    form: Form
     extent: int  # a container's length, the steps in a graph, or a tensor's bytes
     parent: "Holding | None" = None
     is_bounded: bool = False
@@ -198,7 +199,7 @@ class Survey:
             way.name = None if issubclass(type(items[0][1]), torch.Tensor) else way.name
         return self._follow(items, way, _subscript)
 
-    def _holding(self, way: _Way, form: str, extent: int) -> Holding:
+    def _holding(self, way: _Way, form: Form, extent: int) -> Holding:
         holding = Holding(way.name or "", way.scope, form, extent, way.holding, is_metric=way.is_metric)
         self.holdings.setdefault((holding.name, holding.scope), holding)
         return holding

@@ -10,9 +10,10 @@ import re
 from collections import Counter
 from dataclasses import replace
 
-from memcallbacks.diagnosis.holders import Holder
 from memcallbacks.events.decoder import Decoded
-from memcallbacks.store.schema import Row
+from memcallbacks.options import Stage
+from memcallbacks.store.notes import Holder
+from memcallbacks.store.schema import EpochRow, StepRow
 from memcallbacks.units import KIB, MIB
 from memcallbacks.watchers.base import Fit, Watcher
 from memcallbacks.watchers.leaks.alarm import Alarm
@@ -49,9 +50,9 @@ class _Climb:
 class LeakWatcher(Watcher):
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
-        self._rows: list[Row] = []
-        self._steps: Counter[str] = Counter()
-        self._passes: Counter[str] = Counter()
+        self._rows: list[StepRow] = []
+        self._steps: Counter[Stage] = Counter()
+        self._passes: Counter[Stage] = Counter()
         self._count = self._work = 0
         self._pass: tuple[str, int] | None = None
         self._marks_epochs = False
@@ -67,11 +68,11 @@ class LeakWatcher(Watcher):
     def epoch_began(self) -> None:
         self._marks_epochs = True
 
-    def step_ended(self, rows: list[Row], decoded: Decoded | None) -> None:
+    def step_ended(self, rows: list[StepRow], decoded: Decoded | None) -> None:
         if not rows:
             return
         self._rows, row = rows, rows[0]
-        stage = "val" if row["stage"] == "sanity" else row["stage"]
+        stage: Stage = "val" if row["stage"] == "sanity" else row["stage"]
         self._count += 1
         self._steps[stage] = count = self._steps[stage] + 1
         if opens_pass := self._pass != (stage, row["epoch"]):
@@ -93,7 +94,7 @@ class LeakWatcher(Watcher):
         if is_routine:  # an old high must not hide a new climb for ever
             self._tensors.highs[stage] = self._allocated() or 0
 
-    def epoch_ended(self, rows: list[Row]) -> None:
+    def epoch_ended(self, rows: list[EpochRow]) -> None:
         if self._next_look is not None and self._can_afford():
             self._survey(None, at_epoch_end=True)
 

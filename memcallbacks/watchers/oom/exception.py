@@ -1,15 +1,18 @@
 """Reads an exception: whether memory ran out, the figures in its message, and where its traceback was."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from traceback import walk_tb
+from typing import Any, cast
 
 import torch
 
 from memcallbacks.capture.tensors.scan import storages_of
 from memcallbacks.capture.torch_private import device_name
+from memcallbacks.events.functions import phase_of
+from memcallbacks.events.model import Phase
 from memcallbacks.events.user_code import user_path
-from memcallbacks.store.schema import Row
+from memcallbacks.store.notes import Oom
 from memcallbacks.units import parse_size
 from memcallbacks.watchers.variables import locals_of
 
@@ -30,20 +33,9 @@ _FIGURES = {
     "capacity_bytes": rf"total capaci?ty of {_SIZE}|(?:max allowed|Device limit *): {_SIZE}",
 }
 _ALLOWED = rf"{_SIZE} allowed;"  # the share that `set_per_process_memory_fraction` leaves
-# (part of the file's path, function) -> the phase of all that it calls
-_PHASES = {
-    ("torch/autograd/", "_engine_run_backward"): "backward",
-    ("torch/utils/checkpoint.py", "recompute_fn"): "recompute",
-    ("memcallbacks/planning/recompute/", "replay"): "recompute",
-    ("torch/optim/optimizer.py", "wrapper"): "optimizer",
-    ("fastai/optimizer.py", "step"): "optimizer",
-    ("fastai/callback.py", "step"): "optimizer",
-    ("", "closure"): "forward",
-    ("", "training_step"): "forward",
-}
 
 
-def shortage_in(error: BaseException | None) -> tuple[BaseException, Row] | None:
+def shortage_in(error: BaseException | None) -> tuple[BaseException, Oom] | None:
     """The out-of-memory error that `error` is or was raised from, and what its message says."""
     for _ in range(4):
         if error is None:
@@ -56,28 +48,28 @@ def shortage_in(error: BaseException | None) -> tuple[BaseException, Row] | None
             kind and isinstance(error, RuntimeError)
         ):
             kind = kind or ("cpu" if isinstance(error, MemoryError) else "cuda")
-            return error, {"error": f"{type(error).__name__}: {text}"[:2000], **_figures(kind, text)}
+            return error, replace(_figures(kind, text), error=f"{type(error).__name__}: {text}"[:2000])
         error = error.__cause__
     return None
 
 
-def _figures(kind: str, text: str) -> Row:
+def _figures(kind: str, text: str) -> Oom:
     index = re.search(r"\b(?:GPU|on device) (\d+)", text)
-    facts: Row = {"device": "cpu" if kind == "cpu" else f"{kind}:{index[1]}" if index else kind}
+    facts: dict[str, Any] = {}
     for name, pattern in [*_FIGURES.items(), ("capacity_bytes", _ALLOWED)]:
         if match := re.search(pattern, text):
             size = next(filter(None, match.groups()))
             facts[name] = parse_size(re.sub(r"([KMGT])B", r"\1iB", size))  # MPS writes GB and means GiB
     if (cached := facts.pop("cached_bytes", None)) is not None and "allocated_bytes" in facts:
         facts["reserved_bytes"] = facts["allocated_bytes"] + cached
-    return facts
+    return Oom(device="cpu" if kind == "cpu" else f"{kind}:{index[1]}" if index else kind, **facts)
 
 
 @dataclass
 class Site:
     """Where an exception was raised. `variables` names the storages that the user's frames held."""
 
-    phase: str = "other"
+    phase: Phase = "other"
     module: str | None = None
     source: str | None = None
     variables: dict[tuple[str, int], str] = field(default_factory=dict)
@@ -88,9 +80,9 @@ def site_of(error: BaseException, module_names: dict[int, str]) -> Site:
     for frame, line in walk_tb(error.__traceback__):
         code, variables = frame.f_code, locals_of(frame)
         file = code.co_filename.replace("\\", "/")
-        for (part, function), phase in _PHASES.items():
-            if function == code.co_name and part in file:
-                site.phase, site.module = phase, None
+        phase = "forward" if code.co_name in ("closure", "training_step") else phase_of(file, code.co_name)
+        if phase:
+            site.phase, site.module = cast(Phase, phase), None
         if code.co_name == "_call_impl" and file.endswith("torch/nn/modules/module.py"):
             site.phase = "recompute" if site.phase in ("backward", "recompute") else "forward"
             site.module = module_names.get(id(variables.get("self")), site.module)

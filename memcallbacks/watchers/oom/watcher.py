@@ -1,16 +1,24 @@
 """Stores and prints what is known when memory runs out, while the failed step's tensors are still there."""
 
 import sys
-from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
+import msgspec
+import numpy as np
+import pandas as pd
 import torch
 
-from memcallbacks.capture.tensors.scan import all_tensors, sight
-from memcallbacks.capture.torch_private import node_of, nodes_made
-from memcallbacks.diagnosis.oom import TENSOR_COLUMNS, explain
+from memcallbacks.analysis.traced_step import TracedStep, alive_at
+from memcallbacks.capture.tensors.live_table import live_storages, storage_table
+from memcallbacks.capture.torch_private import nodes_made
+from memcallbacks.diagnosis.oom import explain
 from memcallbacks.events.decoder import Decoded
-from memcallbacks.store.schema import Row
+from memcallbacks.events.model import Category
+from memcallbacks.reports.formatting import plain_rows
+from memcallbacks.store.notes import LiveStorage, Oom
+from memcallbacks.store.schema import StepRow
 from memcallbacks.watchers.base import Fit, Watcher
 from memcallbacks.watchers.host import host_capacity, host_room
 from memcallbacks.watchers.oom.exception import Site, shortage_in, site_of
@@ -25,48 +33,37 @@ _SCANNED = 16  # later errors are noted without their tensors, which take a scan
 class OutOfMemoryWatcher(Watcher):
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
-        self._rows: list[Row] = []
+        self._rows: list[StepRow] = []
         self._errors = self._nodes_at = 0
         self._built_graph = False
-        self._unprinted: Row | None = None
+        self._unprinted: Oom | None = None
 
-    def step_began(self, step: Row) -> None:
+    def step_began(self, step: StepRow) -> None:
         self._nodes_at = nodes_made()
 
-    def step_ended(self, rows: list[Row], decoded: Decoded | None) -> None:
+    def step_ended(self, rows: list[StepRow], decoded: Decoded | None) -> None:
         if rows:
             self._rows, self._unprinted = rows, None
             self._built_graph = nodes_made() > self._nodes_at
 
-    def failed(self, error: BaseException, step: Row | None) -> None:
+    def failed(self, error: BaseException, step: StepRow | None) -> None:
         if (found := shortage_in(error)) is None:
             return
         self._errors += 1
-        shortage, stated = found
+        shortage, note = found
         site = site_of(shortage, self._fit.subjects.names().modules)
-        # A message may give only the kind of device.
-        row = next((row for row in self._rows if row["device"].startswith(stated["device"])), {})
-        device = stated["device"] = str(row.get("device", stated["device"]))
-        facts = {
-            "fit": self._fit.number,
-            "step": step and step["step"],
-            "stage": step and step["stage"],
-            "next_step": self._next_step(),
-            "builds_graph": bool(step) and self._built_graph,
-            "phase": site.phase,
-            "module": site.module,
-            "source": site.source,
-            **self._levels(device, row),
-            **stated,
-        }
+        note = replace(self._with_levels(note), phase=site.phase, module=site.module, source=site.source)
+        if step:
+            note = replace(note, step=step["step"], stage=step["stage"], builds_graph=self._built_graph)
+        is_early = self._errors <= _SCANNED
         with suppress(MemoryError):  # the host may have no room for these details
-            if not (step and step["traced"] and self._add_from_trace(facts)) and self._errors <= _SCANNED:
-                self._add_from_heap(facts, site)
+            from_trace = self._with_trace(note, step) if step and step["traced"] else None
+            note = from_trace or (self._with_heap(note, site) if is_early else note)
         self.used_memory = True
-        if device.startswith("cuda") and self._errors <= _SCANNED:
-            facts["snapshot"] = self._save_snapshot()
-        self._fit.writer.note("oom", **facts)
-        self._unprinted = facts
+        if str(note.device).startswith("cuda") and is_early:
+            note = replace(note, snapshot=self._save_snapshot())
+        self._fit.writer.note(note)
+        self._unprinted = note
         if self._errors <= _PRINTED:
             self._print()
 
@@ -74,74 +71,55 @@ class OutOfMemoryWatcher(Watcher):
         self._print()
 
     def _print(self) -> None:
-        facts, self._unprinted = self._unprinted, None
-        if facts:
-            rank = self._fit.rank
-            print(
-                f"memcallbacks:\n{explain(facts, rank, self._fit.location.records().notes(rank))}",
-                file=sys.stderr,
-            )
+        note, self._unprinted = self._unprinted, None
+        if note:
+            notes = self._fit.location.records().notes(self._fit.rank)
+            print(f"memcallbacks:\n{explain(note, self._fit.rank, notes)}", file=sys.stderr)
 
-    def _next_step(self) -> int:
-        return self._rows[0]["step"] + 1 if self._rows else self._fit.location.next_step
-
-    def _levels(self, device: str, row: Row) -> Row:
-        levels = {name: row.get(name) for name in ("allocated_bytes", "reserved_bytes")}
-        levels["rss_bytes"] = self._rows[0]["rss_bytes"] if self._rows else None
-        if device == "cpu":
-            return levels | {"capacity_bytes": host_capacity(), "free_bytes": host_room()}
-        return levels | {"capacity_bytes": row.get("device_total_bytes")}
-
-    def _add_from_trace(self, facts: Row) -> bool:
-        """The step ended where it failed, so its last op is the one that asked. False if it has no op."""
-        records = self._fit.location.records()
-        ops, storages = (
-            [
-                row
-                for row in records.trace(name, self._fit.rank, facts["step"]).to_pylist()
-                if row["device"] == facts["device"]
-            ]
-            for name in ("ops", "storages")
+    def _with_levels(self, stated: Oom) -> Oom:
+        """What the error's message stated, and else what the last step's row has."""
+        # A message may give only the kind of device.
+        row = next((row for row in self._rows if row["device"].startswith(str(stated.device))), StepRow())
+        device, last = row.get("device", stated.device), self._rows[0] if self._rows else StepRow()
+        measured = Oom(
+            fit=self._fit.number,
+            next_step=last["step"] + 1 if last else self._fit.location.next_step,
+            allocated_bytes=row.get("allocated_bytes"),
+            reserved_bytes=row.get("reserved_bytes"),
+            rss_bytes=last.get("rss_bytes"),
+            capacity_bytes=host_capacity() if device == "cpu" else row.get("device_total_bytes"),
+            free_bytes=host_room() if device == "cpu" else None,
         )
-        last = next((op for op in reversed(ops) if not op["op"].startswith("(")), None)
-        if last is None:
-            return False
-        # Python's MemoryError comes from no op at all.
-        if facts["error"].startswith(("RuntimeError", "OutOfMemoryError")):
-            facts["op"] = last["op"]
-            if facts["phase"] in (
-                "other",
-                "backward",
-            ):  # the traceback ends at `backward()`, or names no module
-                facts |= {
-                    name: last[name] for name in ("phase", "module", "source") if last[name] is not None
-                }
-        moment = last["peak_moment"]
-        alive = [
-            row for row in storages if row["born_moment"] <= moment < (row["freed_moment"] or moment + 1)
-        ]
-        for row in alive:
-            if row["category"] == "temporary" and row["phase"] == "forward":
-                row["category"] = "activation"  # no backward pass came to show it
-        _add_storages(facts, alive, last["peak_bytes"], "other")
-        return True
+        figures = {name: size for name, size in vars(stated).items() if "bytes" in name and size is not None}
+        return replace(measured, device=device, error=stated.error, **figures)
 
-    def _add_from_heap(self, facts: Row, site: Site) -> None:
-        storages: dict[int, Row] = {}
-        with torch._C.DisableTorchFunction():
-            unnamed = [
-                seen
-                for tensor in all_tensors()
-                for seen in sight(0, tensor, "other" if node_of(tensor) is None else "activation")
-            ]
-        for seen in (*self._fit.subjects.sightings(), *unnamed):
-            if seen.device.startswith(facts["device"]) and seen.address not in storages:
-                name = seen.name or site.variables.get((seen.device, seen.address))
-                values = (seen.size, seen.category, name, seen.shape, seen.dtype, seen.module, None, None)
-                storages[seen.address] = dict(zip(TENSOR_COLUMNS, values, strict=True))
+    def _with_trace(self, note: Oom, step: StepRow) -> Oom | None:
+        """Adds the op that asked, which is the step's last, and what was alive. None if there is no op."""
+        run = self._fit.location.records()
+        traced = TracedStep(run, self._fit.rank, step["step"], str(note.device), step["stage"], 0, 0)
+        if not len(calls := np.flatnonzero(~traced.ops["op"].str.startswith("("))):
+            return None
+        op = traced.op_at(calls[-1])
+        if note.error.startswith(("RuntimeError", "OutOfMemoryError")):  # a MemoryError comes from no op
+            note = replace(note, op=op.op)
+            if note.phase in ("other", "backward"):  # the traceback ends at `backward()`, or names no module
+                module = note.module if op.module is None else op.module
+                note = replace(note, phase=op.phase, module=module, source=op.source or note.source)
+        alive = alive_at(traced.storages, op.peak_moment)
+        # No backward pass came to show which of them are activations.
+        is_saved = (alive["category"] == "temporary") & (alive["phase"] == "forward")
+        alive = alive.assign(category=alive["category"].mask(is_saved, "activation"))
+        return _with_storages(note, alive, int(op.peak_bytes), "other")
+
+    def _with_heap(self, note: Oom, site: Site) -> Oom:
+        alive = [
+            seen._replace(name=seen.name or site.variables.get((seen.device, seen.address)))
+            for seen in live_storages(self._fit.subjects, in_a_graph="activation")
+            if seen.device.startswith(str(note.device))
+        ]
         # Python cannot see what autograd has saved, so where a graph was built the rest is taken for that.
-        rest = "activation" if facts["builds_graph"] else "other"
-        _add_storages(facts, list(storages.values()), facts["allocated_bytes"] or 0, rest)
+        rest: Category = "activation" if note.builds_graph else "other"
+        return _with_storages(note, storage_table(alive), note.allocated_bytes or 0, rest)
 
     def _save_snapshot(self) -> str | None:
         """In torch's own format, since that is what its viewer reads."""
@@ -152,13 +130,8 @@ class OutOfMemoryWatcher(Watcher):
         return None
 
 
-def _add_storages(facts: Row, storages: list[Row], level: int, rest: str) -> None:
-    sizes: Counter[str] = Counter()
-    for row in storages:
-        sizes[row["category"]] += row["size_bytes"]
-    sizes[rest] += max(level - sizes.total(), 0)
-    largest = sorted(storages, key=lambda row: -row["size_bytes"])[:_LARGEST]
-    facts |= {
-        "breakdown": dict(sizes),
-        "tensors": [{name: row[name] for name in TENSOR_COLUMNS} for row in largest],
-    }
+def _with_storages(note: Oom, storages: pd.DataFrame, level: int, rest: Category) -> Oom:
+    sizes: Any = {name: int(size) for name, size in storages.groupby("category")["size_bytes"].sum().items()}
+    sizes[rest] = sizes.get(rest, 0) + max(level - sum(sizes.values()), 0)
+    largest = storages.sort_values("size_bytes", ascending=False, kind="stable").head(_LARGEST)
+    return replace(note, breakdown=sizes, tensors=msgspec.convert(plain_rows(largest), list[LiveStorage]))
