@@ -25,7 +25,7 @@ _MOVED: dict[str, dict[str, str | None]] = {
     },
     "reports.metrics": {"Unlogged": None},
     "reports.plots.canvas": {"Picture": "reports.plots.figures:Picture"},
-    "reports.text": {"Shown": "reports.formatting:Shown"},
+    "reports.text": {"Shown": "terminal:Shown"},
     "solvers.errors": {name: f"errors:{name}" for name in ("PlanError", "BudgetError", "RecomputeError")},
     "solvers.pieces": {name: f"planning.search.problem:{name}" for name in ("ModuleSpan", "OpSpan")},
     "store.handover": {"Handover": None},

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from memcallbacks.capture.tensors.wrappers import has_base
 from memcallbacks.errors import UsageError
 from memcallbacks.options import Stage
+from memcallbacks.run import Run
 from memcallbacks.tracking import dashboards
 from memcallbacks.tracking.adapter import Adapter
-from memcallbacks.tracking.metrics import Metrics, Unlogged, epoch_metrics, step_metrics
+from memcallbacks.tracking.metrics import MetricLogger, Metrics
 
 _WRONG_FRAMEWORK = (
     "This MemoryTrackerCallback is for Lightning, and takes only keyword arguments. For fastai, use "
@@ -59,10 +61,8 @@ class MemoryTrackerCallback(Adapter, Callback):
 
     _positional_error = _WRONG_FRAMEWORK
     # Lightning gives each callback the module's `log` and `log_dict`, anew for every fit.
-    _not_pickled = (*Adapter._not_pickled, "_unlogged", "_has_started", "log", "log_dict")
+    _not_pickled = (*Adapter._not_pickled, "log", "log_dict")
     _log_dir: str | None = None
-    _has_started = False
-    _unlogged: Unlogged
 
     def _refuse_fastai(self, *_: Any, **__: Any) -> None:
         raise UsageError(_WRONG_FRAMEWORK)
@@ -91,7 +91,8 @@ class MemoryTrackerCallback(Adapter, Callback):
                 self._tracker.location.resume(state)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._has_started, self._log_dir = False, None
+        self._tracker.stop(summarize=False)
+        self._log_dir = None
         if trainer.is_global_zero:  # only it knows the logger's version
             with self._tracker.shielded():
                 self._log_dir = _log_dir(trainer)
@@ -99,23 +100,20 @@ class MemoryTrackerCallback(Adapter, Callback):
             self._log_dir = trainer.strategy.broadcast(self._log_dir)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._tracker.stop(summarize=True)
-        if self._has_started and stage == "fit" and trainer.is_global_zero:
-            with self._tracker.shielded():
-                dashboards.publish(self.results, trainer.loggers, _logged_step(trainer))
+        self._tracker.stop()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._tracker.stop(exception)
 
     def _begin_epoch(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not in `setup`: the Tuner calls that and hides its batches, and the model is not on its device yet.
-        if self._has_started:
-            self._tracker.watch([pl_module], trainer.optimizers)
-        else:
-            self._has_started, self._unlogged = True, Unlogged()
-            self._tracker.start(
-                [pl_module], trainer.optimizers, log_dir=self._log_dir, root_dir=trainer.default_root_dir
-            )
+        self._tracker.ensure_started(
+            [pl_module],
+            trainer.optimizers,
+            log_dir=self._log_dir,
+            root_dir=trainer.default_root_dir,
+            logger=_Loggers(trainer),
+        )
         self._tracker.begin_epoch(trainer.current_epoch)
 
     # A fit that resumes in the middle of an epoch has no `on_train_epoch_start` for it.
@@ -123,44 +121,20 @@ class MemoryTrackerCallback(Adapter, Callback):
     on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _begin_epoch
 
     def _begin_step(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
+        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, *_: Any, **__: Any
     ) -> None:
         self._tracker.begin_step(_stage(trainer), batch, batch_idx, trainer.global_step)
 
-    on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = (
-        _begin_step
-    )
+    on_train_batch_start = on_validation_batch_start = _begin_step
+    on_test_batch_start = on_predict_batch_start = _begin_step
 
     def _end_step(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        rows = self._tracker.end_step()
-        if not rows or trainer.sanity_checking:
-            return
-        with self._tracker.shielded():
-            stage, metrics = _stage(trainer), step_metrics(rows)
-            _offer_to_monitors(trainer, metrics)
-            self._unlogged.add(stage, metrics)
-            if stage == "train" and _is_time_to_log(trainer):
-                _log(trainer, self._unlogged.take(stage), _logged_step(trainer))
+        self._tracker.end_step()
 
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_step
 
     def _end_epoch(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        stage = _stage(trainer)
-        rows = self._tracker.end_epoch(stage)
-        if not rows or trainer.sanity_checking:
-            return
-        with self._tracker.shielded():
-            metrics = epoch_metrics(rows)
-            _offer_to_monitors(trainer, metrics)
-            if stage == "train":
-                _log(trainer, metrics, max(_logged_step(trainer) - 1, 0))
-            else:  # the x axis stands still during these stages, so all their steps make one point
-                _log(trainer, self._unlogged.take(stage) | metrics, _logged_step(trainer))
+        self._tracker.end_epoch(_stage(trainer))
 
     on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _end_epoch
 
@@ -180,36 +154,46 @@ def _stage(trainer: Trainer) -> Stage:
 def _log_dir(trainer: Trainer) -> str | None:
     """Other loggers have no folder per run, and MLflow would take a folder of ours for an experiment."""
     for logger in trainer.loggers:
-        if {"TensorBoardLogger", "CSVLogger"} & {base.__name__ for base in type(logger).__mro__}:
+        if has_base(type(logger), "TensorBoardLogger", "CSVLogger"):
             return logger.log_dir
     return None
 
 
-def _log(trainer: Trainer, metrics: Metrics, step: int) -> None:
-    """`self.log` would round to float32, raise in predict, and add keys to what `validate()` returns."""
-    for logger in trainer.loggers if metrics else ():
-        logger.log_metrics({**metrics, "epoch": trainer.current_epoch}, step=step)
+class _Loggers(MetricLogger):
+    """A Trainer's loggers and monitors. It reads private parts of the Trainer, with public fallbacks."""
 
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__()
+        self._trainer, self._is_fit = trainer, trainer.state.fn == "fit"
 
-# The rest reads private parts of the Trainer, each with a public fallback.
+    @property
+    def _step(self) -> int:
+        return getattr(self._trainer.fit_loop.epoch_loop, "_batches_that_stepped", self._trainer.global_step)
 
+    def log(self, metrics: Metrics, *, ends_training_epoch: bool = False) -> None:
+        # `self.log` would round to float32, raise in predict, and add keys to what `validate()` returns.
+        step = max(self._step - 1, 0) if ends_training_epoch else self._step
+        for logger in self._trainer.loggers if metrics else ():
+            logger.log_metrics({**metrics, "epoch": self._trainer.current_epoch}, step=step)
 
-def _offer_to_monitors(trainer: Trainer, metrics: Metrics) -> None:
-    # The public property would first compute the user's own metrics, with a collective if they are synced.
-    offered = getattr(getattr(trainer, "_logger_connector", None), "_callback_metrics", None)
-    offered = trainer.callback_metrics if offered is None else offered
-    for key, value in metrics.items():
-        offered[key] = torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
+    def publish(self, run: Run) -> None:
+        if self._is_fit and self._trainer.is_global_zero:
+            dashboards.publish(run, self._trainer.loggers, self._step)
 
+    def offer(self, metrics: Metrics) -> None:
+        # The public property would first compute the user's own metrics, perhaps with a collective.
+        offered = getattr(getattr(self._trainer, "_logger_connector", None), "_callback_metrics", None)
+        offered = self._trainer.callback_metrics if offered is None else offered
+        for key, value in metrics.items():
+            offered[key] = torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
 
-def _logged_step(trainer: Trainer) -> int:
-    return getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)
-
-
-def _is_time_to_log(trainer: Trainer) -> bool:
-    try:
-        mid_window = trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate()
-        return trainer._logger_connector.should_update_logs and not mid_window
-    except AttributeError:
-        every: int = getattr(trainer, "log_every_n_steps", 1)
-        return every > 0 and trainer.global_step % every == 0
+    def is_due(self) -> bool:
+        trainer: Any = self._trainer
+        try:
+            mid_window = (
+                trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate()
+            )
+            return trainer._logger_connector.should_update_logs and not mid_window
+        except AttributeError:
+            every: int = getattr(trainer, "log_every_n_steps", 1)
+            return every > 0 and trainer.global_step % every == 0

@@ -4,7 +4,6 @@ import os
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import TracebackType
 from typing import Any
 
 import pandas as pd
@@ -68,16 +67,14 @@ class MemoryTracker(Adapter):
         self._is_entered = self._block_is_the_step = True
         self._next_epoch = 0
         try:
-            self._tracker.start(alive(self._models), alive(self._optimizers))
-            self._tracker.begin_step("train")
+            self._tracker.ensure_started(alive(self._models), alive(self._optimizers))
+            self._tracker.begin_step("train", None, None, None)
         except BaseException as interrupt:  # Ctrl-C, after which Python would not call `__exit__`
             self.__exit__(type(interrupt), interrupt, None)
             raise
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._is_entered = False
         self._tracker.stop(None if isinstance(error, GeneratorExit) else error, summarize=error is None)
 
@@ -112,7 +109,7 @@ class MemoryTracker(Adapter):
 
     @contextmanager
     def _step(self, stage: Stage, batch: list[Any], global_step: int | None) -> Iterator[None]:
-        self._tracker.begin_step(stage, batch.pop(), global_step=global_step)  # or we would keep it alive
+        self._tracker.begin_step(stage, batch.pop(), None, global_step)  # or we would keep it alive
         self._in_step = True
         try:
             yield

@@ -2,6 +2,7 @@
 
 import numbers
 import re
+from collections.abc import Iterable
 from fractions import Fraction
 
 from memcallbacks.errors import UsageError
@@ -35,6 +36,10 @@ def parse_size(size: int | float | str) -> int:
     base = 1000 if (suffix or "").lower() == "b" else 1024
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return int(Fraction(number) * base**power)
+
+
+def max_known(sizes: Iterable[int | None]) -> int | None:
+    return max((size for size in sizes if size is not None), default=None)
 
 
 def short_source(source: str) -> str:

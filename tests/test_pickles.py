@@ -103,7 +103,7 @@ def test_a_fastai_export_with_a_plan_names_nothing_private():
 
     learn = learner(MemoryTrackerCallback(verbose=False))
     learn.fit(1)
-    learn.model = planned("module")
+    learn.model, learn.opt = planned("module"), None
     learn.dls.new_empty = lambda: DataLoaders(device="cpu")  # which its plain lists cannot make
     learn.export("export.pkl")
     loaded, names = reloaded(load_learner("export.pkl"))

@@ -1,7 +1,9 @@
 """Small questions that only torch's private calls answer, for all who ask them."""
 
+import ctypes
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,3 +34,17 @@ def device_name(device: torch.device) -> str:
 @cache
 def dtype_facts(dtype: torch.dtype) -> tuple[str, int]:
     return str(dtype).removeprefix("torch."), dtype.itemsize
+
+
+@cache
+def exported(kind: Any, library: str, symbol: str) -> Any:
+    """A C variable of a ctypes type that one of torch's libraries exports, or None if it is not there."""
+    for path in (Path(torch.__file__).parent / "lib").glob(f"{library}.*"):
+        with suppress(OSError, ValueError):
+            return kind.in_dll(ctypes.CDLL(str(path)), symbol)
+    return None
+
+
+def c10_log_level() -> ctypes.c_int:
+    level = exported(ctypes.c_int, "libc10", "FLAGS_caffe2_log_level")
+    return ctypes.c_int() if level is None else level

@@ -8,6 +8,7 @@ from typing import Any
 
 from memcallbacks.cli.arguments import parse
 from memcallbacks.errors import MemcallbacksError
+from memcallbacks.terminal import printable
 
 BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
 
@@ -42,5 +43,4 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def _say(severity: str, message: object) -> None:
-    line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(message))
-    print(f"memcallbacks: {severity}: {line}", file=sys.stderr)
+    print(f"memcallbacks: {severity}: {printable(message)}", file=sys.stderr)

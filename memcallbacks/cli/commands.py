@@ -13,9 +13,10 @@ from rich.console import Console
 
 from memcallbacks import progress
 from memcallbacks.cli.checks import run_checks
-from memcallbacks.reports.formatting import for_terminal, plain_rows, printable
+from memcallbacks.reports.formatting import plain_rows
 from memcallbacks.reports.step_tables import known_modules, largest_categories
 from memcallbacks.run import Run, compare, load, overview_of
+from memcallbacks.terminal import Shown, printable
 
 _STDERR = Console(stderr=True)
 
@@ -70,7 +71,9 @@ def _compare(arguments: Namespace) -> int:
     a, b = _open(arguments.a), _open(arguments.b)
     with _STDERR.status("Comparing"):
         comparison = compare(a, b)
-    print(_json(comparison) if arguments.json else for_terminal(comparison))
+    print(
+        _json(comparison) if arguments.json else Shown("\n".join(map(printable, str(comparison).split("\n"))))
+    )
     return 0
 
 
@@ -83,7 +86,7 @@ def _check(arguments: Namespace) -> int:
         printable(f"{'ok    ' if check.passed else 'FAILED'} {check.name}: {check.detail}")
         for check in checks
     ]
-    print(_json({"passed": passed, "checks": checks}) if arguments.json else for_terminal("\n".join(lines)))
+    print(_json({"passed": passed, "checks": checks}) if arguments.json else Shown("\n".join(lines)))
     return 0 if passed else 1
 
 
@@ -102,7 +105,7 @@ def _open(place: str) -> Run:
 
 
 def _wrote(path: Path, arguments: Namespace) -> int:
-    print(_json({"path": path}) if arguments.json else for_terminal(printable(f"Wrote {path}")))
+    print(_json({"path": path}) if arguments.json else Shown(printable(f"Wrote {path}")))
     return 0
 
 

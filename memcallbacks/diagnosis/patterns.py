@@ -24,7 +24,7 @@ def _exceeds(level: np.ndarray | float, other: np.ndarray | float, factor: float
     return np.greater(level, np.maximum(factor * other, other + MIB))
 
 
-def _highest(values: np.ndarray) -> float:
+def _nanmax(values: np.ndarray) -> float:
     return float(np.fmax.reduce(values, initial=np.nan))
 
 
@@ -218,7 +218,7 @@ def reserved_growth(curves: Curves) -> Iterator[Finding]:
     reserved, early = steps["reserved_bytes"], len(steps) // 8
     start, size = reserved[:early].max(), reserved[-early:].min() - reserved[:early].max()
     needed = max(
-        _highest(each["peak_bytes"]) for each in curves.stages.values() if len(each.knowing("peak_bytes"))
+        _nanmax(each["peak_bytes"]) for each in curves.stages.values() if len(each.knowing("peak_bytes"))
     )
     if size < max(64 * MIB, 0.2 * start) or needed - steps["peak_bytes"][:early].max() > size / 4:
         return
@@ -239,12 +239,12 @@ def outside_training(curves: Curves) -> Iterator[Finding]:
     """A peak that is set in validation, or between steps."""
     if "train" not in curves.stages:
         return
-    level = _highest(curves.stages["train"]["peak_bytes"])
+    level = _nanmax(curves.stages["train"]["peak_bytes"])
     is_growing = any(
         holder.verdict != "bounded" and holder.total_bytes > level / 20 for holder in curves.holders
     )
     val = curves.stages.get("val")
-    if val and not is_growing and _exceeds(peak := _highest(val["peak_bytes"]), level, _SOMEWHAT):
+    if val and not is_growing and _exceeds(peak := _nanmax(val["peak_bytes"]), level, _SOMEWHAT):
         step = val.number(np.nanargmax(val["peak_bytes"]))
         place, source = curves.place_of_peak(val)
         message = (
@@ -255,13 +255,13 @@ def outside_training(curves: Curves) -> Iterator[Finding]:
             "validation_peak", "info", message + place, advice, peak - level, step=step, source=source
         )
 
-    level = _highest(np.concatenate([steps["peak_bytes"] for steps in curves.stages.values()]))
+    level = _nanmax(np.concatenate([steps["peak_bytes"] for steps in curves.stages.values()]))
     numbers, gaps = (
         np.concatenate([steps[name] for steps in curves.stages.values()])
         for name in ("step", "gap_peak_bytes")
     )
     gaps[numbers.argmin()] = np.nan  # what comes before the first step is set-up
-    peak, step = _highest(gaps), numbers[np.nan_to_num(gaps).argmax()]
+    peak, step = _nanmax(gaps), numbers[np.nan_to_num(gaps).argmax()]
     for row in curves.records.log(
         "epochs", curves.rank, ["fit", "device", "peak_bytes", "peak_step"]
     ).to_pylist():

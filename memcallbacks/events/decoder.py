@@ -7,6 +7,7 @@ from typing import NamedTuple
 from memcallbacks.events.blocks import Block, follow_blocks
 from memcallbacks.events.calls import Call, place_calls
 from memcallbacks.events.model import Allocation, Category, Levels, Phase, Sighting, Trace
+from memcallbacks.units import max_known
 
 
 class OpRow(NamedTuple):
@@ -93,7 +94,9 @@ def decode(trace: Trace) -> Decoded:
             decoded.storages.append(row := _storage_row(device, block))
             if block.maker and block.freed is None:
                 decoded.survivors[device, events[block.born - 1][0].address] = row
-        decoded.extents[device] = Extent(start, levels[-1], Levels(*map(_highest, zip(*levels, strict=True))))
+        decoded.extents[device] = Extent(
+            start, levels[-1], Levels(*map(max_known, zip(*levels, strict=True)))
+        )
     decoded.ops.sort(key=attrgetter("op_index"))
     return decoded
 
@@ -110,10 +113,6 @@ def _find_unmarked_update(calls: list[Call], sightings: list[Sighting]) -> None:
     for call in unplaced if touching else ():
         if call.index <= touching[-1]:
             call.phase = "optimizer"
-
-
-def _highest(values: tuple[int | None, ...]) -> int | None:
-    return max((value for value in values if value is not None), default=None)
 
 
 def _labels(calls: list[Call]) -> list[str]:

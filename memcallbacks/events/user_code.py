@@ -14,34 +14,32 @@ _LIBRARIES = frozenset(sys.stdlib_module_names) | {
     *("transformers", "accelerate", "diffusers", "peft", "timm", "deepspeed", "einops", "tqdm"),
     *("IPython", "ipykernel", "tornado", "traitlets", "_pytest", "pluggy", "typing_extensions"),
 }
-_LIBRARY_PARTS = ("site-packages/", "dist-packages/", "torchinductor_", "/lib/python3")
+_LIBRARY_FOLDERS = ("site-packages/", "dist-packages/", "torchinductor_", "/lib/python3")
 _PACKAGE = Path(__file__).parents[1]
-_LIBRARY_FOLDERS = ("site-packages", "dist-packages", "torchinductor_")
+_LIBRARY_ROOTS = tuple(f"{Path(root).as_posix()}/" for root in (_PACKAGE, sysconfig.get_path("stdlib")))
 _TYPED_IN = ("<stdin", "<ipython-input", "<python-input")
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16384)
 def is_users(path: str) -> bool:
+    """Whether a file is the user's own, judged by its path alone, which may be from another machine."""
+    return (path.endswith(".py") or path.startswith("<")) and not _is_library(path)
+
+
+def _is_library(path: str) -> bool:
     path = path.replace("\\", "/")
     if path.startswith("<"):
-        return path.startswith(("<stdin", "<ipython-input", "<python-input"))
-    top = path.partition("/")[0].removesuffix(".py")
-    return path.endswith(".py") and top not in _LIBRARIES and not any(f in path for f in _LIBRARY_PARTS)
+        return not path.startswith(_TYPED_IN)
+    is_installed = path.startswith(_LIBRARY_ROOTS) or any(folder in path for folder in _LIBRARY_FOLDERS)
+    return is_installed or path.partition("/")[0].removesuffix(".py") in _LIBRARIES
 
 
 @cache
 def user_path(file_name: str) -> str | None:
-    """The full path of a file of the user's own, else None. Torch's tracer cuts import roots off names."""
-    if file_name.startswith("<"):
-        typed_in = file_name.startswith(_TYPED_IN) or (file_name == "<string>" and sys.argv[:1] == ["-c"])
-        return file_name if typed_in else None
+    """The full path of a file of the user's own on this machine, or None for a library's."""
+    if file_name == "<string>" and sys.argv[:1] == ["-c"]:
+        return file_name
     roots = [*sys.path, *site.getsitepackages(), str(_PACKAGE.parent)]
-    candidates = (Path(root, file_name).absolute() for root in roots)
-    path = next((candidate for candidate in candidates if os.path.exists(candidate)), Path(file_name))
-    is_library = (
-        any(part.startswith(_LIBRARY_FOLDERS) for part in path.parts)
-        or path.is_relative_to(_PACKAGE)
-        or path.is_relative_to(sysconfig.get_path("stdlib"))
-        or file_name.startswith(("torch/", "torch\\"))
-    )
-    return None if is_library else str(path)
+    candidates = (str(Path(root, file_name).absolute()) for root in roots)
+    path = next(filter(os.path.exists, candidates), file_name)
+    return None if _is_library(path) or file_name.startswith(("torch/", "torch\\")) else path

@@ -68,7 +68,5 @@ class BaseCallback(Adapter):
     state_key, on_exception = NAME, None  # it reads these around that hook
 
 
-def models_and_optimizers(learn: Any) -> tuple[list[Any], list[Any]]:
-    """Where fastai wraps a torch optimizer, the state is in the inner one."""
-    optimizer = getattr(learn, "opt", None)
-    return [learn.model], [] if optimizer is None else [getattr(optimizer, "opt", optimizer)]
+def optimizers_of(learn: Any) -> list[Any]:
+    return [] if getattr(learn, "opt", None) is None else [learn.opt]

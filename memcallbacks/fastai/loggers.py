@@ -3,14 +3,14 @@
 import sys
 from typing import Any
 
+from memcallbacks.capture.tensors.wrappers import has_base
 from memcallbacks.run import Run
 from memcallbacks.tracking import dashboards
-from memcallbacks.tracking.metrics import Metrics
+from memcallbacks.tracking.metrics import MetricLogger, Metrics
 
 
 def _attached(learn: Any, class_name: str) -> list[Any]:
-    """By name, since importing these classes needs packages that the user may lack."""
-    return [cb for cb in learn.cbs if any(base.__name__ == class_name for base in type(cb).__mro__)]
+    return [cb for cb in learn.cbs if has_base(type(cb), class_name)]
 
 
 def log_dir(learn: Any) -> str | None:
@@ -18,18 +18,16 @@ def log_dir(learn: Any) -> str | None:
     return next((str(cb.log_dir) for cb in _attached(learn, "TensorBoardCallback") if cb.log_dir), None)
 
 
-class Loggers:
+class Loggers(MetricLogger):
     """Make this after `before_fit`, where they switch themselves off on ranks other than 0."""
 
     def __init__(self, learn: Any) -> None:
+        super().__init__()
         self._learn = learn
         self._tensorboards = [cb for cb in _attached(learn, "TensorBoardCallback") if cb.run]
         self._wandbs = [cb for cb in _attached(learn, "WandbCallback") if cb.run]
 
-    def __bool__(self) -> bool:
-        return bool(self._tensorboards or self._wandbs)
-
-    def log(self, metrics: Metrics) -> None:
+    def log(self, metrics: Metrics, *, ends_training_epoch: bool = False) -> None:
         for callback in self._tensorboards:
             for key, value in metrics.items():
                 callback.writer.add_scalar(key, value, self._learn.train_iter)

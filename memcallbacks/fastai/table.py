@@ -8,7 +8,7 @@ import torch
 
 from memcallbacks.options import Options
 from memcallbacks.store.schema import EpochRow
-from memcallbacks.units import MIB
+from memcallbacks.units import MIB, max_known
 
 Level = Literal[
     "start_bytes", "allocated_bytes", "peak_bytes", "start_rss_bytes", "rss_bytes", "rss_peak_bytes"
@@ -60,11 +60,11 @@ class Table:
         ]
         rises = {
             "cpu": _rise(rows, self._nested, "start_rss_bytes", "rss_bytes", "rss_peak_bytes"),
-            "gpu": (_highest(used for used, _ in gpus), _highest(peaked for _, peaked in gpus)),
+            "gpu": (max_known(used for used, _ in gpus), max_known(peaked for _, peaked in gpus)),
             "heap": _heap_rise([stage[0] for stage in self._stages]),
         }
         sizes = [size for kind in self._kinds for size in rises[kind]]
-        sizes.append(_highest(row["peak_bytes"] for row in rows + self._nested))
+        sizes.append(max_known(row["peak_bytes"] for row in rows + self._nested))
         return [math.nan if size is None else _Cell(size / MIB) for size in sizes]
 
     def filled(self, row: Iterable[Any], headings: list[str]) -> list[Any]:
@@ -79,14 +79,10 @@ def _on(device: str, rows: list[EpochRow]) -> list[EpochRow]:
     return [row for row in rows if row["device"] == device]
 
 
-def _highest(sizes: Iterable[int | None]) -> int | None:
-    return max((size for size in sizes if size is not None), default=None)
-
-
 def _rise(rows: list[EpochRow], nested: list[EpochRow], start: Level, end: Level, peak: Level) -> Rise:
     if not rows or (first := rows[0][start]) is None:
         return None, None
-    last, top = rows[-1][end], _highest(row[peak] for row in rows + nested)
+    last, top = rows[-1][end], max_known(row[peak] for row in rows + nested)
     return None if last is None else last - first, None if top is None else max(top - first, 0)
 
 
@@ -96,5 +92,5 @@ def _heap_rise(stages: list[EpochRow]) -> Rise:
     for row in stages:
         if row["heap_used_bytes"] is None or row["heap_peak_bytes"] is None:
             return None, None
-        level, top = level + row["heap_used_bytes"], _highest([top, level + row["heap_peak_bytes"]])
+        level, top = level + row["heap_used_bytes"], max_known([top, level + row["heap_peak_bytes"]])
     return level if stages else None, top

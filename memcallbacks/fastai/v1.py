@@ -8,7 +8,7 @@ from typing import Any
 from fastai.basic_train import LearnerCallback
 
 from memcallbacks.errors import UsageError
-from memcallbacks.fastai.base import NAME, BaseCallback, models_and_optimizers
+from memcallbacks.fastai.base import NAME, BaseCallback, optimizers_of
 from memcallbacks.fastai.table import Table
 from memcallbacks.options import Stage
 
@@ -21,8 +21,8 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
     _table: Table | None = None  # only in a fit: `get_preds` and `validate` never say when they end
     _stage: Stage | None = None
     _recorder: Any = None
-    _has_started = _in_validate = False
-    _not_pickled = (*BaseCallback._not_pickled, "_learn", "_table", "_stage", "_recorder", "_has_started")
+    _in_validate = False
+    _not_pickled = (*BaseCallback._not_pickled, "_learn", "_table", "_stage", "_recorder")
 
     def __getattr__(self, name: str) -> Any:
         """fastai would ask the learner, which an instance made for `callback_fns=` does not have yet."""
@@ -51,7 +51,7 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
         self._in_validate = pbar is None  # it fires the events of one epoch, maybe in the middle of a fit
         if self._in_validate:
             return
-        self._forget_fit()
+        self._table = self._stage = None
         if self._learn is None:
             name = type(self).__name__
             raise UsageError(
@@ -73,17 +73,15 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
         # Not in `on_train_begin`: if another callback fails there, no `on_train_end` follows.
         with self._tracker.shielded():
             self._table.clear()
-            if self._has_started:
-                self._tracker.watch(*models_and_optimizers(self.learn))
-            else:
-                self._has_started = True
-                self._tracker.start(*models_and_optimizers(self.learn), root_dir=str(self.learn.path))
+            self._tracker.ensure_started(
+                [self.learn.model], optimizers_of(self.learn), root_dir=str(self.learn.path)
+            )
             self._tracker.begin_epoch(epoch)
 
     def on_batch_begin(
         self, train: bool, last_input: Any, last_target: Any, iteration: int, **_: Any
     ) -> None:
-        if self._has_started:
+        if self._table:
             stage: Stage = "train" if train else "val"
             self._switch_to(stage)
             self._tracker.begin_step(stage, {"xb": last_input, "yb": last_target}, None, iteration)
@@ -94,11 +92,11 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
         self._stage = stage
 
     def on_backward_end(self, **_: Any) -> None:
-        if self._has_started:
+        if self._table:
             self._tracker.look()
 
     def on_batch_end(self, **_: Any) -> None:
-        if self._has_started:
+        if self._table:
             self._tracker.end_step()
 
     def on_epoch_end(self, last_metrics: list[Any] | None, **_: Any) -> dict[str, Any] | None:
@@ -111,16 +109,11 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
         return None
 
     def on_train_end(self, **_: Any) -> None:
-        has_started = self._has_started
-        self._forget_fit()
-        if has_started:
+        if self._table:
             # This runs in a `finally`, and fastai's `exception` argument leaves out Ctrl-C.
             error = sys.exc_info()[1]
-            error = None if id(error) == self._handled_before else error
-            self._tracker.stop(error, summarize=error is None)
-
-    def _forget_fit(self) -> None:
-        self._table, self._stage, self._recorder, self._has_started = None, None, None, False
+            self._tracker.stop(None if id(error) == self._handled_before else error)
+        self._table = self._stage = self._recorder = None
 
 
 class PeakMemMetric(MemoryTrackerCallback):

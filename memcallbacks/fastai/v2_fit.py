@@ -11,11 +11,10 @@ from typing import Any
 
 from fastai.callback import core
 
-from memcallbacks.fastai.base import models_and_optimizers
+from memcallbacks.fastai.base import optimizers_of
 from memcallbacks.fastai.loggers import Loggers, log_dir
 from memcallbacks.fastai.table import Table
 from memcallbacks.options import Stage
-from memcallbacks.tracking.metrics import Unlogged, epoch_metrics, step_metrics
 from memcallbacks.tracking.tracker import Tracker
 
 Body = Callable[[], None]
@@ -50,12 +49,10 @@ class FollowedFit:
 
     def __init__(self, learn: Any, tracker: Tracker, table: Table, *, evaluations: bool) -> None:
         self.learn, self._tracker, self._table, self._evaluations = learn, tracker, table, evaluations
-        self.is_training = self._has_started = False
+        self.is_training = False
         self._depth = 0  # of our overrides on the call stack
         self._inner_fits = 0  # a callback that calls `validate` fires the fit and epoch events again
         self._stages: list[Stage] = []
-        self._loggers: Loggers | None = None
-        self._unlogged = Unlogged()
         self._overrides = [
             _Override(learn, "_with_events", self._around_span),
             _Override(learn, "_call_one", self._around_event),
@@ -72,13 +69,9 @@ class FollowedFit:
     def close(self, error: BaseException | None = None) -> None:
         while self._overrides:
             self._overrides.pop().remove()
-        if self._has_started:
-            self._has_started = False
-            self._tracker.stop(error, summarize=self.is_training and error is None)
-            if self._loggers and error is None:
-                with self._tracker.shielded():
-                    self._loggers.publish(self._tracker.results)
-        self.learn = self._loggers = None
+        if self.learn is not None:  # once it is closed, the tracker may be in another fit
+            self._tracker.stop(error, summarize=self.is_training)
+        self.learn = None
 
     def _guard(self, body: Body, *, fit_goes_on: tuple[type, ...] = ()) -> None:
         """An exception that leaves our outermost call leaves the fit."""
@@ -93,10 +86,8 @@ class FollowedFit:
             self._depth -= 1
 
     def _around_event(self, fire: Body, event: str) -> None:
-        if (
-            event == "before_fit" and not self._depth
-        ):  # the last fit failed in another callback's `before_fit`
-            self.close()
+        if event == "before_fit" and not self._depth:
+            self.close()  # the last fit failed in another callback's `before_fit`
             fire()
         elif event == "after_fit" and not self._depth:
             self._guard(fire)
@@ -125,12 +116,14 @@ class FollowedFit:
     def _begin_epoch(self) -> None:
         learn, tracker = self.learn, self._tracker
         with tracker.shielded():
-            if self._has_started:
-                tracker.watch(*models_and_optimizers(learn))
-            else:
-                self._has_started = True
-                self._loggers = Loggers(learn) if self.is_training else None
-                tracker.start(*models_and_optimizers(learn), log_dir=log_dir(learn), root_dir=str(learn.path))
+            logger = Loggers(learn) if self.is_training else None
+            tracker.ensure_started(
+                [learn.model],
+                optimizers_of(learn),
+                log_dir=log_dir(learn),
+                root_dir=str(learn.path),
+                logger=logger,
+            )
             tracker.begin_epoch(learn.epoch)
 
     def _epoch(self, run: Body) -> None:
@@ -156,7 +149,7 @@ class FollowedFit:
         learn = self.learn
         global_step = getattr(learn, "train_iter", None) if self.is_training else None
         self._tracker.begin_step(self._stages[-1], {"xb": learn.xb, "yb": learn.yb}, learn.iter, global_step)
-        self._run_to_end(run, self._end_step)
+        self._run_to_end(run, self._tracker.end_step)
 
     def _run_to_end(self, run: Body, end: Body) -> None:
         try:
@@ -169,21 +162,10 @@ class FollowedFit:
             raise
         end()
 
-    def _end_step(self) -> None:
-        rows, stage = self._tracker.end_step(), self._stages[-1]
-        if rows and self._loggers:
-            with self._tracker.shielded():
-                self._unlogged.add(stage, step_metrics(rows))
-                if stage == "train":  # the x axis stands still in other stages, so their steps make one point
-                    self._loggers.log(self._unlogged.take(stage))
-
     def _end_stage(self) -> None:
         *outer, stage = self._stages
         if stage not in outer and (rows := self._tracker.end_epoch(stage)):
             self._table.add(rows, nested=bool(outer or self._inner_fits))
-            if self._loggers:
-                with self._tracker.shielded():
-                    self._loggers.log(self._unlogged.take(stage) | epoch_metrics(rows))
 
     def _fill_table(self) -> None:
         recorder = getattr(self.learn, "recorder", None)

@@ -10,8 +10,9 @@ from torch import nn
 
 from memcallbacks import progress
 from memcallbacks.capture.tensors.scan import tensors_in
+from memcallbacks.capture.tensors.wrappers import class_name, has_base
 from memcallbacks.errors import BudgetError, PlanError, UsageError, warn
-from memcallbacks.planning.plan import Plan, class_name, parameter_digest
+from memcallbacks.planning.plan import Plan, parameter_digest
 from memcallbacks.planning.probe.passes import ZERO_GRAD, Probe
 from memcallbacks.planning.recompute.patching import check_unplanned
 from memcallbacks.planning.recompute.safety import bare_model
@@ -100,11 +101,10 @@ def make_probe(model: nn.Module, loss: Any, optimizer: Any, level: Any, zero_gra
 
 
 def _usual_zero_grad(model: nn.Module, optimizers: list[Any]) -> str:
-    """What the framework does. Its classes are known by name, so that it need not be installed."""
-    kinds = {(kind.__module__, kind.__name__) for each in (model, *optimizers) for kind in type(each).__mro__}
-    if ("fastai.optimizer", "Optimizer") in kinds:
+    """When the framework in use frees the last step's gradients."""
+    if any(has_base(type(optimizer), "fastai.optimizer.Optimizer") for optimizer in optimizers):
         return "never"  # it fills gradients with zeros
-    return "before_backward" if any(name == "LightningModule" for _, name in kinds) else "before_forward"
+    return "before_backward" if has_base(type(model), "LightningModule") else "before_forward"
 
 
 def _optimizers(given: Any) -> list[Any]:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,13 +11,16 @@ import msgspec
 import pandas as pd
 from torch import nn
 
+from memcallbacks.capture.tensors.wrappers import class_name
 from memcallbacks.errors import FormatError, PlanError
 from memcallbacks.pickling import Portable
 from memcallbacks.planning.recompute.module_spans import ModuleRecomputer
 from memcallbacks.planning.recompute.op_spans import OpRecomputer
 from memcallbacks.planning.recompute.patching import Handle, Recomputer, check_unplanned
-from memcallbacks.planning.recompute.safety import bare_model, is_unit
-from memcallbacks.units import GIB, MIB, format_bytes
+from memcallbacks.planning.recompute.safety import bare_model
+from memcallbacks.reports.formatting import unit_for
+from memcallbacks.terminal import printable
+from memcallbacks.units import format_bytes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -85,7 +87,28 @@ class Plan(Portable):
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draw the frontier, with this plan and its budget marked."""
-        return plot_frontier(self.frontier(), self.budget_bytes, ax)
+        from matplotlib.ticker import PercentFormatter
+
+        from memcallbacks.reports.plots.figures import panels
+
+        frontier = self.frontier()
+        axes: Any = ax or panels(1)[0]
+        unit, unit_name = unit_for(frontier["peak_bytes"].max())
+        peaks, extra = frontier["peak_bytes"].astype(float) / unit, frontier["extra_time_fraction"]
+        chosen = frontier["chosen"]
+        # A budget between two plans gets the lower one, hence the steps.
+        axes.step(peaks, extra, where="post", label="cheapest plan for each peak")
+        axes.plot(peaks.iloc[-1], extra.iloc[-1], "s", color="0.3", label="no recomputation")
+        axes.plot(peaks[chosen], extra[chosen], "o", color="C3", label="this plan")
+        if self.budget_bytes is not None and self.budget_bytes <= 1.5 * frontier["peak_bytes"].max():
+            axes.axvline(self.budget_bytes / unit, color="C3", linestyle="--", linewidth=1, label="budget")
+        axes.set(
+            xlabel=f"Predicted peak ({unit_name})", ylabel="Extra time per step", title="Memory against time"
+        )
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0 if extra.max() > 0.1 else None))
+        axes.grid(alpha=0.3)
+        axes.legend()
+        return axes.figure
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the plan as JSON, for `load_plan`."""
@@ -100,7 +123,33 @@ class Plan(Portable):
         vars(self).update(vars(_parse(stored, "This pickle")))
 
     def __repr__(self) -> str:
-        return describe_plan(self, self._refusals)
+        saving = 1 - self.predicted_peak_bytes / self.baseline_peak_bytes
+        budget = (
+            "for the lowest peak" if self.budget_bytes is None else f"for {format_bytes(self.budget_bytes)}"
+        )
+        lines = [
+            f"Checkpoint plan at {self.level} level, {budget}",
+            f"  baseline peak   {format_bytes(self.baseline_peak_bytes)}",
+            f"  predicted peak  {format_bytes(self.predicted_peak_bytes)} ({saving:.0%} less)",
+            f"  extra time      {self.predicted_extra_time_s * 1000:.1f} ms a step "
+            f"({self.predicted_extra_time_fraction:.0%} more)",
+        ]
+        if self.estimated:
+            lines.append("  These are estimated from smaller batches.")
+        if self.approximate:
+            lines.append("  The search was capped, so it is approximate: a somewhat better plan may exist.")
+        if self.recomputed:
+            lines += ["Recomputes:", *_listed(self.recomputed, "; plan.recomputed lists all")]
+        elif self.budget_bytes is None:
+            lines.append(f"Recomputes nothing: no span at {self.level} level lowers the peak.")
+        else:
+            lines.append("Recomputes nothing: the step fits as it is.")
+        if self._refusals:
+            lines += [
+                "Cannot be recomputed:",
+                *_listed([f"{name}: {reason}" for name, reason in self._refusals.items()]),
+            ]
+        return "\n".join(lines)
 
     def _check_fit(self, model: nn.Module) -> None:
         present = dict(model.named_modules())
@@ -116,10 +165,6 @@ def _misfit(reason: str) -> PlanError:
     return PlanError(
         f"The plan does not fit this model: {reason}. Apply it to the one it was made for, or plan again."
     )
-
-
-def class_name(module: nn.Module) -> str:
-    return type(module).__name__.removeprefix("FSDP" if is_unit(module) else "")
 
 
 def parameter_digest(model: nn.Module) -> str:
@@ -158,59 +203,6 @@ def _parse(stored: dict[str, Any], origin: object) -> Plan:
     return replace(plan, _spans=spans)
 
 
-def describe_plan(plan: "Plan", refusals: Mapping[str, str]) -> str:
-    saving = 1 - plan.predicted_peak_bytes / plan.baseline_peak_bytes
-    budget = "for the lowest peak" if plan.budget_bytes is None else f"for {format_bytes(plan.budget_bytes)}"
-    lines = [
-        f"Checkpoint plan at {plan.level} level, {budget}",
-        f"  baseline peak   {format_bytes(plan.baseline_peak_bytes)}",
-        f"  predicted peak  {format_bytes(plan.predicted_peak_bytes)} ({saving:.0%} less)",
-        f"  extra time      {plan.predicted_extra_time_s * 1000:.1f} ms a step "
-        f"({plan.predicted_extra_time_fraction:.0%} more)",
-    ]
-    if plan.estimated:
-        lines.append("  These are estimated from smaller batches.")
-    if plan.approximate:
-        lines.append("  The search was capped, so it is approximate: a somewhat better plan may exist.")
-    if plan.recomputed:
-        lines += ["Recomputes:", *_listed(plan.recomputed, "; plan.recomputed lists all")]
-    elif plan.budget_bytes is None:
-        lines.append(f"Recomputes nothing: no span at {plan.level} level lowers the peak.")
-    else:
-        lines.append("Recomputes nothing: the step fits as it is.")
-    if refusals:
-        lines += [
-            "Cannot be recomputed:",
-            *_listed([f"{name}: {reason}" for name, reason in refusals.items()]),
-        ]
-    return "\n".join(lines)
-
-
 def _listed(items: list[str], hint: str = "") -> list[str]:
     more = [f"  ... and {len(items) - _MAX_LINES} more{hint}"] if len(items) > _MAX_LINES else []
-    # Module names are the user's text, and must not drive the terminal.
-    return [f"  {item if item.isprintable() else repr(item)}" for item in items[:_MAX_LINES]] + more
-
-
-def plot_frontier(frontier: pd.DataFrame, budget_bytes: int | None, ax: "Axes | None" = None) -> "Figure":
-    from matplotlib.ticker import PercentFormatter
-
-    from memcallbacks.reports.plots.figures import panels
-
-    axes: Any = ax or panels(1)[0]
-    unit, unit_name = (GIB, "GiB") if frontier["peak_bytes"].max() >= 2 * GIB else (MIB, "MiB")
-    peaks, extra = frontier["peak_bytes"].astype(float) / unit, frontier["extra_time_fraction"]
-    chosen = frontier["chosen"]
-    # A budget between two plans gets the lower one, hence the steps.
-    axes.step(peaks, extra, where="post", label="cheapest plan for each peak")
-    axes.plot(peaks.iloc[-1], extra.iloc[-1], "s", color="0.3", label="no recomputation")
-    axes.plot(peaks[chosen], extra[chosen], "o", color="C3", label="this plan")
-    if budget_bytes is not None and budget_bytes <= 1.5 * frontier["peak_bytes"].max():
-        axes.axvline(budget_bytes / unit, color="C3", linestyle="--", linewidth=1, label="budget")
-    axes.set(
-        xlabel=f"Predicted peak ({unit_name})", ylabel="Extra time per step", title="Memory against time"
-    )
-    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0 if extra.max() > 0.1 else None))
-    axes.grid(alpha=0.3)
-    axes.legend()
-    return axes.figure
+    return [f"  {printable(item)}" for item in items[:_MAX_LINES]] + more

@@ -2,32 +2,12 @@
 
 import json
 import re
-import sys
 from typing import Any
 
 import pandas as pd
 from rich.cells import cell_len
 
 from memcallbacks.units import GIB, KIB, MIB
-
-
-class Shown(str):
-    """Text that a REPL shows as it would print."""
-
-    def __repr__(self) -> str:
-        return str(self)
-
-
-def printable(text: Any, encoding: str = "utf-8") -> str:
-    """One line in which control characters, and what the encoding lacks, are spelled as escapes."""
-    visible = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
-    return visible.encode(encoding, "backslashreplace").decode(encoding)
-
-
-def for_terminal(text: Any) -> str:
-    """Lines that `print` can always write, and that cannot drive the terminal."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return "\n".join(printable(line, encoding) for line in str(text).split("\n"))
 
 
 def shortened(text: str, width: int) -> str:

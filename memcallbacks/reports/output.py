@@ -1,12 +1,11 @@
 """Where reports are written."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from memcallbacks.errors import UsageError
-from memcallbacks.store.folders import MANIFEST
+from memcallbacks.store.folders import MANIFEST, written_whole
 from memcallbacks.store.run_data import Records
 
 
@@ -20,14 +19,9 @@ def replacing(path: Path, records: Records) -> Iterator[Path]:
     if path.exists() and not path.is_file():  # such as a pipe, which must not be replaced
         yield path
         return
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
+    path.resolve().parent.mkdir(parents=True, exist_ok=True)
+    with written_whole(path.resolve()) as partial:
         yield partial
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _is_part_of(path: Path, run: Path) -> bool:

@@ -13,17 +13,10 @@ from rich.table import Table
 from rich.text import Text
 
 from memcallbacks.analysis.ops import top_ops
-from memcallbacks.reports.formatting import (
-    Shown,
-    counted,
-    for_terminal,
-    module_name,
-    plain_rows,
-    printable,
-    shortened,
-)
+from memcallbacks.reports.formatting import counted, module_name, plain_rows, shortened
 from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.step_tables import known_modules, largest_categories
+from memcallbacks.terminal import Shown, printable
 from memcallbacks.units import format_bytes, short_source
 
 WIDTH, HEIGHT = 80, 45
@@ -187,7 +180,7 @@ def _location(overview: Overview) -> str:
         if isinstance(path, Path) and Path.cwd() in path.parents:
             path = path.relative_to(Path.cwd())
     lead = f"Read from the {kind}" if kind else "Stored in"
-    return "" if path is None else for_terminal(printable(f"{lead} {path}"))
+    return "" if path is None else printable(f"{lead} {path}")
 
 
 def _listed(items: list[str], most: int, noun: str) -> str:
@@ -197,7 +190,7 @@ def _listed(items: list[str], most: int, noun: str) -> str:
 
 def _paragraph(text: Any, most_lines: int) -> str:
     lines = textwrap.wrap(
-        for_terminal(printable(text)),
+        printable(text),
         WIDTH,
         subsequent_indent="  ",
         max_lines=most_lines,
@@ -213,7 +206,7 @@ def _size(size: Any, signed: bool = False) -> str:
 
 def _name(name: Any, width: int, alike: int = 1) -> str:
     times = f" x{alike}" if alike > 1 else ""
-    return shortened(for_terminal(printable(name)), width - len(times)) + times
+    return shortened(printable(name), width - len(times)) + times
 
 
 def _table(headers: list[str], rows: Iterable[Sequence[str]], names: int = 1) -> Table:
@@ -224,7 +217,7 @@ def _table(headers: list[str], rows: Iterable[Sequence[str]], names: int = 1) ->
             header, justify="left" if position < names else "right", overflow="crop", no_wrap=True
         )
     for row in rows:
-        table.add_row(*(Text(for_terminal(cell)) for cell in row))  # as `Text`, "[bold]" is not markup
+        table.add_row(*(Text(printable(cell)) for cell in row))  # as `Text`, "[bold]" is not markup
     return table
 
 

@@ -11,6 +11,8 @@ from typing import Any
 
 import psutil
 
+from memcallbacks.store.folders import written_whole
+
 
 class Handover:
     """A private temporary file. It exists only once a child has written it, and goes with its creator."""
@@ -28,11 +30,9 @@ class Handover:
 
     def leave(self, message: dict[str, Any]) -> None:
         if self._path.exists() or _descends_from(self._creator):
-            with suppress(OSError):
-                handle, partial = tempfile.mkstemp(dir=self._path.parent)
-                with os.fdopen(handle, "w", encoding="utf-8") as file:
-                    json.dump([os.getpid(), message], file)
-                os.replace(partial, self._path)
+            with suppress(OSError), written_whole(self._path) as partial:
+                partial.touch(0o600)
+                partial.write_text(json.dumps([os.getpid(), message]), "utf-8")
 
     def collect(self) -> dict[str, Any] | None:
         """The last message. A child hears only from earlier children, not from the ranks beside it."""

@@ -4,7 +4,8 @@ import json
 import os
 import re
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,17 @@ _URL = re.compile(r"(\w+::)*[a-zA-Z][\w+.-]+://")
 def address_of(place: str | os.PathLike[str]) -> Address:
     text = os.fspath(place).removeprefix("file://")
     return text.rstrip("/") if _URL.match(text) else Path(text).expanduser().absolute()
+
+
+@contextmanager
+def written_whole(path: Path) -> Iterator[Path]:
+    """A temporary path to write to. It becomes `path` at the end of the block, unless that fails."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield partial
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 class Folder:

@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 
 from memcallbacks.errors import warn
 from memcallbacks.events.decoder import Decoded
-from memcallbacks.store.folders import rank_name
+from memcallbacks.store.folders import rank_name, written_whole
 from memcallbacks.store.notes import STORE, Closed, Message, Note, Opened, Status
 from memcallbacks.store.schema import LOGS, Row, StepRow, log_table, trace_tables
 
@@ -48,14 +48,9 @@ def encode_note(note: Note) -> bytes:
 
 
 def _write_parquet(table: pa.Table, path: Path) -> None:
-    """The file appears whole or not at all."""
     path.parent.mkdir(exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
+    with written_whole(path) as partial:
         partial.write_bytes(encode_parquet(table))
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _write_line(file: FileIO, line: bytes) -> None:

@@ -3,13 +3,16 @@
 import io
 import textwrap
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from memcallbacks.capture.tensors.wrappers import has_base
 from memcallbacks.errors import UsageError, warn
-from memcallbacks.reports.formatting import plain_rows, printable
+from memcallbacks.reports.formatting import plain_rows
+from memcallbacks.run import Run
+from memcallbacks.terminal import printable
 from memcallbacks.units import MIB, short_source
 
 if TYPE_CHECKING:
@@ -19,13 +22,7 @@ if TYPE_CHECKING:
 TIMELINE, TOP_OPS = "memory/op_timeline", "memory/top_ops"
 
 
-class Results(Protocol):
-    def plot(self, kind: str) -> "Figure": ...
-
-    def top_ops(self) -> pd.DataFrame: ...
-
-
-def publish(run: Results, loggers: Iterable[Any], step: int) -> None:
+def publish(run: Run, loggers: Iterable[Any], step: int) -> None:
     """`loggers` are Lightning's or Fabric's, `SummaryWriter`s or W&B runs. Any other kind is passed over."""
     senders = [(send, logger) for logger in loggers if (send := _sender(logger))]
     if not senders:
@@ -42,13 +39,11 @@ def publish(run: Results, loggers: Iterable[Any], step: int) -> None:
 
 
 def _sender(logger: Any) -> Callable[[Any, "Image", pd.DataFrame, int], None] | None:
-    """By name, since importing every client to ask would take seconds."""
-    names = {base.__name__ for base in type(logger).__mro__}
-    if names & {"TensorBoardLogger", "SummaryWriter"}:
+    if has_base(type(logger), "TensorBoardLogger", "SummaryWriter"):
         return _to_tensorboard
-    if "WandbLogger" in names or type(logger).__module__.startswith("wandb."):
+    if has_base(type(logger), "WandbLogger") or type(logger).__module__.startswith("wandb."):
         return _to_wandb
-    return _to_mlflow if "MLFlowLogger" in names else None
+    return _to_mlflow if has_base(type(logger), "MLFlowLogger") else None
 
 
 def _to_tensorboard(logger: Any, image: "Image", table: pd.DataFrame, step: int) -> None:

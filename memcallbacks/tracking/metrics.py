@@ -1,9 +1,12 @@
 """The metrics that trainers log, in MiB, from the rows of `steps()` and `epochs()`."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from memcallbacks.options import Stage
+from memcallbacks.run import Run
 from memcallbacks.store.schema import EpochRow, StepRow
 from memcallbacks.units import MIB
 
@@ -11,15 +14,48 @@ Metrics = dict[str, float]
 
 _OF_STEP = {"peak_mib": "peak_bytes", "allocated_mib": "allocated_bytes", "reserved_mib": "reserved_bytes"}
 _OF_EPOCH = {"epoch_peak_mib": "peak_bytes", "epoch_delta_mib": "delta_bytes"}
+_OF_HEAP = {"epoch_heap_used_mib": "heap_used_bytes", "epoch_heap_peak_mib": "heap_peak_bytes"}
 
 
-def step_metrics(rows: list[StepRow]) -> Metrics:
-    return _metrics(rows, _OF_STEP) | _metrics(rows[:1], {"rss_mib": "rss_bytes"})
+class MetricLogger(ABC):
+    """Sends one fit's metrics to a framework's loggers.
 
+    A step's metrics wait for the loggers' next turn, and a peak keeps its highest, so no spike is lost.
+    The x axis stands still outside training, so there all the steps of an epoch make one point.
+    """
 
-def epoch_metrics(rows: list[EpochRow]) -> Metrics:
-    heap = {"epoch_heap_used_mib": "heap_used_bytes", "epoch_heap_peak_mib": "heap_peak_bytes"}
-    return _metrics(rows, _OF_EPOCH) | _metrics(rows[:1], heap)
+    def __init__(self) -> None:
+        self._pending: dict[Stage, Metrics] = defaultdict(dict)
+
+    @abstractmethod
+    def log(self, metrics: Metrics, *, ends_training_epoch: bool = False) -> None: ...
+
+    @abstractmethod
+    def publish(self, run: Run) -> None:
+        """Send the op timeline and the top ops, at the end of the fit."""
+
+    def offer(self, metrics: Metrics) -> None:  # noqa: B027
+        """Show the metrics to the callbacks that monitor one, as soon as they are known."""
+
+    def is_due(self) -> bool:
+        """Whether the training step that has just ended is one that the framework logs."""
+        return True
+
+    def step_ended(self, rows: list[StepRow]) -> None:
+        stage = rows[0]["stage"]
+        self.offer(metrics := _metrics(rows, _OF_STEP) | _metrics(rows[:1], {"rss_mib": "rss_bytes"}))
+        pending = self._pending[stage]
+        for key, value in metrics.items():
+            pending[key] = max(value, pending.get(key, value)) if key.endswith("peak_mib") else value
+        if stage == "train" and self.is_due():
+            self.log(self._pending.pop(stage))
+
+    def epoch_ended(self, rows: list[EpochRow]) -> None:
+        self.offer(metrics := _metrics(rows, _OF_EPOCH) | _metrics(rows[:1], _OF_HEAP))
+        if (stage := rows[0]["stage"]) == "train":
+            self.log(metrics, ends_training_epoch=True)
+        else:
+            self.log(self._pending.pop(stage, {}) | metrics)
 
 
 def _metrics(rows: Sequence[Mapping[str, Any]], columns: dict[str, str]) -> Metrics:
@@ -33,18 +69,3 @@ def _metrics(rows: Sequence[Mapping[str, Any]], columns: dict[str, str]) -> Metr
                 if len(rows) > 1:
                     metrics[f"memory/{row['stage']}/{row['device'].replace(':', '')}/{name}"] = value
     return metrics
-
-
-class Unlogged:
-    """Step metrics that wait for the logger's next turn. Peaks keep their highest, so no spike is skipped."""
-
-    def __init__(self) -> None:
-        self._by_stage: dict[str, Metrics] = defaultdict(dict)
-
-    def add(self, stage: str, metrics: Metrics) -> None:
-        waiting = self._by_stage[stage]
-        for key, value in metrics.items():
-            waiting[key] = max(value, waiting.get(key, value)) if key.endswith("peak_mib") else value
-
-    def take(self, stage: str) -> Metrics:
-        return self._by_stage.pop(stage, {})

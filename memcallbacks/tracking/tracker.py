@@ -19,7 +19,8 @@ from memcallbacks.options import Options, Stage
 from memcallbacks.run import Run
 from memcallbacks.store.directory import Location
 from memcallbacks.store.notes import FAULT, Message, Opened, Status
-from memcallbacks.store.schema import EpochRow, StepRow
+from memcallbacks.store.schema import EpochRow
+from memcallbacks.tracking.metrics import MetricLogger
 from memcallbacks.tracking.timeline import Region, Timeline
 from memcallbacks.watchers.base import Fit, Watcher
 from memcallbacks.watchers.host import HostWatcher
@@ -67,53 +68,61 @@ class Tracker:
         self._said: set[str] = set()
         self._timeline: Timeline | None = None
         self._fit: Fit | None = None
-        self._cleanup: ExitStack | None = None
+        self._logger: MetricLogger | None = None
+        self._cleanup = ExitStack()
         self._status: Status = "finished"
-        self._pid = self._thread = 0
+        self._pid = self._thread = 0  # of the fit, from its start until `stop`
         self._reported: int | None = None
 
     @property
     def results(self) -> Run:
         return Run(self.location.records())
 
-    def start(
+    def ensure_started(
         self,
-        models: Iterable[torch.nn.Module] = (),
-        optimizers: Iterable[Any] = (),
+        models: Iterable[torch.nn.Module],
+        optimizers: Iterable[Any],
         *,
         log_dir: str | None = None,
         root_dir: str = ".",
+        logger: MetricLogger | None = None,
     ) -> None:
-        """Begin a fit, stored in `dirpath`, else `log_dir/memory`, else `root_dir/memory_logs/version_N`."""
-        self.stop()
+        """Begin a fit, stored in `dirpath`, else `log_dir/memory`, else `root_dir/memory_logs/version_N`.
+
+        Until `stop`, a further call only names the models and optimizers anew, as some are made late.
+        """
+        if self._pid == os.getpid():
+            with self.shielded():
+                if self._fit:
+                    self._fit.subjects.watch(models, optimizers)
+            return
         self._pid, self._thread, self._status = os.getpid(), threading.get_ident(), "finished"
-        self._cleanup = ExitStack()
+        self._cleanup, self._logger = ExitStack(), logger
         try:
-            subjects = Subjects(models, optimizers)
             wanted = self.options.dirpath or (log_dir and f"{log_dir}/memory")
-            self._start(subjects, os.fspath(wanted) if wanted else None, root_dir, self._cleanup)
+            self._start(Subjects(models, optimizers), os.fspath(wanted) if wanted else None, root_dir)
         except Exception as error:
             self._give_up(error)
 
-    def _start(self, subjects: Subjects, wanted: str | None, root_dir: str, cleanup: ExitStack) -> None:
+    def _start(self, subjects: Subjects, wanted: str | None, root_dir: str) -> None:
         self.rank, world_size, agree = ranks.join(wanted or root_dir)
         benchmark = bool(torch.backends.cudnn.benchmark)
         opened = Opened(world_size=world_size, torch=str(torch.__version__), cudnn_benchmark=benchmark)
         writer = self.location.open(wanted, root_dir, agree, self.rank, opened)
-        cleanup.callback(lambda: writer.close(self._status))
+        self._cleanup.callback(lambda: writer.close(self._status))
         number, first_step = self.location.next_fit, self.location.next_step
         schedule = Schedule(self.options.trace)
         self._fit = Fit(number, self.rank, self.options, subjects, schedule, self.location, writer, self._say)
         self._timeline = timeline = Timeline(self._fit, first_step, _watchers(self._fit))
-        cleanup.callback(timeline.tell, "close")
-        cleanup.callback(timeline.sampler.close)
+        self._cleanup.callback(timeline.tell, "close")
+        self._cleanup.callback(timeline.sampler.close)
         Tracker.running.append(self)
-        cleanup.callback(Tracker.running.remove, self)
+        self._cleanup.callback(Tracker.running.remove, self)
         timeline.begin()
 
-    def stop(self, error: BaseException | None = None, *, summarize: bool = False) -> None:
+    def stop(self, error: BaseException | None = None, *, summarize: bool = True) -> None:
         """End the fit, and remove all that was installed. `error` is the exception that ended it, if any."""
-        if self._cleanup is None or self._pid != os.getpid():
+        if self._pid != os.getpid():
             return
         try:
             if error is not None:
@@ -122,9 +131,13 @@ class Tracker:
             self._finish()
         finally:
             self._release()
-        if summarize and self.options.verbose and self.rank == 0:
+            logger, self._logger, self._pid = self._logger, None, 0
+        if summarize and error is None and self.options.verbose and self.rank == 0:
             with self.shielded():
                 print(self.results.summary())
+        if logger and error is None:
+            with self.shielded():
+                logger.publish(self.results)
 
     @_while_running
     def _finish(self, timeline: Timeline) -> None:
@@ -133,10 +146,9 @@ class Tracker:
             self._say("unused", f"`devices` names {', '.join(unused)}, which this process did not use.")
 
     def _release(self) -> None:
-        cleanup, self._cleanup, self._timeline = self._cleanup, None, None
+        self._timeline = None
         with suppress(Exception):  # every callback of the stack has run, whatever one of them raised
-            if cleanup:
-                cleanup.close()
+            self._cleanup.close()
         self._fit = None
 
     def _give_up(self, error: Exception) -> None:
@@ -161,12 +173,6 @@ class Tracker:
                 if self._fit:
                     self._fit.writer.note(Message(topic=topic, message=message))
 
-    def watch(self, models: Iterable[torch.nn.Module], optimizers: Iterable[Any]) -> None:
-        """Say anew what is being trained, for frameworks that make or replace optimizers late."""
-        with self.shielded():
-            if self._fit:
-                self._fit.subjects.watch(models, optimizers)
-
     @_while_running
     def begin_epoch(self, timeline: Timeline, number: int) -> None:
         """Steps from now on have this epoch number. A stage's epoch opens with its first step."""
@@ -175,24 +181,25 @@ class Tracker:
     @_while_running
     def end_epoch(self, timeline: Timeline, stage: Stage | None = None) -> list[EpochRow]:
         """End one stage's epoch, or all. Returns its rows of `epochs()`."""
-        return timeline.end_epoch(stage)
+        rows = timeline.end_epoch(stage)
+        if self._logger and rows and rows[0]["stage"] != "sanity":
+            with self.shielded():
+                self._logger.epoch_ended(rows)
+        return rows
 
     @_while_running
     def begin_step(
-        self,
-        timeline: Timeline,
-        stage: Stage,
-        batch: Any = None,
-        batch_idx: int | None = None,
-        global_step: int | None = None,
+        self, timeline: Timeline, stage: Stage, batch: Any, batch_idx: int | None, global_step: int | None
     ) -> None:
         self._thread, self._reported = threading.get_ident(), None
         timeline.begin_step(stage, batch, batch_idx, global_step)
 
     @_while_running
-    def end_step(self, timeline: Timeline) -> list[StepRow]:
-        """Returns its rows of `steps()`."""
-        return timeline.end_step()
+    def end_step(self, timeline: Timeline) -> None:
+        rows = timeline.end_step()
+        if self._logger and rows and rows[0]["stage"] != "sanity":
+            with self.shielded():
+                self._logger.step_ended(rows)
 
     @_while_running
     def discard_step(self, timeline: Timeline) -> None:
@@ -235,4 +242,4 @@ class Tracker:
 @atexit.register
 def _stop_all() -> None:
     for tracker in Tracker.running[::-1]:
-        tracker.stop()
+        tracker.stop(summarize=False)

@@ -3,14 +3,13 @@
 import dis
 import inspect
 import sys
-import sysconfig
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
-from memcallbacks.events.user_code import user_path
+from memcallbacks.events.user_code import is_users, user_path
 from memcallbacks.units import short_source
 
 _namespace = vars(ModuleType)["__dict__"].__get__  # `vars()` would wake a lazy module
@@ -69,15 +68,9 @@ def _is_module(value: Any) -> bool:
 @lru_cache(maxsize=1)
 def user_modules(module_count: int) -> tuple[str, ...]:
     """The names of the user's own modules. `module_count` only makes an import renew the answer."""
-    standard = sysconfig.get_path("stdlib")
-    names = ["__main__"]
-    for name, module in list(sys.modules.items()):
-        file = _namespace(module).get("__file__") if _is_module(module) else None
-        if (
-            type(file) is str
-            and "site-packages" not in file
-            and not file.startswith(standard)
-            and user_path(file)
-        ):
-            names.append(name)
-    return tuple(names)
+    modules = [(name, module) for name, module in list(sys.modules.items()) if _is_module(module)]
+    files = {name: _namespace(module).get("__file__") for name, module in modules}
+    return (
+        "__main__",
+        *(name for name, file in files.items() if type(file) is str and is_users(file) and user_path(file)),
+    )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from memcallbacks.capture.readings import Gauge
+from memcallbacks.units import max_known
 
 _REFRESH_S = 1.0  # a query can take milliseconds
 _SAMPLE_EVERY_S = 0.02
@@ -93,8 +94,7 @@ class Driver:
 
     def _note(self, gpu: _Gpu, usage: _Usage) -> None:
         with self._lock:
-            pairs = zip(gpu.peak, usage, strict=True)
-            gpu.peak = _Usage(*(max((n for n in pair if n is not None), default=None) for pair in pairs))
+            gpu.peak = _Usage(*map(max_known, zip(gpu.peak, usage, strict=True)))
 
     def _sample(self) -> None:
         while not self._closed.wait(_SAMPLE_EVERY_S):

@@ -11,33 +11,22 @@ import os
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Container
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from itertools import count
-from pathlib import Path
 
 import torch
 
 from memcallbacks.capture import ranks
 from memcallbacks.capture.profiler.recordings import DetailedRecording
+from memcallbacks.capture.torch_private import c10_log_level, exported
 from memcallbacks.events.model import Allocation, Levels, Sighting
-
-
-@cache
-def _total_switch() -> ctypes.c_bool | None:
-    """The flag that c10 exports. At the level INFO it is of no use, as it would log each allocation."""
-    for path in (Path(torch.__file__).parent / "lib").glob("libc10.*"):
-        with suppress(OSError, ValueError):
-            library = ctypes.CDLL(str(path))
-            if ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level").value > 0:
-                return ctypes.c_bool.in_dll(library, "FLAGS_caffe2_report_cpu_memory_usage")
-    return None
 
 
 def start_totals() -> "Totals | None":
     """None in a single process, which does not need them, and where torch cannot keep them."""
-    switch = _total_switch() if ranks.count() > 1 else None
+    if ranks.count() == 1 or c10_log_level().value <= 0:  # at the level INFO, c10 would log each allocation
+        return None
+    switch = exported(ctypes.c_bool, "libc10", "FLAGS_caffe2_report_cpu_memory_usage")
     return None if switch is None else Totals(switch)
 
 
@@ -83,9 +72,8 @@ class Totals:
         self._floor: torch.UntypedStorage | None = torch.UntypedStorage(1, device="cpu")
         self._unseen = count(-1, -1)  # addresses for blocks that other threads make
         self._born: set[int] = set()
-        self._held = self._foreign = (
-            0  # live bytes that were born since now; at most so many on other threads
-        )
+        self._held = 0  # live bytes that were born since now
+        self._foreign = 0  # at most so many of them on other threads
         recording = TotalsRecording()
         recording.close()
         self._total = recording.cpu_allocations()[-1].levels.allocated or 0

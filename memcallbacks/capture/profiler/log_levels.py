@@ -6,32 +6,22 @@ Both switches are integers that torch's libraries export. Where one is missing, 
 import ctypes
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
-from pathlib import Path
+from contextlib import contextmanager
 
-import torch
+from memcallbacks.capture.torch_private import c10_log_level, exported
 
 _KINETO_SILENT = 6
 _KINETO_DEFAULT = 4  # what Kineto's first use turns an untouched level of 0 into
 _C10_ERRORS_ONLY = 2
 
 
-@cache
-def _exported_int(library: str, symbol: str) -> ctypes.c_int:
-    for path in (Path(torch.__file__).parent / "lib").glob(f"{library}.*"):
-        with suppress(OSError, ValueError):
-            return ctypes.c_int.in_dll(ctypes.CDLL(str(path)), symbol)
-    return ctypes.c_int()
-
-
 @contextmanager
 def quiet_kineto() -> Iterator[None]:
     """Silence Kineto's start and stop lines, unless the user chose a level."""
-    if "KINETO_LOG_LEVEL" in os.environ:
+    level = exported(ctypes.c_int, "libtorch_cpu", "_ZN9libkineto6Logger14severityLevel_E")
+    if level is None or "KINETO_LOG_LEVEL" in os.environ:
         yield
         return
-    level = _exported_int("libtorch_cpu", "_ZN9libkineto6Logger14severityLevel_E")
     before, level.value = level.value, _KINETO_SILENT
     try:
         yield
@@ -43,7 +33,7 @@ class UnknownFreeMute:
     """Silences the CPU allocator's complaint when it frees a block that is older than the recording."""
 
     def __init__(self) -> None:
-        self._level = _exported_int("libc10", "FLAGS_caffe2_log_level")
+        self._level = c10_log_level()
         self._before: int | None = None
 
     def on(self) -> None:

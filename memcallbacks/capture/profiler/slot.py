@@ -5,14 +5,15 @@ import gc
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import wraps
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 import torch.autograd.profiler as kineto
 import torch.autograd.profiler_legacy as legacy
 
+from memcallbacks.capture.patch import intercept
 from memcallbacks.capture.profiler.log_levels import UnknownFreeMute
 from memcallbacks.capture.profiler.recordings import (
     DetailedRecording,
@@ -47,18 +48,16 @@ class Recorder:
         self._may_be_on = False  # from before a recording opens until it has closed: Ctrl-C can come any time
         self._thread = threading.get_ident()
         self._theirs_is_on = _profiler_in_warm_up()
-        self._originals = [(module, name, getattr(module, name)) for module, name, _ in _THEIR_CALLS]
+        self._undo = ExitStack()
         for module, name, starts in _THEIR_CALLS:
-            setattr(module, name, self._yielding(getattr(module, name), starts))
+            self._undo.callback(intercept(module, name, partial(self._give_way, starts)))
         Recorder.installed = self
 
     def uninstall(self) -> None:
         try:
             self.close()
         finally:
-            for module, name, original in self._originals:
-                setattr(module, name, original)
-            self._originals = []
+            self._undo.close()
             if Recorder.installed is self:
                 Recorder.installed = None
 
@@ -87,26 +86,11 @@ class Recorder:
         self._may_be_on = False
         return recording
 
-    def _yielding(self, their_call: Callable[..., Any], starts: bool) -> Callable[..., Any]:
-        @wraps(their_call)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            self._theirs_is_on = starts
-            if starts and self.close():
-                self._on_step_aside()
-            return their_call(*args, **kwargs)
-
-        return call
-
-    @classmethod
-    @contextmanager
-    def paused(cls) -> Iterator[None]:
-        """Free the slot for a recording of our own that belongs to no tracker."""
-        recorder = cls.installed
-        if recorder:
-            recorder.close()
-        if profiler_is_on() or (recorder._theirs_is_on if recorder else _profiler_in_warm_up()):
-            raise UsageError("A torch profiler is running, and only one can. Call this outside its block.")
-        yield
+    def _give_way(self, starts: bool, their_call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._theirs_is_on = starts
+        if starts and self.close():
+            self._on_step_aside()
+        return their_call(*args, **kwargs)
 
 
 def _profiler_in_warm_up() -> bool:
@@ -136,18 +120,21 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
-def standalone_recording(*, shapes: bool = False, stacks: bool = False) -> Iterator[Trace]:
+def standalone_recording() -> Iterator[Trace]:
     """Record a block apart from any tracker, which steps aside. The trace is filled in when the block ends.
 
     On the CPU, its levels count only the blocks that were born under some recording: sum the sizes instead.
     """
-    with Recorder.paused():
-        trace, mute = Trace(), UnknownFreeMute()
-        recording = DetailedRecording(shapes=shapes, stacks=stacks)
-        mute.on()
-        try:
-            yield trace
-        finally:
-            mute.off()
-            recording.close()
+    if slot := Recorder.installed:
+        slot.close()
+    if profiler_is_on() or (slot._theirs_is_on if slot else _profiler_in_warm_up()):
+        raise UsageError("A torch profiler is running, and only one can. Call this outside its block.")
+    trace, mute = Trace(), UnknownFreeMute()
+    recording = DetailedRecording(shapes=False, stacks=False)
+    mute.on()
+    try:
+        yield trace
+    finally:
+        mute.off()
+        recording.close()
     vars(trace).update(vars(recording.read()))

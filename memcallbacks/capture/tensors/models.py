@@ -14,17 +14,9 @@ from torch import nn
 
 from memcallbacks.capture.tensors.parallel import DDP, buckets_of, data_parallel_wrappers, sharded_tensors
 from memcallbacks.capture.tensors.scan import gradient_of, instances, sight, tensors_in
+from memcallbacks.capture.tensors.wrappers import class_name, unwrap_model, unwrap_optimizers, wraps
 from memcallbacks.events.model import Kind, Sighting, Trace
 
-# Wrappers keep the real module under one of these names, which the user never wrote.
-_WRAPPED = (
-    "_orig_mod",
-    "_fsdp_wrapped_module",
-    "_checkpoint_wrapped_module",
-    "_forward_module",
-    "_original_module",
-)
-_PARALLEL = (DDP, nn.DataParallel)
 _MAX_SEARCHES = 3  # each scans the heap
 # Marks a name that is only an id or an address so far; `Subjects.resolve` replaces it.
 STRANGER = "\0"
@@ -60,7 +52,9 @@ class Subjects:
         """Where none are given, those that traced steps call are found."""
         if given := [weakref.ref(model) for model in models]:
             self._models, self._models_are_given = given, True
-        self._optimizers = [weakref.ref(optimizer) for optimizer in optimizers] or self._optimizers
+        self._optimizers = [
+            weakref.ref(optimizer) for optimizer in unwrap_optimizers(optimizers)
+        ] or self._optimizers
 
     @property
     def models(self) -> list[nn.Module]:
@@ -81,7 +75,7 @@ class Subjects:
         for model in models:
             root = ""
             if len(models) > 1:
-                root = type(_unwrapped(model)).__name__.removeprefix("FSDP")
+                root = class_name(unwrap_model(model))
                 taken[root] += 1
                 root += f"_{taken[root]}" if taken[root] > 1 else ""
             stack = [(root, model)]
@@ -91,7 +85,7 @@ class Subjects:
                     seen.add(id(module))
                     yield name, module
                     for key, child in reversed(list(module.named_children())):
-                        stack.append((name if _wraps(module, key) else _join(name, key), child))
+                        stack.append((name if wraps(module, key) else _join(name, key), child))
 
     def named_tensors(self) -> Iterator[Named]:
         """Parameters, gradients, buffers, optimizer state and communication buffers.
@@ -121,8 +115,7 @@ class Subjects:
             if (gradient := gradient_of(owner.tensor)) is not None:
                 yield Named(gradient, "gradient", owner.name and f"{owner.name}.grad", owner.module)
         for optimizer in self.optimizers:
-            local = getattr(optimizer, "optim", optimizer)  # ZeroRedundancyOptimizer keeps its shard there
-            for parameter, state in getattr(local, "state", {}).items():
+            for parameter, state in (getattr(optimizer, "state", None) or {}).items():
                 if id(parameter) in owners and isinstance(state, dict):
                     _, _, name, module_name = owners[id(parameter)]  # type: ignore[assignment]
                     for key, value in state.items():
@@ -156,7 +149,9 @@ class Subjects:
         self._searched |= wanted
         self._searches += 1
         found = [each for each in instances((nn.Module, torch.optim.Optimizer)) if id(each) in wanted]
-        self._optimizers += [weakref.ref(each) for each in found if not isinstance(each, nn.Module)]
+        self._optimizers += map(
+            weakref.ref, unwrap_optimizers(each for each in found if not isinstance(each, nn.Module))
+        )
         modules = [*self.models, *(each for each in found if isinstance(each, nn.Module))]
         inner = {id(child) for module in modules for child in module.modules() if child is not module}
         roots = [
@@ -198,15 +193,6 @@ def _as_one(views: list[Sighting]) -> Sighting:
     depths = zip(*(str(view.module).split(".") for view in parts), strict=False)
     module = ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, depths))
     return first._replace(name=f"{first.name} and {len(parts) - 1} more", module=module, shape=None)
-
-
-def _wraps(module: nn.Module, key: str) -> bool:
-    return key in _WRAPPED or (key == "module" and isinstance(module, _PARALLEL))
-
-
-def _unwrapped(module: nn.Module) -> nn.Module:
-    inner = next((child for key, child in module.named_children() if _wraps(module, key)), None)
-    return module if inner is None else _unwrapped(inner)
 
 
 def _join(prefix: str, name: str) -> str:

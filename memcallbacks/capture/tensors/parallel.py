@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from memcallbacks.capture import ranks
 from memcallbacks.capture.tensors.scan import instances
+from memcallbacks.capture.torch_private import in_backward
 
 DDP = nn.parallel.DistributedDataParallel
 
@@ -33,14 +34,11 @@ class _Intercept(TorchDispatchMode):
 
 def buckets_of(wrapper: DDP) -> list[torch.Tensor]:
     """The reducer shows its buckets to nobody, but passes them to `zeros_like` when asked for copies."""
-    if torch._C._current_graph_task_id() != -1:  # in backward, the reducer may hold its lock
+    if in_backward():  # in backward, the reducer may hold its lock
         return []
     torch._C._autograd._enable_record_function(False)  # these are not the user's ops
     try:
-        with (
-            suppress(AttributeError, RuntimeError),
-            _Intercept() as intercept,
-        ):  # a sparse bucket has no tensor
+        with suppress(AttributeError, RuntimeError), _Intercept() as intercept:  # a sparse one has no tensor
             wrapper.reducer._get_zeros_like_grad_buckets()
     finally:
         torch._C._autograd._enable_record_function(True)

@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from memcallbacks.capture.torch_private import nodes_made
 from memcallbacks.errors import PlanError
 from memcallbacks.planning.probe.marks import Mark, Marker
 from memcallbacks.planning.recompute.module_spans import flatten_arguments
@@ -126,7 +127,7 @@ class CallObserver(Observer):
                 # A replay starts from the attributes as they were, so it keeps those that the call replaced.
                 replaced = seen.attributes.keys() - self._tensor_attributes(forward.module).keys()
                 seen.copied_bytes += sum(seen.attributes[key] for key in replaced)
-                seen.last_node = torch._C._autograd._get_sequence_nr()
+                seen.last_node = nodes_made()
 
     def _begin(self, call: Call, module: nn.Module, leaves: list[Any]) -> SeenCall:
         inputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
@@ -134,7 +135,7 @@ class CallObserver(Observer):
         with self.marker.pause([*inputs, *hidden]) as start:
             tokens = [*map(self._token, inputs), *(None for _ in hidden)]
             copied = sum(self._block_bytes(b) for b in module.buffers() if b.device == self.marker.device)
-            node = torch._C._autograd._get_sequence_nr()
+            node = nodes_made()
             return SeenCall(call, start, node, tokens, copied, self._tensor_attributes(module))
 
     def _tensor_attributes(self, module: nn.Module) -> dict[Any, int]:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_map
 
 from memcallbacks.capture.tensors.scan import gradient_of, instances, storages_of, tensors_in
+from memcallbacks.capture.tensors.wrappers import unwrap_optimizers
 from memcallbacks.planning.recompute.state import RandomState, attributes_of, generators_for
 
 
@@ -22,8 +23,8 @@ def state_of(model: nn.Module, optimizers: Sequence[Any]) -> list[torch.Tensor]:
     parameters = parameters_of(model, optimizers)
     holders = [*map(gradient_of, parameters)]
     holders += [value for module in model.modules() for value in vars(module).values()]
-    holders += [state for optimizer in _with_inner(optimizers) for state in optimizer.state.values()]
-    holders += [value for optimizer in _with_inner(optimizers) for value in vars(optimizer).values()]
+    holders += [state for optimizer in unwrap_optimizers(optimizers) for state in optimizer.state.values()]
+    holders += [value for optimizer in unwrap_optimizers(optimizers) for value in vars(optimizer).values()]
     return [
         *parameters,
         *model.buffers(),
@@ -33,12 +34,6 @@ def state_of(model: nn.Module, optimizers: Sequence[Any]) -> list[torch.Tensor]:
 
 def storages_by_address(tensors: Any) -> dict[tuple[torch.device, int], torch.UntypedStorage]:
     return {(s.device, s.data_ptr()): s for tensor in tensors for _, s in storages_of(tensor)}
-
-
-def _with_inner(optimizers: Sequence[Any]) -> list[Any]:
-    """A wrapper, such as ZeroRedundancyOptimizer, keeps its state in another optimizer."""
-    values = [value for optimizer in optimizers for value in vars(optimizer).values()]
-    return [*optimizers, *(value for value in values if isinstance(value, torch.optim.Optimizer))]
 
 
 @contextmanager
@@ -71,7 +66,7 @@ def preserved(
         for module in model.modules():
             stack.callback(object.__setattr__, module, "__dict__", vars(module))
             object.__setattr__(module, "__dict__", attributes_of(module))
-        for optimizer in _with_inner(optimizers):
+        for optimizer in unwrap_optimizers(optimizers):
             for entries in (vars(optimizer), optimizer.state, *optimizer.param_groups):
                 stack.callback(_refill, entries, dict(entries))
             optimizer.state.update(

@@ -7,6 +7,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from memcallbacks.capture.torch_private import nodes_made
 from memcallbacks.planning.recompute.tensors import is_plain
 
 _RESHAPES_STORAGE = ("aten::set_", "aten::resize_", "aten::resize_as_")
@@ -24,7 +25,7 @@ class NodeMode(TorchDispatchMode):
 
     def advance(self) -> bool:
         """To be called at each operator and save; tells whether it is the first of a node."""
-        sequence = torch._C._autograd._get_sequence_nr()
+        sequence = nodes_made()
         is_new, self._sequence = sequence != self._sequence, sequence
         self.node += is_new
         return is_new

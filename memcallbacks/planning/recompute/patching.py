@@ -9,6 +9,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 import torch
 from torch import nn
 
+from memcallbacks.capture.torch_private import in_backward
 from memcallbacks.errors import PlanError
 from memcallbacks.pickling import Portable
 from memcallbacks.planning.recompute.safety import DATA_PARALLEL
@@ -101,8 +102,7 @@ class Forward(Portable):
         return self._call(args, kwargs)
 
     def _call(self, args: tuple, kwargs: dict[str, Any]) -> Any:
-        in_backward = thread.replaying or torch._C._current_graph_task_id() != -1
-        if in_backward or not torch.is_grad_enabled() or not self.interceptor.active:
+        if thread.replaying or in_backward() or not torch.is_grad_enabled() or not self.interceptor.active:
             return self.__wrapped__(*args, **kwargs)
         return self.interceptor.intercept(self.interceptor.count(self.name), self, args, kwargs)
 

@@ -1,6 +1,5 @@
 """What cannot be recomputed safely, and why. The probe plans around it; a live model refuses it."""
 
-import sys
 from collections.abc import Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from memcallbacks.capture.tensors.wrappers import has_base, is_fsdp_unit
 from memcallbacks.errors import PlanError
 from memcallbacks.planning.recompute.tensors import version_of
 
@@ -36,26 +36,16 @@ def bare_model(model: nn.Module) -> nn.Module:
                 f"{name or 'The model'} is compiled, and the compiler decides for itself what to save. "
                 "Use the uncompiled model, or set torch._functorch.config.activation_memory_budget instead."
             )
-        if _is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
+        if has_base(type(module), "FullyShardedDataParallel"):
             raise PlanError(
                 "Checkpoint plans work with fully_shard (FSDP2), not with FullyShardedDataParallel."
             )
     return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
 
-def _is_instance(value: object, home: str, name: str) -> bool:
-    """Without importing the class: if nobody has, nothing is an instance of it."""
-    return isinstance(value, getattr(sys.modules.get(home), name, ()))
-
-
-def is_unit(module: nn.Module) -> bool:
-    """Whether FSDP2 gathers and frees this module's parameters together."""
-    return _is_instance(module, "torch.distributed.fsdp", "FSDPModule")
-
-
 def unit_of(model: nn.Module, name: str) -> str | None:
     """The name of the innermost FSDP unit that holds this module, which may be its own."""
-    while not is_unit(model.get_submodule(name)):
+    while not is_fsdp_unit(model.get_submodule(name)):
         if not name:
             return None
         name = name.rpartition(".")[0]
@@ -63,7 +53,7 @@ def unit_of(model: nn.Module, name: str) -> str | None:
 
 
 def holds_units(module: nn.Module) -> bool:
-    return any(is_unit(inner) for inner in module.modules() if inner is not module)
+    return any(is_fsdp_unit(inner) for inner in module.modules() if inner is not module)
 
 
 def refusal_of(module: nn.Module) -> str | None:
@@ -95,7 +85,7 @@ class Contents:
         return [part for part in _parts(self.value, _MAX_DEPTH) if isinstance(part, torch.Tensor)]
 
     def is_cache(self) -> bool:
-        return any(kind.__name__ == "Cache" for kind in type(self.value).__mro__)
+        return has_base(type(self.value), "Cache")
 
     def refusal(self) -> str:
         reason = f"it works on a {type(self.value).__name__} that changes, so a second run would differ"

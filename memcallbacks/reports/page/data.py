@@ -16,11 +16,12 @@ from memcallbacks.analysis.tensors import tensors
 from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.reports import palette
 from memcallbacks.reports.curves import floats, stretches, thinned
-from memcallbacks.reports.formatting import plain_rows, printable
+from memcallbacks.reports.formatting import plain_rows
 from memcallbacks.reports.history import History, histories
 from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.step_tables import known_modules, op_levels, quantity
 from memcallbacks.store.run_data import ANYWHERE, Records, Where
+from memcallbacks.terminal import printable
 from memcallbacks.units import short_source
 
 # With plotly.js, which is under 5 MB, these stay under 15 MB.

@@ -7,7 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from memcallbacks.reports.formatting import printable, shortened, unit_for
+from memcallbacks.reports.formatting import shortened, unit_for
+from memcallbacks.terminal import printable
 from memcallbacks.units import format_bytes
 
 POINTS = 4000  # several for each pixel

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from memcallbacks.capture.tensors.scan import storages_of
+from memcallbacks.capture.tensors.wrappers import has_base
 from memcallbacks.capture.torch_private import device_name, node_of
 from memcallbacks.events.decoder import StorageRow
 from memcallbacks.store.notes import Form
@@ -151,7 +152,7 @@ class Survey:
             return None
         if issubclass(kind, torch.Tensor):
             return self._visit_tensor
-        is_metric = any(base.__name__ == "Metric" for base in kind.__mro__)
+        is_metric = has_base(kind, "Metric")
         return lambda instance, way: self._visit_instance(instance, way, read, is_metric)
 
     def _is_new(self, value: Any) -> bool:
