@@ -1,6 +1,7 @@
 """Loads the pickles of release 0.1.0, which name private classes in modules that are gone."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib.machinery import ModuleSpec
 from pkgutil import resolve_name
 from types import ModuleType, SimpleNamespace
@@ -8,32 +9,24 @@ from typing import Any
 
 State = dict[str, Any]
 
-# By old module and name, where each is now. None is for what is only taken apart, or thrown away.
-_MOVED: dict[str, dict[str, str | None]] = {
-    "analysis.oom": {"OutOfMemory": "diagnosis.oom:OutOfMemory"},
-    "analysis.sizing": {"BatchSize": "planning.batch_size:BatchSize"},
-    "analysis.splitting": {"Split": "planning.split:Split"},
-    "capture.subjects": {"Subjects": None},
-    "planner.plan": {"Plan": "planning.plan:Plan"},
-    "recompute.module_spans": {"ModuleRecomputer": "planning.recompute.module_spans:ModuleRecomputer"},
-    "recompute.op_spans": {"OpRecomputer": "planning.recompute.op_spans:OpRecomputer"},
-    "recompute.patching": {
-        "Forward": "planning.recompute.patching:Forward",
-        "Handle": "planning.recompute.patching:Handle",
-        "_refuse_replica": "planning.recompute.patching:REPLICA_GUARD",
-        "_Progress": None,
-    },
-    "reports.metrics": {"Unlogged": None},
-    "reports.plots.canvas": {"Picture": "reports.plots.figures:Picture"},
-    "reports.text": {"Shown": "terminal:Shown"},
-    "solvers.errors": {name: f"errors:{name}" for name in ("PlanError", "BudgetError", "RecomputeError")},
-    "solvers.pieces": {name: f"planning.search.problem:{name}" for name in ("ModuleSpan", "OpSpan")},
-    "store.handover": {"Handover": None},
-    "store.location": {"Location": None},
-    "store.reader": {"FolderRecords": "store.folder_data:FolderRecords"},
-    "store.records": {"MemoryRecords": "store.run_data:MemoryRecords"},
-    "tracker": {"Tracker": None},
+# Where each old module's classes are now. None is for those that are only taken apart, or thrown away.
+_MOVED = {
+    "analysis.oom": "diagnosis.oom",
+    "analysis.sizing": "planning.batch_size",
+    "analysis.splitting": "planning.split",
+    "planner.plan": "planning.plan",
+    "recompute.module_spans": "planning.recompute.module_spans",
+    "recompute.op_spans": "planning.recompute.op_spans",
+    "recompute.patching": "planning.recompute.patching",
+    "reports.plots.canvas": "reports.plots.figures",
+    "reports.text": "terminal",
+    "solvers.errors": "errors",
+    "solvers.pieces": "planning.search.problem",
+    "store.reader": "store.folder_data",
+    "store.records": "store.run_data",
+    **dict.fromkeys(("capture.subjects", "reports.metrics", "store.handover", "store.location", "tracker")),
 }
+_RENAMED = {"_refuse_replica": "REPLICA_GUARD"}
 
 
 def _plan_state(old: State) -> State:
@@ -74,6 +67,15 @@ def _upgrading(cls: type, upgrade: Callable[[State], State]) -> type:
     return type(cls.__name__, (cls,), {"__setstate__": set_state})
 
 
+def _find(old_module: str, name: str) -> Any:
+    if old_module not in _MOVED or name.startswith("__"):
+        raise AttributeError(f"memcallbacks.{old_module} is gone, and has no {name!r}")
+    if _MOVED[old_module] is None:
+        return SimpleNamespace
+    found = resolve_name(f"memcallbacks.{_MOVED[old_module]}:{_RENAMED.get(name, name)}")
+    return _upgrading(found, _UPGRADES[name]) if name in _UPGRADES else found
+
+
 class OldModules:
     """An import hook that makes up the old modules. It is last, and sees only imports that would fail."""
 
@@ -85,6 +87,4 @@ class OldModules:
         pass
 
     def exec_module(self, module: ModuleType) -> None:
-        for name, place in _MOVED.get(module.__name__.removeprefix("memcallbacks."), {}).items():
-            value = resolve_name(f"memcallbacks.{place}") if place else SimpleNamespace
-            setattr(module, name, _upgrading(value, _UPGRADES[name]) if name in _UPGRADES else value)
+        vars(module)["__getattr__"] = partial(_find, module.__name__.removeprefix("memcallbacks."))

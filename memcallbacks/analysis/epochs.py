@@ -3,43 +3,27 @@
 import pandas as pd
 
 from memcallbacks.store.run_data import Records, Where, empty, to_frame
+from memcallbacks.store.schema import SCHEMAS
 
 _KEYS = ["fit", "epoch", "stage", "global_rank", "device"]
 _STAGE_ORDER = {stage: n for n, stage in enumerate(("sanity", "train", "val", "test", "predict"))}
-_FROM_STEPS = [
-    *_KEYS,
-    *("step", "duration_s", "start_bytes", "allocated_bytes", "active_bytes", "reserved_bytes", "peak_bytes"),
-    *(
-        "gap_peak_bytes",
-        "peak_exact",
-        "rss_bytes",
-        "rss_peak_bytes",
-        "peak_active_bytes",
-        "peak_reserved_bytes",
-    ),
-]
+_FROM_STEPS = ["step", "gap_peak_bytes", *set(SCHEMAS["steps"].names) & set(SCHEMAS["epochs"].names)]
 
 
 def epochs(records: Records, where: Where) -> pd.DataFrame:
     blank = to_frame(empty("epochs"))
     parts = records.frame("epochs", where)
-    unfinished = [
-        _unfinished(records, Where(rank, where.device), parts) for rank in _open_ranks(records, where)
-    ]
-    if unfinished := [steps for steps in unfinished if len(steps)]:
+    open_ranks = (Where(rank, where.device) for rank in records.ranks_in(where) if _is_open(records, rank))
+    if unfinished := [steps for rank in open_ranks if len(steps := _unfinished(records, rank, parts))]:
         steps = pd.concat(unfinished).reindex(columns=blank.columns).astype(blank.dtypes)
         parts = pd.concat([parts, steps], ignore_index=True) if len(parts) else steps.reset_index(drop=True)
     return _merged(parts).astype(blank.dtypes) if len(parts) else blank
 
 
-def _open_ranks(records: Records, where: Where) -> list[int]:
-    """The ranks that have more steps than their stored epochs account for."""
-    return [
-        rank
-        for rank in records.ranks_in(where)
-        if len(records.log("steps", rank, ["step"]))
-        > sum(filter(None, records.log("epochs", rank, ["step_count"])["step_count"].to_pylist()))
-    ]
+def _is_open(records: Records, rank: int) -> bool:
+    """Whether a rank has more steps than its stored epochs account for."""
+    counts = records.log("epochs", rank, ["step_count"])["step_count"].to_pylist()
+    return len(records.log("steps", rank, ["step"])) > sum(filter(None, counts))
 
 
 def _unfinished(records: Records, where: Where, stored: pd.DataFrame) -> pd.DataFrame:

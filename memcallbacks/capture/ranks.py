@@ -2,31 +2,22 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch.distributed as dist
 
 _fits_begun: Counter[str] = Counter()
 
 
-class Membership(NamedTuple):
-    """`agree` takes this rank's proposal, and returns that of whichever rank came first. Nobody waits."""
+def agreement(purpose: str) -> Callable[[str], str]:
+    """A function from this rank's proposal to that of whichever rank came first. Nobody waits.
 
-    rank: int
-    world_size: int
-    agree: Callable[[str], str]
-
-
-def join(purpose: str) -> Membership:
-    """The ranks' nth fits for one purpose belong together."""
+    The ranks' nth fits for one purpose belong together.
+    """
     if not is_distributed():
-        return Membership(0, 1, lambda proposal: proposal)
+        return lambda proposal: proposal
     _fits_begun[purpose] += 1
     key = f"memcallbacks/{purpose}/{_fits_begun[purpose]}"
-    store = dist.distributed_c10d._get_default_store()
-    return Membership(
-        dist.get_rank(), dist.get_world_size(), lambda proposal: store.compare_set(key, "", proposal).decode()
-    )
+    return lambda proposal: dist.distributed_c10d._get_default_store().compare_set(key, "", proposal).decode()
 
 
 def current() -> int:

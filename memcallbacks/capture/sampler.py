@@ -10,7 +10,7 @@ from typing import Any
 from memcallbacks.capture.counters.accelerators import AcceleratorMeter
 from memcallbacks.capture.counters.process import RSS, process_meters
 from memcallbacks.capture.cpu.level import CpuLedger
-from memcallbacks.capture.profiler.event_tree import MAX_EVENTS, TooManyEvents
+from memcallbacks.capture.profiler.event_tree import TooManyEvents
 from memcallbacks.capture.profiler.recordings import DetailedRecording, LightRecording, check_private_calls
 from memcallbacks.capture.profiler.slot import Recorder
 from memcallbacks.capture.readings import UNKNOWN, Gauge, Sample
@@ -23,6 +23,7 @@ from memcallbacks.units import MIB
 CPU = ("cpu", "allocated")
 
 _FREE_RECOUNTS, _RECOUNT_SHARE = 10, 0.05  # a census scans the heap, and a profiler may interrupt every step
+_COUNTERS_ONLY = "so this run has only counters: no traces or CPU levels"
 _WORTH_TRIMMING = 8 * MIB
 
 
@@ -57,15 +58,9 @@ class Sampler:
                 stack.callback(meter.close)
             stack.callback(self._ledger.close)
             if self._is_second:
-                say(
-                    "second",
-                    "another tracker is running, so this one has no traces, CPU levels or exact peaks.",
-                )
+                say("second", f"another tracker is running, {_COUNTERS_ONLY}, and no exact peaks.")
             elif missing := check_private_calls():
-                say(
-                    "private",
-                    f"this torch lacks {missing}, so there are only counters: no traces or CPU levels.",
-                )
+                say("private", f"this torch lacks {missing}, {_COUNTERS_ONLY}.")
             else:
                 self._recorder = Recorder(self._stepped_aside)
                 stack.callback(self._recorder.uninstall)
@@ -74,7 +69,7 @@ class Sampler:
 
     @property
     def devices(self) -> list[str]:
-        return ["cpu"] * self._watches_cpu() + self._accelerators.devices
+        return ["cpu", *self._accelerators.devices] if self._watches_cpu() else self._accelerators.devices
 
     def _watches_cpu(self) -> bool:
         if self._options.devices is not None:
@@ -223,16 +218,10 @@ class Sampler:
         """For work on a trace. If that fails, the step keeps its levels, and no later one is traced."""
         try:
             yield
-        except TooManyEvents:
-            self._can_trace = False
-            self._say(
-                "large",
-                f"a step made more than {MAX_EVENTS:,} events, which is too many to trace. Later steps get "
-                "counters only. If a block holds a whole loop, put `tracker.step()` around each iteration.",
-            )
         except Exception as error:
             self._can_trace = False
-            self._say("decode", f"a trace could not be read ({error!r}). Later steps get counters only.")
+            cause = error if isinstance(error, TooManyEvents) else f"a trace could not be read ({error!r})."
+            self._say("trace", f"{cause} Later steps get counters only.")
 
     def _end_trace(self, recording: LightRecording | DetailedRecording | None) -> Trace | None:
         begun, self._trace, trace = self._trace, None, None

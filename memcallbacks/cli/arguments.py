@@ -10,6 +10,9 @@ from memcallbacks.errors import UsageError
 from memcallbacks.units import parse_size
 from memcallbacks.version import __version__
 
+_PURPOSE = "Where the memory of your PyTorch training went."
+_EXITS = "The exit status is 0, or 1 if a check failed, or 2 for bad input."
+_TABLES = "steps, epochs, regions, ops, modules, tensors, breakdown, streams or findings"
 _RUN = "a run's folder or URL, a log folder that holds one, a profiler trace or an allocator snapshot"
 
 
@@ -19,12 +22,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(
-        prog="memcallbacks",
-        description="Where the memory of your PyTorch training went.",
-        epilog="The exit status is 0, or 1 if a check failed, or 2 for bad input.",
-        allow_abbrev=False,
-    )
+    parser = _Parser(prog="memcallbacks", description=_PURPOSE, epilog=_EXITS, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"memcallbacks {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
@@ -32,39 +30,22 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         added = commands.add_parser(name, help=purpose, description=f"{name}: {purpose}.", allow_abbrev=False)
         for run in runs:
             added.add_argument(run.lower(), metavar=run, type=_place, help=_RUN)
-        added.add_argument(
-            "--json", action="store_true", help="print the result as JSON, with sizes in bytes"
-        )
+        added.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
         return added
 
     command("summary", "print one screen about a run", "RUN")
 
     report = command("report", "write an HTML page that needs no network", "RUN")
-    report.add_argument(
-        "-o",
-        "--output",
-        metavar="FILE",
-        type=_place,
-        default="memory_report.html",
-        help="default: %(default)s",
-    )
+    report.add_argument("-o", "--output", metavar="FILE", type=_place, help="default: %(default)s")
+    report.set_defaults(output="memory_report.html")
     report.add_argument("--step", type=int, help="the traced step to open on; default: the highest")
     report.add_argument("--rank", type=int, help="the rank to open on")
     report.add_argument("--device", help="the device to open on, such as cuda:1")
 
     export = command("export", "write a run's tables, or a trace for Perfetto", "RUN")
-    export.add_argument(
-        "-o",
-        "--output",
-        metavar="PATH",
-        type=_place,
-        required=True,
-        help="a file, or a folder for all tables",
-    )
+    export.add_argument("-o", "--output", metavar="PATH", type=_place, required=True, help="file or folder")
     export.add_argument("-f", "--format", help="csv, parquet, json or chrome; default: as PATH ends")
-    export.add_argument(
-        "--table", help="steps, epochs, regions, ops, modules, tensors, breakdown, streams or findings"
-    )
+    export.add_argument("--table", help=_TABLES)
     export.add_argument("--rank", type=int, help="this rank alone")
 
     command("compare", "tell what changed from run A to run B", "A", "B")
@@ -73,12 +54,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     check.add_argument("--max-peak", metavar="SIZE", type=_size, help="such as 10GiB, 10GB, 512m or 1.5g")
     check.add_argument("--no-leaks", action="store_true", help="fail if memory keeps growing")
     check.add_argument("--baseline", metavar="RUN", type=_place, help="fail if the peak is above this run's")
-    check.add_argument(
-        "--tolerance",
-        metavar="PERCENT",
-        type=_percent,
-        help="how far above the baseline may pass; default: 5%%",
-    )
+    check.add_argument("--tolerance", metavar="PERCENT", type=_percent, help="above baseline; default: 5%%")
 
     arguments = parser.parse_args(argv)
     if arguments.command == "check":

@@ -2,11 +2,10 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Callable
-from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import pandas as pd
 from rich.console import Console
@@ -50,20 +49,16 @@ def _facts(run: Run) -> dict[str, Any]:
 
 
 def _report(arguments: Namespace) -> int:
-    run = _open(arguments.run)
+    run, rank = _open(arguments.run), arguments.rank
     with progress.shown():
-        path = run.to_html(
-            arguments.output, step=arguments.step, global_rank=arguments.rank, device=arguments.device
-        )
+        path = run.to_html(arguments.output, step=arguments.step, global_rank=rank, device=arguments.device)
     return _wrote(path, arguments)
 
 
 def _export(arguments: Namespace) -> int:
-    run = _open(arguments.run)
+    run, rank = _open(arguments.run), arguments.rank
     with progress.shown():
-        path = run.export(
-            arguments.output, arguments.format, table=arguments.table, global_rank=arguments.rank
-        )
+        path = run.export(arguments.output, arguments.format, table=arguments.table, global_rank=rank)
     return _wrote(path, arguments)
 
 
@@ -90,13 +85,7 @@ def _check(arguments: Namespace) -> int:
     return 0 if passed else 1
 
 
-COMMANDS: dict[str, Callable[[Namespace], int]] = {
-    "summary": _summary,
-    "report": _report,
-    "export": _export,
-    "compare": _compare,
-    "check": _check,
-}
+COMMANDS = {"summary": _summary, "report": _report, "export": _export, "compare": _compare, "check": _check}
 
 
 def _open(place: str) -> Run:
@@ -110,17 +99,10 @@ def _wrote(path: Path, arguments: Namespace) -> int:
 
 
 def _json(value: Any) -> str:
-    return json.dumps(_plain(value), indent=2, default=str)
+    return json.dumps(msgspec.to_builtins(value, enc_hook=_as_builtin), indent=2)
 
 
-def _plain(value: Any) -> Any:
+def _as_builtin(value: Any) -> Any:
     if isinstance(value, pd.DataFrame):
         return plain_rows(value)
-    if is_dataclass(value):
-        names = [field.name for field in fields(value) if not field.name.startswith("_")]
-        return {name: _plain(getattr(value, name)) for name in names}
-    if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    return None if pd.isna(value) else value.item() if isinstance(value, np.generic) else value
+    return value.item() if isinstance(value, np.generic) else str(value)

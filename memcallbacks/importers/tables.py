@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from memcallbacks.errors import FormatError
 from memcallbacks.events.decoder import Decoded, Extent, decode
-from memcallbacks.events.model import Allocation, Sighting, Trace
+from memcallbacks.events.model import Sighting, Trace
 from memcallbacks.events.workspaces import Workspaces
 from memcallbacks.store.folders import new_manifest
 from memcallbacks.store.notes import Message
@@ -154,13 +154,9 @@ class _Lasting:
         trace.sightings += [seen._replace(time=before) for seen in self._blocks.values()]
 
     def follow(self, trace: Trace, decoded: Decoded) -> None:
-        events: dict[str, list[Allocation]] = {device: [] for device in trace.start}
         for event in trace.allocations:
-            events[event.device].append(event)
             self._blocks.pop((event.device, event.address), None)
-        for row in decoded.storages:
-            if row.category in _LASTING and row.born_moment and row.freed_moment is None:
-                place = (row.device, events[row.device][row.born_moment - 1].address)
-                self._blocks[place] = Sighting(
-                    0, *place, row.size_bytes, row.tensor_shape, row.dtype, row.category, module=row.module
-                )
+        for place, row in decoded.survivors.items():
+            if row.category in _LASTING:
+                info = Sighting(0, *place, row.size_bytes, row.tensor_shape, row.dtype, row.category)
+                self._blocks[place] = info._replace(module=row.module)

@@ -24,10 +24,6 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def module_name(name: Any) -> str:
-    return "" if pd.isna(name) else name or "(root)"
-
-
 def path_parts(address: Any) -> list[str]:
     """Of a run's folder or URL."""
     return re.findall(r"[^/\\]+", str(address or ""))

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from memcallbacks.analysis.ops import top_ops
-from memcallbacks.reports.formatting import counted, module_name, plain_rows, shortened
+from memcallbacks.reports.formatting import counted, plain_rows, shortened
 from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.step_tables import known_modules, largest_categories
 from memcallbacks.terminal import Shown, printable
@@ -105,7 +105,7 @@ def _modules(table: pd.DataFrame, rows: int) -> RenderableType:
     table = table.assign(state=state, total=state + table["self_activation_bytes"])
     table = table[table["total"] > 0].sort_values("total", ascending=False, kind="stable")
     cells = [
-        (_name(module_name(row.module), 20, row.alike), _size(row.self_activation_bytes), _size(row.state))
+        (_name(row.module or "(root)", 20, row.alike), _size(row.self_activation_bytes), _size(row.state))
         for row in _folded(table, ["state", "total"])[: rows + 1]
     ]
     return _table(["Heaviest modules", "Activations", "Model state"], cells)

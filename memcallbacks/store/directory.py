@@ -54,13 +54,10 @@ class Location:
         self._staged: dict[int, Path] = {}  # by rank, the local side of a remote folder
         self.handover = Handover()
 
-    def _hear_from_children(self) -> None:
-        if message := self.handover.collect():
-            self._folder, self._run_id = address_of(message["folder"]), message["run_id"]
-
     @property
     def folder(self) -> Address | None:
-        self._hear_from_children()
+        if message := self.handover.collect():
+            self._folder, self._run_id = address_of(message["folder"]), message["run_id"]
         return self._folder
 
     def state(self) -> dict[str, Any]:

@@ -171,15 +171,13 @@ class Writer:
             for log in self._logs.values():
                 log.pack()
         self._close_logs()
-        with self._guarded():
-            if self._failure and self._notes:  # there may be room again
-                self._notes.write(b"\n")
-                self.note(Message(topic=STORE, message=self._failure))
-            self.note(Closed(status="stopped" if self._failure and status == "finished" else status))
-        with self._guarded():
-            notes, self._notes = self._notes, None
-            if notes:
-                notes.close()
+        if self._notes:
+            with self._guarded(), self._notes:
+                if self._failure:  # there may be room again
+                    self._notes.write(b"\n")
+                    self.note(Message(topic=STORE, message=self._failure))
+                self.note(Closed(status="stopped" if self._failure and status == "finished" else status))
+            self._notes = None
 
     def _close_logs(self) -> None:
         logs, self._logs = self._logs, {}

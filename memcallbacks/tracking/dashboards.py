@@ -88,9 +88,4 @@ def _readable(ops: pd.DataFrame) -> pd.DataFrame:
 
 def _as_text(table: pd.DataFrame) -> str:
     cells = table.map(lambda cell: f"{cell:.3f}" if isinstance(cell, float) else printable(cell))
-    columns = []
-    for name in cells.columns:
-        column = [name, *cells[name]]
-        pad, width = (str.rjust if name.endswith("_mib") else str.ljust), max(map(len, column))
-        columns.append([pad(cell, width) for cell in column])
-    return "\n".join("  ".join(row) for row in zip(*columns, strict=True))
+    return cells.to_string(index=False)

@@ -105,9 +105,9 @@ class Tracker:
             self._give_up(error)
 
     def _start(self, subjects: Subjects, wanted: str | None, root_dir: str) -> None:
-        self.rank, world_size, agree = ranks.join(wanted or root_dir)
+        self.rank, agree = ranks.current(), ranks.agreement(wanted or root_dir)
         benchmark = bool(torch.backends.cudnn.benchmark)
-        opened = Opened(world_size=world_size, torch=str(torch.__version__), cudnn_benchmark=benchmark)
+        opened = Opened(world_size=ranks.count(), torch=str(torch.__version__), cudnn_benchmark=benchmark)
         writer = self.location.open(wanted, root_dir, agree, self.rank, opened)
         self._cleanup.callback(lambda: writer.close(self._status))
         number, first_step = self.location.next_fit, self.location.next_step

@@ -115,7 +115,10 @@ class _Reader:
     def _count(self, events: int) -> None:
         self._events += events
         if self._events > MAX_EVENTS:
-            raise TooManyEvents
+            raise TooManyEvents(
+                f"a step made more than {MAX_EVENTS:,} events, which is too many to trace. If a block holds "
+                "a whole loop, put `tracker.step()` around each iteration."
+            )
 
     def _add_span(self, event: Any, kind: Kind, name: str, sequence: int = -1) -> None:
         span = Span(event.start_time_ns, event.end_time_ns, event.start_tid, kind, name, sequence)

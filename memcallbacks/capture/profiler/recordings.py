@@ -20,25 +20,17 @@ from memcallbacks.events.model import Allocation, Trace
 
 _profiler: Any = torch._C._profiler
 _autograd: Any = torch._C._autograd
-_NEEDED = (
-    "_prepare_profiler",
-    "_enable_profiler",
-    "_disable_profiler",
+_NEEDED = ["_prepare_profiler", "_enable_profiler", "_disable_profiler", "_profiler_enabled"]
+_NEEDED += [
     "_enable_profiler_legacy",
     "_disable_profiler_legacy",
     "_enable_record_function",
-    "_profiler_enabled",
     "_profiler_type",
-    "_ExtraFields_Allocation",
-)
+]
 # The Python tracer reads `.grad` of each module's parameters, and FSDP's are no leaves.
-_TRACER_NOISE: Any = (
-    "ignore",
-    re.compile("The .grad attribute of a Tensor"),
-    UserWarning,
-    re.compile(r"torch\.nn\.modules\.module"),
-    0,
-)
+_NOISE = re.compile("The .grad attribute of a Tensor")
+_NOISY_MODULE = re.compile(r"torch\.nn\.modules\.module")
+_TRACER_NOISE: Any = ("ignore", _NOISE, UserWarning, _NOISY_MODULE, 0)
 
 
 def profiler_is_on() -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,6 +19,7 @@ from memcallbacks.planning.recompute.operators import NodeMode, Operation, is_vi
 from memcallbacks.planning.recompute.patching import Call, Forward, Interceptor
 from memcallbacks.planning.recompute.safety import Contents, holds_units, refusal_of
 from memcallbacks.planning.recompute.tensors import Watch, is_plain, version_of
+from memcallbacks.planning.search.step import OpCall
 
 _MODULE_INTERNALS = set(vars(nn.Module())) | {"forward"}
 
@@ -157,16 +158,12 @@ class CallObserver(Observer):
         return token
 
 
-@dataclass
-class SeenOp:
-    name: str
+class SeenOp(NamedTuple):
+    """An operator call, and the marks that will give it its ticks."""
+
+    call: OpCall
     start: Mark
     end: Mark
-    reads: list[int]
-    writes: list[int]
-    creates: list[int]
-    written_bytes: int
-    replayable: bool
 
 
 @dataclass
@@ -239,8 +236,6 @@ class _Mode(NodeMode):
             creates = sorted({number for number in observer.number(outputs, end) if number >= n_known})
             reads = reads if operation.reads_values else []
             written_bytes = sum(tensor.numel() * tensor.element_size() for tensor in written)
-            op = SeenOp(
-                operation.name, start, end, reads, writes, creates, written_bytes, operation.replayable
-            )
-            self.nodes[-1][2].append(op)
+            call = OpCall(operation.name, 0, 0, reads, writes, creates, written_bytes, operation.replayable)
+            self.nodes[-1][2].append(SeenOp(call, start, end))
         return result

@@ -1,6 +1,6 @@
 """Joins what the probe's passes saw with the allocator's events, into the solvers' plain `Step`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -126,8 +126,7 @@ class _Reader:
         )
 
     def op(self, op: SeenOp) -> OpCall:
-        ticks = self.tick(op.start), self.tick(op.end)
-        return OpCall(op.name, *ticks, op.reads, op.writes, op.creates, op.written_bytes, op.replayable)
+        return replace(op.call, start=self.tick(op.start), end=self.tick(op.end))
 
     def call(self, seen: SeenCall, model: nn.Module, inspector: Inspector, talks: list[int]) -> ModuleCall:
         name, refusal = seen.call[0], inspector.refusals.get(seen.call)
