@@ -26,7 +26,8 @@ _MOVED = {
     "store.records": "store.run_data",
     **dict.fromkeys(("capture.subjects", "reports.metrics", "store.handover", "store.location", "tracker")),
 }
-_RENAMED = {"_refuse_replica": "REPLICA_GUARD"}
+_RENAMED = {"FolderRecords": "FolderData", "MemoryRecords": "MemoryData", "_refuse_replica": "REPLICA_GUARD"}
+_RENAMED |= {"Picture": "NotebookFigure", "Shown": "PrintedText"}
 
 
 def _plan_state(old: State) -> State:

@@ -22,7 +22,7 @@ _WRONG_FRAMEWORK = (
 
 
 def _installed_bases() -> tuple[type, ...]:
-    """Each package's Trainer and CLI accept only subclasses of its own Callback."""
+    """The `Callback` class of each installed package, whose Trainer and CLI accept only their own."""
     bases: list[type] = []
     # The package that is imported last gets the messages of both, so the user's own must keep them.
     shared: Any = sys.modules.get("lightning_utilities.core.rank_zero")
@@ -77,26 +77,26 @@ class MemoryTrackerCallback(Adapter, Callback):
         return self._generate_state_key(dirpath=dirpath) if dirpath else type(self).__qualname__
 
     def state_dict(self) -> dict[str, Any]:
-        return self._tracker.location.state()
+        return self._tracker.directory.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._tracker.location.resume(state_dict)
+        self._tracker.directory.resume(state_dict)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """A fit that resumes into another `dirpath` has another state key, and still keeps its history."""
+        """Resume the run even into another `dirpath`, where the state key differs."""
         for key, state in checkpoint.get("callbacks", {}).items():
             if str(key).startswith(type(self).__qualname__):
-                self._tracker.location.resume(state)
+                self._tracker.directory.resume(state)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._tracker.stop(summarize=False)
         self._log_dir = None
         if trainer.is_global_zero:  # only it knows the logger's version
-            with self._tracker.shielded():
+            with self._tracker.catch_faults():
                 self._log_dir = _log_dir(trainer)
-        with self._tracker.shielded():  # our one collective, which rank 0 must join even after a fault
+        with self._tracker.catch_faults():  # our one collective, which rank 0 must join even after a fault
             self._log_dir = trainer.strategy.broadcast(self._log_dir)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -152,7 +152,7 @@ def _stage(trainer: Trainer) -> Stage:
 
 
 def _log_dir(trainer: Trainer) -> str | None:
-    """Other loggers have no folder per run, and MLflow would take a folder of ours for an experiment."""
+    """The folder of the TensorBoard or CSV logger. MLflow would take one of ours for an experiment."""
     for logger in trainer.loggers:
         if has_base(type(logger), "TensorBoardLogger", "CSVLogger"):
             return logger.log_dir

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from memcallbacks.capture.tensors.live_table import everything, live_storages, storage_table
-from memcallbacks.capture.tensors.models import Subjects, alive
+from memcallbacks.capture.tensors.models import TrackedModels, alive
 from memcallbacks.errors import UsageError
 from memcallbacks.options import STAGES, Stage, device_label, is_index, options_in
 from memcallbacks.tracking.adapter import Adapter
@@ -165,7 +165,9 @@ def live_tensors(model: Models = None, optimizer: Any = None, *, device: Any = N
     """
     wanted = None if device is None else device_label(device)
     given = everything() if model is None and optimizer is None else _listed(model, optimizer)
-    return storage_table([each for each in live_storages(Subjects(*given)) if wanted in (None, each.device)])
+    return storage_table(
+        [each for each in live_storages(TrackedModels(*given)) if wanted in (None, each.device)]
+    )
 
 
 def _checked_name(name: Any) -> str:

@@ -24,13 +24,13 @@ from memcallbacks.reports.summary import summary
 from memcallbacks.store.directory import open_run
 from memcallbacks.store.folders import address_of
 from memcallbacks.store.notes import Status
-from memcallbacks.store.run_data import Records, Where
+from memcallbacks.store.run_data import Filter, RunData
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Place = str | os.PathLike[str]
+PathLike = str | os.PathLike[str]
 
 
 class Run:
@@ -41,13 +41,13 @@ class Run:
     and by default uses the traced step with the highest peak; one that was not traced raises ValueError.
     """
 
-    def __init__(self, records: Records) -> None:
-        self._records = records
+    def __init__(self, data: RunData) -> None:
+        self._data = data
 
     @property
     def path(self) -> Path | str | None:
         """The run's folder or URL, or the file that it was imported from. None before the first fit."""
-        return self._records.path
+        return self._data.path
 
     @property
     def status(self) -> dict[int, Status]:
@@ -55,31 +55,31 @@ class Run:
 
         "stopped" means that training went on after tracking or storing had stopped, so steps are missing.
         """
-        return {rank: self._records.status(rank) for rank in self._records.ranks()}
+        return {rank: self._data.status(rank) for rank in self._data.ranks()}
 
     @property
     def missing_ranks(self) -> list[int]:
         """The ranks that the job had and of which nothing is here: on another node's disk, or dead early."""
-        return self._records.missing_ranks()
+        return self._data.missing_ranks()
 
     @property
     def oom(self) -> OutOfMemory | None:
         """The out-of-memory error that ended training, if one did. It prints as a full explanation."""
-        return oom(self._records)
+        return oom(self._data)
 
     def steps(self, *, global_rank: int | None = None, device: Any = None) -> pd.DataFrame:
         """One row per step and device: its levels at the start and end, its peak, and its duration."""
-        return self._records.frame("steps", Where(global_rank, device))
+        return self._data.frame("steps", Filter(global_rank, device))
 
     def epochs(self, *, global_rank: int | None = None, device: Any = None) -> pd.DataFrame:
         """One row per fit, epoch, stage and device. The peak includes the time between steps."""
-        return epochs.epochs(self._records, Where(global_rank, device))
+        return epochs.epochs(self._data, Filter(global_rank, device))
 
     def regions(
         self, *, step: int | None = None, global_rank: int | None = None, device: Any = None
     ) -> pd.DataFrame:
         """One row per device each time that a `region` ran, traced or not, in the order that they began."""
-        table = self._records.frame("regions", Where(global_rank, device))
+        table = self._data.frame("regions", Filter(global_rank, device))
         table = table if step is None else table[(table["step"] == step).fillna(False)]
         return table.sort_values(["global_rank", "time_s", "depth"], kind="stable", ignore_index=True)
 
@@ -98,7 +98,7 @@ class Run:
         the op, as `live_activation_bytes` and so on.
         """
         return ops.ops(
-            traced_steps(self._records, Where(global_rank, device), step, epoch), categories=categories
+            traced_steps(self._data, Filter(global_rank, device), step, epoch), categories=categories
         )
 
     def top_ops(
@@ -117,11 +117,9 @@ class Run:
         With `category`, only ops that make that kind of storage, and only those bytes in `alloc_bytes`;
         "workspace" ranks by `workspace_bytes`. With `epoch`, each label's highest in its traced steps.
         """
-        where = Where(global_rank, device)
+        where = Filter(global_rank, device)
         steps = (
-            select(self._records, where, step)
-            if epoch is None
-            else traced_steps(self._records, where, step, epoch)
+            select(self._data, where, step) if epoch is None else traced_steps(self._data, where, step, epoch)
         )
         return ops.top_ops(steps, n, by, category)
 
@@ -134,7 +132,7 @@ class Run:
         device: Any = None,
     ) -> pd.DataFrame:
         """One row per module and device, down to `depth`. Children count, except in `self_` columns."""
-        return modules.modules(select(self._records, Where(global_rank, device), step), depth)
+        return modules.modules(select(self._data, Filter(global_rank, device), step), depth)
 
     def tensors(
         self,
@@ -173,15 +171,15 @@ class Run:
         return tensors.streams(self._traced_step(step, global_rank, device), at)
 
     def _traced_step(self, step: int | None, global_rank: int | None, device: Any) -> TracedStep:
-        return required(highest(traced_steps(self._records, Where(global_rank, device), step)))
+        return required(highest(traced_steps(self._data, Filter(global_rank, device), step)))
 
     def findings(self, *, global_rank: int | None = None, device: Any = None) -> pd.DataFrame:
         """One row per thing that is wrong or could be better, with evidence and a fix; the worst first."""
-        return findings(self._records, Where(global_rank, device))
+        return findings(self._data, Filter(global_rank, device))
 
     def peak(self, *, global_rank: int | None = None, device: Any = None) -> Peak:
         """The highest level of the whole run, traced or not, and where it happened."""
-        return peak(self._records, Where(global_rank, device))
+        return peak(self._data, Filter(global_rank, device))
 
     def summary(self) -> str:
         """One screen of text about the whole run."""
@@ -191,7 +189,7 @@ class Run:
         self,
         kind: str | None = None,
         *,
-        other: "Run | Place | None" = None,
+        other: "Run | PathLike | None" = None,
         step: int | None = None,
         global_rank: int | None = None,
         device: Any = None,
@@ -208,20 +206,20 @@ class Run:
         """
         from memcallbacks.reports.plots import plot
 
-        runs = [self._records] if other is None else [self._records, open_records(other)]
-        return plot(runs, kind, Where(global_rank, device), step, ax)
+        runs = [self._data] if other is None else [self._data, open_data(other)]
+        return plot(runs, kind, Filter(global_rank, device), step, ax)
 
     def to_html(
-        self, path: Place, *, step: int | None = None, global_rank: int | None = None, device: Any = None
+        self, path: PathLike, *, step: int | None = None, global_rank: int | None = None, device: Any = None
     ) -> Path:
         """Write an interactive report that needs no network. It opens on the peak, or on the step given."""
         file = local_path(path)
-        write_page(self._records, file, Where(global_rank, device), step)
+        write_page(self._data, file, Filter(global_rank, device), step)
         return file
 
     def export(
         self,
-        path: Place,
+        path: PathLike,
         format: str | None = None,
         *,
         table: str | None = None,
@@ -237,12 +235,12 @@ class Run:
                 "findings". A single CSV or Parquet file gets "ops" by default.
         """
         target = local_path(path)
-        export(self, self._records, target, format, table, global_rank)
+        export(self, self._data, target, format, table, global_rank)
         return target
 
-    def save(self, path: Place) -> Path | str:
+    def save(self, path: PathLike) -> Path | str:
         """Copy the run so far to a new or empty folder, local or at a URL, which `load` opens."""
-        return self._records.save(_checked(path))
+        return self._data.save(_checked(path))
 
     def __repr__(self) -> str:
         return f"<memcallbacks.Run {self.path or '(not begun)'}>"
@@ -252,39 +250,39 @@ class Run:
         return f'<pre class="tex2jax_ignore mathjax_ignore">{html.escape(self.summary())}</pre>'
 
 
-def load(path: Place) -> Run:
+def load(path: PathLike) -> Run:
     """Open a run's folder or URL, a log folder that holds one run, a profiler trace or an allocator snapshot.
 
     Raises:
         ValueError: If there is nothing there that this release can read.
     """
-    return Run(open_records(_checked(path)))
+    return Run(open_data(_checked(path)))
 
 
-def compare(a: Run | Place, b: Run | Place) -> Comparison:
+def compare(a: Run | PathLike, b: Run | PathLike) -> Comparison:
     """How run `b` differs from run `a`. Each is a `Run`, or anything that `load` opens."""
-    return compare_records(open_records(a), open_records(b))
+    return compare_records(open_data(a), open_data(b))
 
 
 def overview_of(run: Run) -> Overview:
-    return Overview(run._records)
+    return Overview(run._data)
 
 
-def open_records(run: Run | Place) -> Records:
+def open_data(run: Run | PathLike) -> RunData:
     if isinstance(run, Run):
-        return run._records
+        return run._data
     address = address_of(_checked(run))
     return open_file(address) if isinstance(address, Path) and os.path.isfile(address) else open_run(address)
 
 
-def _checked(path: Any) -> Place:
+def _checked(path: Any) -> PathLike:
     if not isinstance(path, str | os.PathLike):
         hint = " A tracker's run is its `results`." if hasattr(type(path), "results") else ""
         raise UsageError(f"A path is needed here, not an object of type {type(path).__name__}.{hint}")
     return path
 
 
-def local_path(path: Place) -> Path:
+def local_path(path: PathLike) -> Path:
     if not isinstance(address_of(_checked(path)), Path):
         raise UsageError(f"{path} is a URL, and reports go to local files. Write one, and upload it.")
     return Path(os.fspath(path).removeprefix("file://")).expanduser()

@@ -3,7 +3,7 @@
 import sys
 
 
-class Shown(str):
+class PrintedText(str):
     """Text that a REPL shows as it would print. As it is printed, what stdout cannot encode is escaped."""
 
     def __str__(self) -> str:

@@ -216,7 +216,7 @@ def test_an_exception_goes_on_unchanged_and_the_run_so_far_opens(memory, error):
 
 def test_lightnings_own_profiler_wins(memory):
     fitter = trainer(memory, profiler="pytorch")
-    with pytest.warns(memcallbacks.MemcallbacksWarning, match="step aside") as caught:
+    with pytest.warns(memcallbacks.MemcallbacksWarning, match="pauses") as caught:
         fitter.fit(Regressor(), loader(6))
     assert sum("memcallbacks" in str(warning.message) for warning in caught) == 1
     assert "aten::addmm" in {event.name for event in fitter.profiler.function_events}

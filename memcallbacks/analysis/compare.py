@@ -11,7 +11,7 @@ from memcallbacks.analysis.peak import peak
 from memcallbacks.analysis.selection import highest, traced_steps
 from memcallbacks.analysis.tensors import breakdown
 from memcallbacks.events.model import CATEGORIES
-from memcallbacks.store.run_data import ANYWHERE, Records, Where
+from memcallbacks.store.run_data import NO_FILTER, Filter, RunData
 from memcallbacks.units import KIB, format_bytes
 
 _STEPS = [
@@ -75,7 +75,7 @@ def _change(title: str, row: dict[Any, Any]) -> str:
     return f"{title}: {format_bytes(before)} -> {format_bytes(after)} ({change})"
 
 
-def compare(a: Records, b: Records) -> Comparison:
+def compare(a: RunData, b: RunData) -> Comparison:
     first, second = _Side(a), _Side(b)
     steps = _beside(first.steps, second.steps, ["step"], _CURVES, how="inner")
     # Where one run has no trace its sizes are unknown; where both have one, a missing row means no bytes.
@@ -94,11 +94,11 @@ def compare(a: Records, b: Records) -> Comparison:
 class _Side:
     """One run, on the rank and device that have its peak."""
 
-    def __init__(self, records: Records) -> None:
-        self._peak = peak(records, ANYWHERE)
-        where = Where(self._peak.global_rank, self._peak.device)
-        self.steps = records.frame("steps", where, _STEPS).drop_duplicates("step")
-        self.traced = highest(traced_steps(records, where))
+    def __init__(self, run: RunData) -> None:
+        self._peak = peak(run, NO_FILTER)
+        where = Filter(self._peak.global_rank, self._peak.device)
+        self.steps = run.frame("steps", where, _STEPS).drop_duplicates("step")
+        self.traced = highest(traced_steps(run, where))
 
     def peaks(self) -> pd.DataFrame:
         reserved = None if self._peak.device == "cpu" else self.steps["peak_reserved_bytes"].max()
@@ -145,7 +145,7 @@ def _by_change(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _step_time(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
-    """Tracing slows a step, so traced steps count only where the runs have no others to compare."""
+    """Each stage's median step time. Traced steps are slower, so they count only if there are no others."""
     rows = []
     for stage in [stage for stage in a["stage"].dropna().unique() if (b["stage"] == stage).any()]:
         row = {"stage": stage, "a_s": np.nan, "b_s": np.nan, "traced": None}

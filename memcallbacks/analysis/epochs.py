@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from memcallbacks.store.run_data import Records, Where, empty, to_frame
+from memcallbacks.store.run_data import Filter, RunData, empty, to_frame
 from memcallbacks.store.schema import SCHEMAS
 
 _KEYS = ["fit", "epoch", "stage", "global_rank", "device"]
@@ -10,25 +10,25 @@ _STAGE_ORDER = {stage: n for n, stage in enumerate(("sanity", "train", "val", "t
 _FROM_STEPS = ["step", "gap_peak_bytes", *set(SCHEMAS["steps"].names) & set(SCHEMAS["epochs"].names)]
 
 
-def epochs(records: Records, where: Where) -> pd.DataFrame:
+def epochs(run: RunData, where: Filter) -> pd.DataFrame:
     blank = to_frame(empty("epochs"))
-    parts = records.frame("epochs", where)
-    open_ranks = (Where(rank, where.device) for rank in records.ranks_in(where) if _is_open(records, rank))
-    if unfinished := [steps for rank in open_ranks if len(steps := _unfinished(records, rank, parts))]:
+    parts = run.frame("epochs", where)
+    open_ranks = (Filter(rank, where.device) for rank in run.ranks_in(where) if _is_open(run, rank))
+    if unfinished := [steps for rank in open_ranks if len(steps := _unfinished(run, rank, parts))]:
         steps = pd.concat(unfinished).reindex(columns=blank.columns).astype(blank.dtypes)
         parts = pd.concat([parts, steps], ignore_index=True) if len(parts) else steps.reset_index(drop=True)
     return _merged(parts).astype(blank.dtypes) if len(parts) else blank
 
 
-def _is_open(records: Records, rank: int) -> bool:
+def _is_open(run: RunData, rank: int) -> bool:
     """Whether a rank has more steps than its stored epochs account for."""
-    counts = records.log("epochs", rank, ["step_count"])["step_count"].to_pylist()
-    return len(records.log("steps", rank, ["step"])) > sum(filter(None, counts))
+    counts = run.log("epochs", rank, ["step_count"])["step_count"].to_pylist()
+    return len(run.log("steps", rank, ["step"])) > sum(filter(None, counts))
 
 
-def _unfinished(records: Records, where: Where, stored: pd.DataFrame) -> pd.DataFrame:
+def _unfinished(run: RunData, where: Filter, stored: pd.DataFrame) -> pd.DataFrame:
     """Each step that no stored epoch covers, as an epoch of one step."""
-    steps = records.frame("steps", Where(where.global_rank), _FROM_STEPS)
+    steps = run.frame("steps", Filter(where.global_rank), _FROM_STEPS)
     covered = stored.groupby(_KEYS, dropna=False)["step_count"].sum().rename("covered").reset_index()
     steps = steps.merge(covered, on=_KEYS, how="left")
     steps = steps[steps.groupby(_KEYS, dropna=False).cumcount() >= steps["covered"].fillna(0)]

@@ -24,7 +24,7 @@ def modules(devices: Sequence[TracedStep], depth: int | None = None) -> pd.DataF
             f"depth={depth!r} is not valid. Pass 0 for the root alone, 1 for its children, and so on."
         )
     table = pd.concat(each.labelled(_of_device(each.ops, each.storages)) for each in devices)
-    if "imported_from" in devices[0].records.manifest:  # such a file does not say which blocks are weights
+    if "imported_from" in devices[0].run.manifest:  # such a file does not say which blocks are weights
         for column in table.filter(regex="parameter|buffer"):
             table[column] = pd.array([None] * len(table), dtype="Int64")
     return (table if depth is None else table[table["depth"] <= depth]).reset_index(drop=True)

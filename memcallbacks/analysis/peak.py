@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from memcallbacks.analysis.selection import STEP_COLUMNS, highest, traced_among
 from memcallbacks.analysis.traced_step import TracedStep, known
-from memcallbacks.store.run_data import Records, Where
+from memcallbacks.store.run_data import Filter, RunData
 from memcallbacks.units import format_bytes, short_source
 
 
@@ -63,15 +63,15 @@ class Peak:
         )
 
 
-def peak(records: Records, where: Where) -> Peak:
-    steps = records.frame("steps", where, [*STEP_COLUMNS, "gap_peak_bytes"], keep=_contenders)
+def peak(run: RunData, where: Filter) -> Peak:
+    steps = run.frame("steps", where, [*STEP_COLUMNS, "gap_peak_bytes"], keep=_contenders)
     gaps = steps.assign(peak_bytes=steps["gap_peak_bytes"])
-    epochs = records.frame("epochs", where).rename(columns={"peak_step": "step"})
+    epochs = run.frame("epochs", where).rename(columns={"peak_step": "step"})
     found = [_highest_row(table, between_steps=table is not steps) for table in (steps, gaps, epochs)]
     best = max(filter(None, found), key=lambda each: each.peak_bytes or 0, default=None)
     if best is None:
         return Peak()
-    rank_count, traced = len(records.ranks()), highest(traced_among(records, steps))
+    rank_count, traced = len(run.ranks()), highest(traced_among(run, steps))
     highest_traced = replace(peak_of(traced), rank_count=rank_count) if traced else None
     if highest_traced and highest_traced.peak_bytes == best.peak_bytes:
         return highest_traced

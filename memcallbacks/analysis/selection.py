@@ -8,16 +8,16 @@ import pyarrow as pa
 from memcallbacks.analysis.traced_step import TracedStep, known
 from memcallbacks.errors import UsageError
 from memcallbacks.options import is_index
-from memcallbacks.store.run_data import Records, Where, empty, listing, to_frame
+from memcallbacks.store.run_data import Filter, RunData, empty, listing, to_frame
 
 STEP_COLUMNS = ["global_rank", "step", "device", "stage", "start_bytes", "peak_bytes", "peak_exact", "traced"]
 
 
 def traced_steps(
-    records: Records, where: Where, step: int | None = None, epoch: int | None = None
+    run: RunData, where: Filter, step: int | None = None, epoch: int | None = None
 ) -> list[TracedStep]:
     """The traced steps that fit the filters. If `step` or `epoch` has none, it raises with what there is."""
-    rows = records.frame("steps", where, [*STEP_COLUMNS, "epoch"], keep=lambda t: t.filter(t["traced"]))
+    rows = run.frame("steps", where, [*STEP_COLUMNS, "epoch"], keep=lambda t: t.filter(t["traced"]))
     chosen = rows = rows[rows["peak_bytes"].notna()]
     for column, wanted in (("step", step), ("epoch", epoch)):
         if wanted is None:
@@ -31,14 +31,14 @@ def traced_steps(
             raise UsageError(
                 f"{column.capitalize()} {wanted} was not traced. Traced {column}s: {have}. Track with {fix}."
             )
-    return traced_among(records, chosen)
+    return traced_among(run, chosen)
 
 
-def traced_among(records: Records, rows: pd.DataFrame) -> list[TracedStep]:
+def traced_among(run: RunData, rows: pd.DataFrame) -> list[TracedStep]:
     """The traced steps among some rows of `steps()`."""
     rows = rows[STEP_COLUMNS].dropna(subset="peak_bytes").fillna({"start_bytes": 0, "peak_exact": False})
     return [
-        TracedStep(records, int(rank), int(step), device, known(stage), int(start), int(peak), bool(exact))
+        TracedStep(run, int(rank), int(step), device, known(stage), int(start), int(peak), bool(exact))
         for rank, step, device, stage, start, peak, exact, traced in rows.itertuples(index=False)
         if known(traced)
     ]
@@ -57,9 +57,9 @@ def highest(steps: Sequence[TracedStep], *, steady: bool = False) -> TracedStep 
     return next(iter(by_height(steps, steady=steady)), None)
 
 
-def select(records: Records, where: Where, step: int | None) -> list[TracedStep]:
+def select(run: RunData, where: Filter, step: int | None) -> list[TracedStep]:
     """Each device of the step asked for, or else of the highest one. It raises if no step was traced."""
-    steps = traced_steps(records, where, step)
+    steps = traced_steps(run, where, step)
     return devices_of(required(highest(steps)), steps)
 
 
@@ -75,6 +75,6 @@ def devices_of(step: TracedStep, steps: Sequence[TracedStep]) -> list[TracedStep
 
 def joined(name: str, steps: Sequence[TracedStep]) -> pd.DataFrame:
     """The "ops" or "storages" of several steps as one table, in which a step's devices stay interleaved."""
-    files = {(each.global_rank, each.step): each.records for each in steps}
+    files = {(each.global_rank, each.step): each.run for each in steps}
     table = to_frame(pa.concat_tables([empty(name), *(run.trace(name, *key) for key, run in files.items())]))
     return table[table["device"].isin({each.device for each in steps})].reset_index(drop=True)

@@ -9,14 +9,14 @@ import pandas as pd
 from memcallbacks.errors import UsageError
 from memcallbacks.events.decoder import OpRow
 from memcallbacks.options import is_index
-from memcallbacks.store.run_data import Records, Where
+from memcallbacks.store.run_data import Filter, RunData
 
 
 @dataclass(frozen=True)
 class TracedStep:
     """One device in one rank's traced step. Its trace is read once, when it is first needed."""
 
-    records: Records = field(compare=False)
+    run: RunData = field(compare=False)
     global_rank: int
     step: int
     device: str
@@ -34,8 +34,8 @@ class TracedStep:
         return self._table("storages")
 
     def _table(self, name: str) -> pd.DataFrame:
-        table = self.records.trace(name, self.global_rank, self.step)
-        return self.records.joined([table], Where(self.global_rank, self.device))
+        table = self.run.trace(name, self.global_rank, self.step)
+        return self.run.joined([table], Filter(self.global_rank, self.device))
 
     def op_at(self, position: Any) -> OpRow:
         return OpRow(*(known(self.ops[name].iloc[position]) for name in OpRow._fields))

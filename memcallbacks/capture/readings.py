@@ -8,7 +8,7 @@ PROCESS = "process"
 Key = tuple[str, str]  # a device or PROCESS, and a quantity such as "allocated" or "rss"
 
 
-class Gauge(NamedTuple):
+class Reading(NamedTuple):
     """A level now, and its peak since the last reading. A peak that is not `exact` is a lower bound."""
 
     level: int | None
@@ -16,14 +16,16 @@ class Gauge(NamedTuple):
     exact: bool = True
 
 
-UNKNOWN = Gauge(None, None, False)
+UNKNOWN = Reading(None, None, False)
 
-Sample = dict[Key, Gauge]
+Sample = dict[Key, Reading]
 
 
 class Meter(Protocol):
+    """A source of readings, such as the kernel or an allocator."""
+
     def read(self) -> Sample:
-        """Read every gauge, and begin its next interval."""
+        """Read every quantity, and begin its next interval."""
 
     def close(self) -> None: ...
 
@@ -34,20 +36,20 @@ class HighWater:
     def __init__(self) -> None:
         self._level = self._mark = 0
 
-    def gauge(self, level: int, mark: int, *, was_reset: bool) -> Gauge:
-        """`was_reset` says that we reset the counter at the last reading."""
+    def reading(self, level: int, mark: int, *, was_reset: bool) -> Reading:
+        """The level and the peak since the last reading. `was_reset` says that we reset the counter then."""
         if was_reset or mark > self._mark:
-            gauge = Gauge(level, max(mark, level))
+            reading = Reading(level, max(mark, level))
         elif mark < self._mark:  # someone else reset it, at a moment that we do not know
-            gauge = Gauge(level, max(mark, self._level), False)
+            reading = Reading(level, max(mark, self._level), False)
         else:
             peak = max(level, self._level)
-            gauge = Gauge(level, peak, peak >= mark)
+            reading = Reading(level, peak, peak >= mark)
         self._level, self._mark = level, mark
-        return gauge
+        return reading
 
 
-class Stretch:
+class Interval:
     """A step, an epoch, a region or a gap between steps: the samples at its ends, and the peaks between."""
 
     def __init__(self, start: Sample) -> None:

@@ -9,7 +9,7 @@ _FIRST_PAIR, _THEN_EVERY = 50, 2000  # two steps in a row show what one leaves t
 
 
 class Schedule:
-    """The base schedule depends on step numbers alone, so that all ranks pause together."""
+    """Chooses the steps to trace. Unless asked, it goes by step numbers, so that all ranks pause together."""
 
     def __init__(self, trace: str | Collection[int]) -> None:
         self._trace = trace

@@ -14,7 +14,7 @@ def in_backward() -> bool:
 
 
 def nodes_made() -> int:
-    """Autograd numbers the nodes that a thread makes, and this is the next number."""
+    """How many autograd nodes this thread has made, which is the number of the next one."""
     return torch.autograd._get_sequence_nr()
 
 
@@ -26,7 +26,7 @@ def node_of(tensor: torch.Tensor) -> Any:
 
 @cache
 def device_name(device: torch.device) -> str:
-    """ROCm's allocator calls its devices `hip`, although its tensors say `cuda`."""
+    """A device as "cpu" or "cuda:0". ROCm's allocator says `hip`, although its tensors say `cuda`."""
     kind = "cuda" if device.type == "hip" else device.type
     return "cpu" if kind == "cpu" else f"{kind}:{max(device.index or 0, 0)}"
 

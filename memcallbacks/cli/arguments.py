@@ -17,6 +17,8 @@ _RUN = "a run's folder or URL, a log folder that holds one, a profiler trace or 
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that raises its errors, so that they are printed like all others."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message.rstrip('.')}. See `{self.prog} --help`.")
 
@@ -79,7 +81,7 @@ def _size(text: str) -> int:
 
 
 def _percent(text: str) -> Fraction:
-    """A bare 0.5 could be half a percent or fifty, so only 0 may go without the sign."""
+    """A share from text such as 5%. A bare 0.5 could be half a percent or fifty, so it is refused."""
     if not re.fullmatch(r"0|(\d+\.?\d*|\.\d+) ?%", text.strip(), re.ASCII):
         raise argparse.ArgumentTypeError(f"{text!r} is not a clear percentage. Write it as 5% or 0.5%")
     return Fraction(text.strip().rstrip(" %")) / 100

@@ -15,6 +15,8 @@ _TELLING_STEPS = 25
 
 @dataclass(frozen=True)
 class Check:
+    """The outcome of one condition."""
+
     name: str
     passed: bool
     detail: str

@@ -15,7 +15,7 @@ from memcallbacks.cli.checks import run_checks
 from memcallbacks.reports.formatting import plain_rows
 from memcallbacks.reports.step_tables import known_modules, largest_categories
 from memcallbacks.run import Run, compare, load, overview_of
-from memcallbacks.terminal import Shown, printable
+from memcallbacks.terminal import PrintedText, printable
 
 _STDERR = Console(stderr=True)
 
@@ -67,7 +67,9 @@ def _compare(arguments: Namespace) -> int:
     with _STDERR.status("Comparing"):
         comparison = compare(a, b)
     print(
-        _json(comparison) if arguments.json else Shown("\n".join(map(printable, str(comparison).split("\n"))))
+        _json(comparison)
+        if arguments.json
+        else PrintedText("\n".join(map(printable, str(comparison).split("\n"))))
     )
     return 0
 
@@ -81,7 +83,7 @@ def _check(arguments: Namespace) -> int:
         printable(f"{'ok    ' if check.passed else 'FAILED'} {check.name}: {check.detail}")
         for check in checks
     ]
-    print(_json({"passed": passed, "checks": checks}) if arguments.json else Shown("\n".join(lines)))
+    print(_json({"passed": passed, "checks": checks}) if arguments.json else PrintedText("\n".join(lines)))
     return 0 if passed else 1
 
 
@@ -94,7 +96,7 @@ def _open(place: str) -> Run:
 
 
 def _wrote(path: Path, arguments: Namespace) -> int:
-    print(_json({"path": path}) if arguments.json else Shown(printable(f"Wrote {path}")))
+    print(_json({"path": path}) if arguments.json else PrintedText(printable(f"Wrote {path}")))
     return 0
 
 

@@ -1,4 +1,4 @@
-"""Out-of-memory errors, and runs that end with no word."""
+"""Out-of-memory errors, and runs that were killed."""
 
 from collections.abc import Iterator
 
@@ -7,14 +7,14 @@ import numpy as np
 from memcallbacks.diagnosis.finding import Finding
 from memcallbacks.diagnosis.oom import explain, headline, split_errors
 from memcallbacks.store.notes import Note
-from memcallbacks.store.run_data import Records
+from memcallbacks.store.run_data import RunData
 from memcallbacks.units import MIB, format_bytes
 
 _SHOWN_STEPS, _TREND_STEPS = 4, 50
 
 
-def out_of_memory(records: Records, rank: int, notes: list[Note]) -> Iterator[Finding]:
-    caught, fatal = split_errors(records, rank, notes)
+def out_of_memory(run: RunData, rank: int, notes: list[Note]) -> Iterator[Finding]:
+    caught, fatal = split_errors(run, rank, notes)
     for kind, severity, error in (("oom", "error", fatal), ("oom_caught", "warning", caught and caught[-1])):
         if error:
             report = explain(error, rank, notes)
@@ -33,13 +33,13 @@ def out_of_memory(records: Records, rank: int, notes: list[Note]) -> Iterator[Fi
             )
 
 
-def killed(records: Records, rank: int, *, with_steps: bool) -> Iterator[Finding]:
-    if records.status(rank) != "killed":
+def killed(run: RunData, rank: int, *, with_steps: bool) -> Iterator[Finding]:
+    if run.status(rank) != "killed":
         return
     message = "The run ended abruptly: its process was killed, or crashed."
     advice = "If the kernel killed it for memory, `dmesg` or the scheduler's log says so (exit code 137)."
     columns = ["step", "traced", "rss_bytes"]
-    rows = records.log("steps", rank, columns)[-10 * _TREND_STEPS :].to_pylist() if with_steps else []
+    rows = run.log("steps", rank, columns)[-10 * _TREND_STEPS :].to_pylist() if with_steps else []
     last = {row["step"]: row for row in rows}  # each device repeats the process's figures
     known = [row for step, row in last.items() if step is not None and row["rss_bytes"] is not None]
     if not known:

@@ -11,6 +11,8 @@ _NUMBERS = ("size_bytes", "global_rank", "step")
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that is wrong or could be better, with its evidence and a fix."""
+
     kind: str
     severity: str
     message: str

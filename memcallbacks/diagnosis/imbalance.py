@@ -6,19 +6,19 @@ import pandas as pd
 import pyarrow as pa
 
 from memcallbacks.diagnosis.finding import Finding
-from memcallbacks.store.run_data import Records, to_frame
+from memcallbacks.store.run_data import RunData, to_frame
 from memcallbacks.units import MIB, format_bytes
 
 _COLUMNS = ["global_rank", "device", "peak_bytes", "allocated_bytes", "reserved_bytes", "rss_bytes"]
 _ALL_ARE_READ = 8
 
 
-def rank_levels(records: Records) -> pd.DataFrame:
+def rank_levels(run: RunData) -> pd.DataFrame:
     """Each rank's highest levels per device, from its epochs, which are quick to read, or its steps."""
     tables = []
-    for rank in records.ranks():
-        table = records.log("epochs", rank, _COLUMNS)
-        tables.append(table if len(table) else records.log("steps", rank, _COLUMNS))
+    for rank in run.ranks():
+        table = run.log("epochs", rank, _COLUMNS)
+        tables.append(table if len(table) else run.log("steps", rank, _COLUMNS))
     return to_frame(pa.concat_tables(tables)).groupby(["global_rank", "device"], as_index=False).max()
 
 

@@ -1,4 +1,4 @@
-"""Memory that keeps rising: under the name of its holder where one was found, else from the curves alone."""
+"""Memory that keeps rising: by the variable that holds it where one was found, else from levels alone."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from memcallbacks.diagnosis.finding import Finding
-from memcallbacks.diagnosis.holders import advice_for, holders, message_for, outlook
-from memcallbacks.diagnosis.series import Curves, Steps
+from memcallbacks.diagnosis.holders import advice_for, growths, message_for, outlook
+from memcallbacks.diagnosis.series import StepColumns, StepSeries
 from memcallbacks.store.notes import HostSample, Note, only
 from memcallbacks.units import MIB, format_bytes, short_source
 
@@ -17,31 +17,33 @@ _EVEN_SHARE = 1 / 3  # of the mean rise, which each block must have: growth that
 
 
 class Rise(NamedTuple):
+    """A steady climb of a level."""
+
     start: int  # the index of the last value before it
     size: float
 
 
 def held(rank: int, notes: list[Note]) -> Iterator[Finding]:
     # Of a variable's verdicts in several fits, the worst counts.
-    mildest_first = sorted(holders(notes), key=lambda h: (h.is_leak, h.verdict != "bounded", h.total_bytes))
-    found = list({(holder.holder, holder.scope): holder for holder in mildest_first}.values())
+    mildest_first = sorted(growths(notes), key=lambda h: (h.is_leak, h.verdict != "bounded", h.total_bytes))
+    found = list({(growth.holder, growth.scope): growth for growth in mildest_first}.values())
     # Backpropagation through several steps ties every variable of the loop to the same graphs.
-    tied = [holder for holder in found if holder.form == "graph" and holder.verdict == "accumulation"]
-    repeats = sorted(tied, key=lambda holder: -holder.graphs)[1:]
-    for holder in found:
-        if holder.verdict != "bounded" and holder not in repeats:
+    tied = [growth for growth in found if growth.form == "graph" and growth.verdict == "accumulation"]
+    repeats = sorted(tied, key=lambda growth: -growth.graphs)[1:]
+    for growth in found:
+        if growth.verdict != "bounded" and growth not in repeats:
             yield Finding(
-                holder.verdict,
-                "warning" if holder.is_leak else "info",
-                message_for(holder),
-                advice_for(holder),
-                holder.holder,
-                holder.source,
-                holder.total_bytes,
+                growth.verdict,
+                "warning" if growth.is_leak else "info",
+                message_for(growth),
+                advice_for(growth),
+                growth.holder,
+                growth.source,
+                growth.total_bytes,
                 rank,
-                holder.device,
-                holder.first_step,
-                subject=f"{holder.holder} {holder.scope}",
+                growth.device,
+                growth.first_step,
+                subject=f"{growth.holder} {growth.scope}",
             )
 
 
@@ -61,14 +63,14 @@ def rise_of(levels: np.ndarray, least: float) -> Rise | None:
     return None
 
 
-def unheld_tensors(curves: Curves) -> Iterator[Finding]:
-    steps = curves.steady.knowing("allocated_bytes")
+def unheld_tensors(series: StepSeries) -> Iterator[Finding]:
+    steps = series.steady.knowing("allocated_bytes")
     levels = steps["allocated_bytes"]
     rise = rise_of(levels, _LEAST_TENSOR_BYTES)
-    if rise is None or any(holder.form == "cycle" for holder in curves.holders):
+    if rise is None or any(growth.form == "cycle" for growth in series.growths):
         return
     size = levels[-1] - levels[rise.start]
-    named = sum(holder.total_bytes for holder in curves.holders if holder.device == curves.device)
+    named = sum(growth.total_bytes for growth in series.growths if growth.device == series.device)
     # Batches that get longer leave more behind too, but their steps grow by more than that.
     passing = (steps["peak_bytes"] - levels)[rise.start :]
     third = max(len(passing) // 3, 1)
@@ -76,13 +78,13 @@ def unheld_tensors(curves: Curves) -> Iterator[Finding]:
         return
     rate = size / (steps.number(-1) - steps.number(rise.start))
     room = steps["device_total_bytes"][-1] - steps["peak_bytes"][-1]
-    maker, source = _likely_maker(curves, steps.where(slice(rise.start + 1, None)), rate)
-    yield curves.finding(
+    maker, source = _likely_maker(series, steps.where(slice(rise.start + 1, None)), rate)
+    yield series.finding(
         "leak",
         "warning",
         f"Tensor memory grows by {format_bytes(rate)} a step from step {steps.number(rise.start + 1)}, "
         f"{format_bytes(size)} in all, and no variable of yours was found to hold it.{maker}"
-        + outlook(room / rate if room > 0 else None, curves.device),
+        + outlook(room / rate if room > 0 else None, series.device),
         "Call `memcallbacks.live_tensors()` at two steps and compare. What it does not list is held by a "
         "graph (`retain_graph`, `create_graph`) or by an extension.",
         size,
@@ -92,8 +94,8 @@ def unheld_tensors(curves: Curves) -> Iterator[Finding]:
     )
 
 
-def _likely_maker(curves: Curves, steps: Steps, rate: float) -> tuple[str, str | None]:
-    if not (traced := curves.traced(steps)):
+def _likely_maker(series: StepSeries, steps: StepColumns, rate: float) -> tuple[str, str | None]:
+    if not (traced := series.traced(steps)):
         return "", None
     step, storages = traced[-1].step, traced[-1].storages
     left = storages[storages["born_op"].notna() & storages["freed_op"].isna()]
@@ -110,23 +112,23 @@ def _likely_maker(curves: Curves, steps: Steps, rate: float) -> tuple[str, str |
     return f" Step {step} leaves about that much behind from {makers}.", only_source
 
 
-def unheld_host(curves: Curves) -> Iterator[Finding]:
+def unheld_host(series: StepSeries) -> Iterator[Finding]:
     """Growth of the process that tensors, and files that it maps, do not account for."""
-    if not curves.has_process or any(holder.is_leak and holder.device == "cpu" for holder in curves.holders):
+    if not series.has_process or any(growth.is_leak and growth.device == "cpu" for growth in series.growths):
         return
-    steps = curves.steady.where(curves.steady["traced"] != 1).knowing("rss_bytes")
+    steps = series.steady.where(series.steady["traced"] != 1).knowing("rss_bytes")
     levels = steps["rss_bytes"]
-    if curves.device == "cpu":
+    if series.device == "cpu":
         levels = levels - np.nan_to_num(steps["allocated_bytes"])
-    if mapped := [(each.step, each.mapped_bytes) for each in _host_samples(curves) if each.mapped_bytes]:
+    if mapped := [(each.step, each.mapped_bytes) for each in _host_samples(series) if each.mapped_bytes]:
         levels = levels - np.interp(steps["step"], *np.array(mapped).T)
     rise = rise_of(levels, _LEAST_HOST_BYTES)
-    named = [holder for holder in curves.holders if holder.graphs_per_step or holder.host_bytes_per_step]
-    if rise is None or any(holder.is_leak or holder.host_bytes >= rise.size / 3 for holder in named):
+    named = [growth for growth in series.growths if growth.graphs_per_step or growth.host_bytes_per_step]
+    if rise is None or any(growth.is_leak or growth.host_bytes >= rise.size / 3 for growth in named):
         return
     first = steps.number(rise.start + 1)
     rate = rise.size / (steps.number(-3) - steps.number(rise.start))
-    yield curves.finding(
+    yield series.finding(
         "leak",
         "warning",
         f"The process's RSS grows by {format_bytes(rate)} a step from step {first}, "
@@ -139,8 +141,8 @@ def unheld_host(curves: Curves) -> Iterator[Finding]:
     )
 
 
-def in_workers(curves: Curves) -> Iterator[Finding]:
-    samples = [sample for sample in _host_samples(curves) if sample.worker_bytes and curves.has_process]
+def in_workers(series: StepSeries) -> Iterator[Finding]:
+    samples = [sample for sample in _host_samples(series) if sample.worker_bytes and series.has_process]
     for pid in dict.fromkeys(note.worker_pid for note in reversed(samples)):
         life = [note for note in samples if note.worker_pid == pid]
         steps, sizes = np.array([(note.step, note.worker_bytes) for note in life], dtype=float).T
@@ -151,7 +153,7 @@ def in_workers(curves: Curves) -> Iterator[Finding]:
             continue
         rate = (sizes[-1] - sizes[0]) / (steps[-1] - steps[0])
         if np.sort(rates[-4:])[1] >= _EVEN_SHARE * rate and sizes[-1] > sizes[-3]:
-            yield curves.finding(
+            yield series.finding(
                 "leak",
                 "warning",
                 f"A loader worker (one of {life[-1].workers}) grows by {format_bytes(rate)} a step, from "
@@ -167,5 +169,5 @@ def in_workers(curves: Curves) -> Iterator[Finding]:
             return
 
 
-def _host_samples(curves: Curves) -> list[HostSample]:
-    return [sample for sample in only(HostSample, curves.notes) if sample.fit == curves.fit]
+def _host_samples(series: StepSeries) -> list[HostSample]:
+    return [sample for sample in only(HostSample, series.notes) if sample.fit == series.fit]

@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from memcallbacks.diagnosis.holders import advice_for, holders, message_for
+from memcallbacks.diagnosis.holders import advice_for, growths, message_for
 from memcallbacks.store.notes import LiveStorage, Note, Oom, OomFacts, only
-from memcallbacks.store.run_data import Records, to_frame
+from memcallbacks.store.run_data import RunData, to_frame
 from memcallbacks.store.schema import log_table
 from memcallbacks.units import format_bytes, short_source
 
@@ -109,12 +109,12 @@ def _tensor_line(row: dict[Any, Any]) -> str:
     return f"  {format_bytes(row['size_bytes']):>10}  {text.get('category', ''):<10}  {described}".rstrip()
 
 
-def oom(records: Records) -> OutOfMemory | None:
+def oom(run: RunData) -> OutOfMemory | None:
     """The earliest error, over all ranks, that training did not go on from."""
     found = []
-    for rank in records.ranks():
-        notes = records.notes(rank)
-        if fatal := split_errors(records, rank, notes)[1]:
+    for rank in run.ranks():
+        notes = run.notes(rank)
+        if fatal := split_errors(run, rank, notes)[1]:
             found.append((fatal.time_s, rank, fatal, notes))
     if not found:
         return None
@@ -122,18 +122,18 @@ def oom(records: Records) -> OutOfMemory | None:
     return explain(fatal, rank, notes)
 
 
-def split_errors(records: Records, rank: int, notes: list[Note]) -> tuple[list[Oom], Oom | None]:
+def split_errors(run: RunData, rank: int, notes: list[Note]) -> tuple[list[Oom], Oom | None]:
     """The rank's errors that later steps followed, and the last one if none did."""
     errors = only(Oom, notes)
     if not errors:
         return [], None
-    steps = records.log("steps", rank, ["step"])["step"]
+    steps = run.log("steps", rank, ["step"])["step"]
     went_on = len(steps) and (steps[-1].as_py() or 0) >= errors[-1].next_step
     return (errors, None) if went_on else (errors[:-1], errors[-1])
 
 
 def explain(error: Oom, rank: int, notes: list[Note]) -> OutOfMemory:
-    """`error` is one of the rank's `notes`."""
+    """The report on an error, which is one of the rank's `notes`."""
     sizes = sorted((pair for pair in error.breakdown.items() if pair[1]), key=lambda pair: -pair[1])
     cause = _cause(error)
     return OutOfMemory(
@@ -163,10 +163,10 @@ def _cause(error: Oom) -> str:
 
 def _advice(error: Oom, cause: str, largest_first: list[str], notes: list[Note]) -> list[str]:
     tips = [_CAUSE_ADVICE[cause]] if cause in _CAUSE_ADVICE else []
-    for holder in holders(notes):
-        is_large = holder.total_bytes >= 0.1 * (error.allocated_bytes or 0)
-        if holder.is_leak and is_large and holder.fit == error.fit:
-            tips.append(f"Stop the leak. {message_for(holder)} {advice_for(holder)}")
+    for growth in growths(notes):
+        is_large = growth.total_bytes >= 0.1 * (error.allocated_bytes or 0)
+        if growth.is_leak and is_large and growth.fit == error.fit:
+            tips.append(f"Stop the leak. {message_for(growth)} {advice_for(growth)}")
     if cause == "request":
         return tips
     if error.builds_graph and error.stage not in (None, "train"):

@@ -1,4 +1,4 @@
-"""The other shapes that memory takes over time: jumps, spikes, surges, and peaks in odd places."""
+"""The other patterns of memory over time: jumps, spikes, surges, and peaks in odd places."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from memcallbacks.diagnosis.finding import Finding
-from memcallbacks.diagnosis.series import WARM_UP, Curves, Steps
+from memcallbacks.diagnosis.series import WARM_UP, StepColumns, StepSeries
 from memcallbacks.store.notes import Opened, only
 from memcallbacks.units import MIB, format_bytes, short_source
 
@@ -28,21 +28,21 @@ def _nanmax(values: np.ndarray) -> float:
     return float(np.fmax.reduce(values, initial=np.nan))
 
 
-def jumps(curves: Curves) -> Iterator[Finding]:
+def jumps(series: StepSeries) -> Iterator[Finding]:
     for column, (title, share, least) in _LEVELS.items():
-        steps = curves.steady.knowing(column)
+        steps = series.steady.knowing(column)
         if column == "rss_bytes":
-            steps = steps.where((steps["traced"] != 1) & curves.has_process)
+            steps = steps.where((steps["traced"] != 1) & series.has_process)
         found = [
             jump
             for jump in _lasting_jumps(steps[column], share, least)
-            if _is_theirs(curves, steps, jump[0], column)
+            if _is_theirs(series, steps, jump[0], column)
         ]
         if not found:
             continue
         index, size = max(found, key=lambda jump: jump[1])
         step = steps.number(index)
-        grown = _what_grew(curves, step) if column != "rss_bytes" else None
+        grown = _what_grew(series, step) if column != "rss_bytes" else None
         if grown is not None and grown.get("optimizer", 0) >= size / 2 and grown["had_optimizer"] == 0:
             return  # gradient accumulation put off the optimizer's first step
         before = steps[column][index] - size
@@ -55,15 +55,15 @@ def jumps(curves: Curves) -> Iterator[Finding]:
             message += f" Most of it is in the category `{most.idxmax()}`."
         place, source = ("", None)
         if column == "peak_bytes":
-            place, source = curves.place_of_peak(steps.where(slice(index, None)))
+            place, source = series.place_of_peak(steps.where(slice(index, None)))
         advice = (
             f"See what changes at step {step}: layers that are unfrozen, larger batches, a cache or a copy "
             f"of the model. Track with `trace=[{step - 1}, {step}]` and compare `tensors(step=...)` of both."
         )
-        yield curves.finding(
+        yield series.finding(
             "jump", "warning", message + place, advice, size, step=step, source=source, subject=column
         )
-        yield from _slower_after(curves, step, size)
+        yield from _slower_after(series, step, size)
         return  # the later levels include the earlier ones
 
 
@@ -86,19 +86,19 @@ def _lasting_jumps(levels: np.ndarray, share: float, least: float) -> list[tuple
     return found
 
 
-def _is_theirs(curves: Curves, steps: Steps, index: int, column: str) -> bool:
-    """A trace of ours or another stage may leave RSS higher, and a holder has a finding of its own."""
+def _is_theirs(series: StepSeries, steps: StepColumns, index: int, column: str) -> bool:
+    """Whether a jump is worth a finding: not after a trace or another stage, nor if a variable explains it."""
     if column == "rss_bytes":
         return steps.number(index) == steps.number(index - 1) + 1
     size = steps[column][index] - steps[column][index - 1]
     return not any(
-        holder.verdict != "bounded" and holder.total_bytes >= size / 2 for holder in curves.holders
+        growth.verdict != "bounded" and growth.total_bytes >= size / 2 for growth in series.growths
     )
 
 
-def _what_grew(curves: Curves, step: int) -> pd.Series | None:
+def _what_grew(series: StepSeries, step: int) -> pd.Series | None:
     """The change in what each category leaves at a step's end, between the traces around `step`."""
-    traced = curves.traced(curves.stages[curves.stage])
+    traced = series.traced(series.stages[series.stage])
     around = [each for each in traced if each.step < step][-1:] + [
         each for each in traced if each.step >= step
     ][:1]
@@ -111,8 +111,8 @@ def _what_grew(curves: Curves, step: int) -> pd.Series | None:
     return grown
 
 
-def _plain_times(steps: Steps, chosen: np.ndarray) -> np.ndarray:
-    """Our own traces make steps slow, so those are left out."""
+def _plain_times(steps: StepColumns, chosen: np.ndarray) -> np.ndarray:
+    """The durations of the chosen steps, without the traced ones, which we made slow."""
     return steps["duration_s"][chosen & (steps["traced"] != 1) & (steps["duration_s"] > 0)]
 
 
@@ -125,23 +125,23 @@ def _slowdown(slow: np.ndarray, usual: np.ndarray) -> str | None:
     return f"{now * 1e3:.1f} ms against {then * 1e3:.1f} ms ({now / then:.1f}x)"
 
 
-def _slower_after(curves: Curves, step: int, size: float) -> Iterator[Finding]:
-    steps = curves.steady
+def _slower_after(series: StepSeries, step: int, size: float) -> Iterator[Finding]:
+    steps = series.steady
     after = steps["step"] > step
     if pace := _slowdown(_plain_times(steps, after)[:200], _plain_times(steps, steps["step"] < step)[-200:]):
         message = f"Steps are slower since memory jumped by {format_bytes(size)} at step {step}: {pace}."
         advice = (
             f"Compare `ops(step=...)` of traced steps before and after step {step}, to find the added work."
         )
-        yield curves.finding("slowdown", "warning", message, advice, size, step=step)
+        yield series.finding("slowdown", "warning", message, advice, size, step=step)
 
 
-def retries(curves: Curves) -> Iterator[Finding]:
-    steps = curves.steady
+def retries(series: StepSeries) -> Iterator[Finding]:
+    steps = series.steady
     retried = steps["alloc_retries"] > 0
     if pace := _slowdown(_plain_times(steps, retried), _plain_times(steps, ~retried)):
         first = steps.number(retried.argmax())
-        yield curves.finding(
+        yield series.finding(
             "slowdown",
             "warning",
             f"In {retried.sum():,} steps from step {first} on, the allocator found the device full, "
@@ -153,8 +153,8 @@ def retries(curves: Curves) -> Iterator[Finding]:
         )
 
 
-def spikes(curves: Curves) -> Iterator[Finding]:
-    steps = curves.steady.knowing("peak_bytes")
+def spikes(series: StepSeries) -> Iterator[Finding]:
+    steps = series.steady.knowing("peak_bytes")
     peaks = steps["peak_bytes"]
     around = np.maximum(peaks[:-2], peaks[2:])
     at = np.flatnonzero(_exceeds(peaks[1:-1], around, 1.1))
@@ -170,11 +170,11 @@ def spikes(curves: Curves) -> Iterator[Finding]:
     others = np.abs(np.diff(np.delete(peaks, at)))
     if (gaps == period).mean() < 0.6 or period * len(at) < len(peaks) / 3 or np.median(others) > height / 4:
         return
-    whole = curves.stages[curves.stage]  # the warm-up is traced, and may have a spike
-    place, source = curves.place_of_peak(whole.where(whole["peak_bytes"] >= peaks[at].min() - height / 2))
+    whole = series.stages[series.stage]  # the warm-up is traced, and may have a spike
+    place, source = series.place_of_peak(whole.where(whole["peak_bytes"] >= peaks[at].min() - height / 2))
     first = steps.number(at[0])
     where = f"the code at {short_source(source)}" if source else f"what runs every {period} steps"
-    yield curves.finding(
+    yield series.finding(
         "spike",
         "info",
         f"The peak is {format_bytes(height)} higher every {period} steps: {len(at):,} times from "
@@ -186,8 +186,8 @@ def spikes(curves: Curves) -> Iterator[Finding]:
     )
 
 
-def surge(curves: Curves) -> Iterator[Finding]:
-    steps = curves.stages[curves.stage].knowing("peak_bytes")
+def surge(series: StepSeries) -> Iterator[Finding]:
+    steps = series.stages[series.stage].knowing("peak_bytes")
     peaks = steps["peak_bytes"]
     if len(steps) < _WINDOW:
         return
@@ -199,31 +199,31 @@ def surge(curves: Curves) -> Iterator[Finding]:
     if len(peaks) < 2 * start or not _exceeds(early, rest, _CLEARLY):
         return
     step = steps.number(peaks.argmax())
-    place, source = curves.place_of_peak(steps.where(steps["step"] == step))
+    place, source = series.place_of_peak(steps.where(steps["step"] == step))
     message = f"The {period} at {format_bytes(early)}, in step {step}; "
     message += f"later steps need {format_bytes(rest)}.{place}"
     advice = "Move what runs only once, such as initialising from data or compiling, before training."
-    if curves.device.startswith("cuda") and any(note.cudnn_benchmark for note in only(Opened, curves.notes)):
+    if series.device.startswith("cuda") and any(note.cudnn_benchmark for note in only(Opened, series.notes)):
         message += " `cudnn.benchmark` was on: it tries the largest workspace that fits for each new shape."
         advice = (
             "It adapts to the free memory. To be rid of it, set `torch.backends.cudnn.benchmark = False`."
         )
-    yield curves.finding("surge", "info", message, advice, early - rest, step=step, source=source)
+    yield series.finding("surge", "info", message, advice, early - rest, step=step, source=source)
 
 
-def reserved_growth(curves: Curves) -> Iterator[Finding]:
-    steps = curves.steady.knowing("reserved_bytes").knowing("peak_bytes")
-    if curves.device == "cpu" or len(steps) < 2 * _WINDOW:
+def reserved_growth(series: StepSeries) -> Iterator[Finding]:
+    steps = series.steady.knowing("reserved_bytes").knowing("peak_bytes")
+    if series.device == "cpu" or len(steps) < 2 * _WINDOW:
         return
     reserved, early = steps["reserved_bytes"], len(steps) // 8
     start, size = reserved[:early].max(), reserved[-early:].min() - reserved[:early].max()
     needed = max(
-        _nanmax(each["peak_bytes"]) for each in curves.stages.values() if len(each.knowing("peak_bytes"))
+        _nanmax(each["peak_bytes"]) for each in series.stages.values() if len(each.knowing("peak_bytes"))
     )
     if size < max(64 * MIB, 0.2 * start) or needed - steps["peak_bytes"][:early].max() > size / 4:
         return
     step = steps.number((reserved > start).argmax())
-    yield curves.finding(
+    yield series.finding(
         "fragmentation",
         "warning",
         f"Reserved memory grows by {format_bytes(size)} from step {step}, to {format_bytes(reserved[-1])}, "
@@ -235,41 +235,41 @@ def reserved_growth(curves: Curves) -> Iterator[Finding]:
     )
 
 
-def outside_training(curves: Curves) -> Iterator[Finding]:
+def outside_training(series: StepSeries) -> Iterator[Finding]:
     """A peak that is set in validation, or between steps."""
-    if "train" not in curves.stages:
+    if "train" not in series.stages:
         return
-    level = _nanmax(curves.stages["train"]["peak_bytes"])
+    level = _nanmax(series.stages["train"]["peak_bytes"])
     is_growing = any(
-        holder.verdict != "bounded" and holder.total_bytes > level / 20 for holder in curves.holders
+        growth.verdict != "bounded" and growth.total_bytes > level / 20 for growth in series.growths
     )
-    val = curves.stages.get("val")
+    val = series.stages.get("val")
     if val and not is_growing and _exceeds(peak := _nanmax(val["peak_bytes"]), level, _SOMEWHAT):
         step = val.number(np.nanargmax(val["peak_bytes"]))
-        place, source = curves.place_of_peak(val)
+        place, source = series.place_of_peak(val)
         message = (
             f"Validation peaks at {format_bytes(peak)}, in step {step}; training needs {format_bytes(level)}."
         )
         advice = "Use a smaller validation batch, and run validation under `torch.no_grad()`."
-        yield curves.finding(
+        yield series.finding(
             "validation_peak", "info", message + place, advice, peak - level, step=step, source=source
         )
 
-    level = _nanmax(np.concatenate([steps["peak_bytes"] for steps in curves.stages.values()]))
+    level = _nanmax(np.concatenate([steps["peak_bytes"] for steps in series.stages.values()]))
     numbers, gaps = (
-        np.concatenate([steps[name] for steps in curves.stages.values()])
+        np.concatenate([steps[name] for steps in series.stages.values()])
         for name in ("step", "gap_peak_bytes")
     )
     gaps[numbers.argmin()] = np.nan  # what comes before the first step is set-up
     peak, step = _nanmax(gaps), numbers[np.nan_to_num(gaps).argmax()]
-    for row in curves.records.log(
-        "epochs", curves.rank, ["fit", "device", "peak_bytes", "peak_step"]
+    for row in series.run.log(
+        "epochs", series.rank, ["fit", "device", "peak_bytes", "peak_step"]
     ).to_pylist():
-        is_ours = (row["fit"], row["device"]) == (curves.fit, curves.device)
+        is_ours = (row["fit"], row["device"]) == (series.fit, series.device)
         if is_ours and (row["peak_step"] or 0) > numbers.min() and not (row["peak_bytes"] or 0) <= peak:
             peak, step = row["peak_bytes"] or 0, row["peak_step"]
     if _exceeds(peak, level, _SOMEWHAT):
-        yield curves.finding(
+        yield series.finding(
             "gap_peak",
             "info",
             f"The peak of {format_bytes(peak)} is between steps, next to step {step:.0f}; the steps need "

@@ -9,14 +9,14 @@ from memcallbacks.analysis.ops import category_levels
 from memcallbacks.analysis.selection import highest
 from memcallbacks.analysis.traced_step import TracedStep, alive_at, known
 from memcallbacks.diagnosis.finding import Finding
-from memcallbacks.diagnosis.series import Curves
+from memcallbacks.diagnosis.series import StepSeries
 from memcallbacks.units import MIB, format_bytes
 
 _WORTH_SHARE, _WORTH_BYTES = 0.05, MIB
 _WORKSPACE_SHARE = 0.2  # every kernel needs some
 
 
-class _Step:
+class _LevelsByMoment:
     """A traced step's level at each moment, from which a saving follows."""
 
     def __init__(self, step: TracedStep, storages: pd.DataFrame) -> None:
@@ -39,22 +39,22 @@ class _Step:
         )
 
 
-def savings(curves: Curves) -> Iterator[Finding]:
-    traced = highest(curves.traced(curves.stages[curves.stage]), steady=True)
+def savings(series: StepSeries) -> Iterator[Finding]:
+    traced = highest(series.traced(series.stages[series.stage]), steady=True)
     if traced and len(storages := traced.storages.dropna(subset=["size_bytes", "born_moment"])):
-        step = _Step(traced, storages)
+        step = _LevelsByMoment(traced, storages)
         for advice in (_old_gradients, _workspace, _foreach):
-            yield from advice(curves, step)
+            yield from advice(series, step)
 
 
-def _old_gradients(curves: Curves, step: _Step) -> Iterator[Finding]:
+def _old_gradients(series: StepSeries, step: _LevelsByMoment) -> Iterator[Finding]:
     blocks = step.storages
     old = blocks[(blocks["category"] == "gradient") & blocks["born_op"].isna() & blocks["freed_op"].notna()]
     # Those that last into backward are being accumulated into.
     backward = blocks["born_moment"][blocks["phase"] == "backward"]
     old = old[old["freed_moment"] < backward.quantile(0.1)] if len(backward) else old[:0]
     if step.is_worth(saving := step.saving(step.levels_of(old))):
-        yield curves.finding(
+        yield series.finding(
             "old_gradients",
             "info",
             f"The last step's gradients ({format_bytes(old['size_bytes'].sum())}) are alive during forward. "
@@ -65,7 +65,7 @@ def _old_gradients(curves: Curves, step: _Step) -> Iterator[Finding]:
         )
 
 
-def _workspace(curves: Curves, step: _Step) -> Iterator[Finding]:
+def _workspace(series: StepSeries, step: _LevelsByMoment) -> Iterator[Finding]:
     blocks, moment = step.storages, int(step.levels.argmax())
     spaces = blocks[(blocks["category"] == "workspace") & (blocks["phase"] != "optimizer")]
     spaces = spaces.dropna(subset="freed_moment")  # those of cuBLAS stay, and cannot be saved
@@ -75,7 +75,7 @@ def _workspace(curves: Curves, step: _Step) -> Iterator[Finding]:
     op, module, source = map(known, at_peak.iloc[0][["op", "module", "source"]])
     if step.is_worth(saving := step.saving(step.levels_of(spaces[spaces["op"] == op])), _WORKSPACE_SHARE):
         fix = "Run it on a part of the batch at a time"
-        yield curves.finding(
+        yield series.finding(
             "workspace",
             "info",
             f"At the peak, {op}{f' of {module}' if module else ''} holds "
@@ -88,7 +88,7 @@ def _workspace(curves: Curves, step: _Step) -> Iterator[Finding]:
         )
 
 
-def _foreach(curves: Curves, step: _Step) -> Iterator[Finding]:
+def _foreach(series: StepSeries, step: _LevelsByMoment) -> Iterator[Finding]:
     blocks = step.storages
     made = blocks[blocks["op"].fillna("").str.startswith("aten::_foreach") & (blocks["phase"] == "optimizer")]
     passing = made[made["freed_op"].notna()]
@@ -97,7 +97,7 @@ def _foreach(curves: Curves, step: _Step) -> Iterator[Finding]:
     levels = step.levels_of(passing)
     # One parameter at a time, the optimizer still holds two temporaries of that parameter's size.
     if step.is_worth(saving := step.saving(np.maximum(levels - 2 * int(passing["size_bytes"].max()), 0))):
-        yield curves.finding(
+        yield series.finding(
             "foreach",
             "info",
             f"The optimizer updates all parameters at once, with {format_bytes(levels.max())} of "

@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 from memcallbacks.analysis.selection import highest
 from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.diagnosis.finding import Finding
-from memcallbacks.diagnosis.holders import holders
-from memcallbacks.store.notes import Holder, Note
-from memcallbacks.store.run_data import Records
+from memcallbacks.diagnosis.holders import growths
+from memcallbacks.store.notes import Growth, Note
+from memcallbacks.store.run_data import RunData
 
 _TEXT = ("device", "stage")
 _NUMBERS = """
@@ -25,7 +25,7 @@ _NUMBERS = """
 WARM_UP = 3  # the first steps make gradients, optimizer state and library workspaces
 
 
-class Steps:
+class StepColumns:
     """Columns as float arrays in which unknown is NaN, so that every comparison with it is false."""
 
     def __init__(self, columns: dict[str, np.ndarray]) -> None:
@@ -37,10 +37,10 @@ class Steps:
     def __len__(self) -> int:
         return len(self["step"])
 
-    def where(self, chosen: np.ndarray | slice) -> "Steps":
-        return Steps({name: values[chosen] for name, values in self._columns.items()})
+    def where(self, chosen: np.ndarray | slice) -> "StepColumns":
+        return StepColumns({name: values[chosen] for name, values in self._columns.items()})
 
-    def knowing(self, column: str) -> "Steps":
+    def knowing(self, column: str) -> "StepColumns":
         unknown = np.isnan(self[column])
         return self.where(~unknown) if unknown.any() else self
 
@@ -49,13 +49,15 @@ class Steps:
 
 
 @dataclass
-class Curves:
-    records: Records
+class StepSeries:
+    """One device's steps in one fit, by stage. Every detector over time takes one."""
+
+    run: RunData
     notes: list[Note]
     rank: int
     device: str
     fit: int
-    stages: dict[str, Steps]
+    stages: dict[str, StepColumns]
     has_process: bool  # every device's rows repeat the process's figures, so only the first device's are read
 
     @property
@@ -65,15 +67,15 @@ class Curves:
         )
 
     @cached_property
-    def steady(self) -> Steps:
+    def steady(self) -> StepColumns:
         """The main stage's steps after its warm-up, which lasts until the optimizer has stepped."""
         steps = self.stages[self.stage]
         stepped = steps["global_step"] > steps["global_step"][0]
         return steps.where(slice(max(WARM_UP, int(stepped.argmax()) + 1), None))
 
     @cached_property
-    def holders(self) -> list[Holder]:
-        return [holder for holder in holders(self.notes) if holder.fit == self.fit]
+    def growths(self) -> list[Growth]:
+        return [holder for holder in growths(self.notes) if holder.fit == self.fit]
 
     def finding(
         self, kind: str, severity: str, message: str, advice: str, size: float | None, **rest: Any
@@ -83,15 +85,15 @@ class Curves:
             kind, severity, message, advice, size_bytes=None if size is None else round(size), **rest
         )
 
-    def traced(self, steps: Steps) -> list[TracedStep]:
+    def traced(self, steps: StepColumns) -> list[TracedStep]:
         """The traced ones among some of its steps, in order."""
         steps = steps.where(steps["traced"] == 1).knowing("peak_bytes")
         rows = np.nan_to_num([steps[name] for name in ("step", "start_bytes", "peak_bytes")]).astype(int).T
         return [
-            TracedStep(self.records, self.rank, n, self.device, None, *levels) for n, *levels in rows.tolist()
+            TracedStep(self.run, self.rank, n, self.device, None, *levels) for n, *levels in rows.tolist()
         ]
 
-    def place_of_peak(self, steps: Steps) -> tuple[str, str | None]:
+    def place_of_peak(self, steps: StepColumns) -> tuple[str, str | None]:
         """A sentence on where the highest traced one of these steps peaked, and that source line."""
         step = highest(self.traced(steps))
         if step is None or (op := step.peak_op) is None:
@@ -99,16 +101,16 @@ class Curves:
         return f" Step {step.step} peaks in {op.op}{f' of {op.module}' if op.module else ''}.", op.source
 
 
-def curves_of(records: Records, rank: int, notes: list[Note]) -> Iterator[Curves]:
-    table = records.log("steps", rank, [*_NUMBERS, *_TEXT])
+def series_of(run: RunData, rank: int, notes: list[Note]) -> Iterator[StepSeries]:
+    table = run.log("steps", rank, [*_NUMBERS, *_TEXT])
     table = table.filter(pc.is_valid(table["step"])) if table["step"].null_count else table
-    steps = Steps({name: table[name].cast(pa.float64(), safe=False).to_numpy() for name in _NUMBERS})
+    steps = StepColumns({name: table[name].cast(pa.float64(), safe=False).to_numpy() for name in _NUMBERS})
     keys = {"fit": 0, "device": "cpu", "stage": "train"}
     places = pd.DataFrame({name: table[name].fill_null(default).to_numpy() for name, default in keys.items()})
     groups: Any = places.groupby(list(keys), sort=False).indices
-    fits: dict[int, dict[str, dict[str, Steps]]] = {}
+    fits: dict[int, dict[str, dict[str, StepColumns]]] = {}
     for (fit, device, stage), rows in groups.items():
         fits.setdefault(int(fit), {}).setdefault(device, {})[stage] = steps.where(rows)
     for fit, devices in fits.items():
         for position, (device, stages) in enumerate(devices.items()):
-            yield Curves(records, notes, rank, device, fit, stages, has_process=position == 0)
+            yield StepSeries(run, notes, rank, device, fit, stages, has_process=position == 0)

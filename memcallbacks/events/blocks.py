@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from memcallbacks.events.calls import Call
-from memcallbacks.events.model import Allocation, Category, Sighting
+from memcallbacks.events.model import Allocation, Category, TensorInfo
 from memcallbacks.units import MIB
 
 _COLLECTIVES = ("c10d::", "_c10d_functional::", "c10d_functional::")
@@ -11,92 +11,92 @@ _COLLECTIVES = ("c10d::", "_c10d_functional::", "c10d_functional::")
 
 @dataclass(slots=True, eq=False)
 class Block:
-    """A moment counts the device's events: the block is alive from `born` until just before `freed`."""
+    """One allocation, alive from the moment `born` until just before `freed`. Moments count events."""
 
     size: int
     born: int = 0
     freed: int | None = None
-    maker: Call | None = None
-    freer: Call | None = None
+    born_in: Call | None = None
+    freed_in: Call | None = None
     stream: int | None = None
-    identity: Sighting | None = None
-    looks: list[Sighting] = field(default_factory=list)
+    identity: TensorInfo | None = None
+    tensors: list[TensorInfo] = field(default_factory=list)
     readers: list[Call] = field(default_factory=list)
     category: Category = "other"
 
     @property
     def is_workspace(self) -> bool:
-        return self.maker is not None and self.maker is self.freer and self.maker.is_op
+        return self.born_in is not None and self.born_in is self.freed_in and self.born_in.is_op
 
-    def likeness(self) -> Sighting | None:
-        """The sighting that gives its shape: its named tensor, else one that fills it."""
+    def best_match(self) -> TensorInfo | None:
+        """The tensor that gives it a shape: its named one, or else one that fills it."""
         if self.identity:
             return self.identity
-        for look in self.looks:
+        for info in self.tensors:
             # An accelerator rounds a block up by less than 512 B, or by up to 1 MiB if it is a large one.
-            slack = 0 if look.device == "cpu" else MIB + 511 if look.size > MIB else 511
-            if look.size <= self.size <= look.size + slack:
-                return look
+            slack = 0 if info.device == "cpu" else MIB + 511 if info.size > MIB else 511
+            if info.size <= self.size <= info.size + slack:
+                return info
         return None
 
 
 def follow_blocks(
-    events: list[tuple[Allocation, Call]], sightings: list[Sighting], calls: list[Call], start_bytes: int
+    events: list[tuple[Allocation, Call]], tensors: list[TensorInfo], calls: list[Call], start_bytes: int
 ) -> list[Block]:
-    """The blocks that the events and sightings, both in time order, tell of."""
+    """The blocks that the events and the tensors, both in time order, tell of."""
     blocks: list[Block] = []
     live: dict[int, Block] = {}
     used: set[int] = set()
     call_at = {call.start: call for call in calls if call.is_op}
-    waiting = sightings[::-1]
+    waiting = tensors[::-1]
 
-    def see(sighting: Sighting) -> None:
-        block = live.get(sighting.address)
+    def add(info: TensorInfo) -> None:
+        block = live.get(info.address)
         if block is None:
-            if sighting.address in used:
+            if info.address in used:
                 return  # memory from outside the allocator, at a recycled address
-            block = live[sighting.address] = Block(0)
-        if sighting.category:
-            block.identity = block.identity or sighting
-        elif sighting.shape is None and sighting.stream is not None:  # the allocator's own record of it
-            block.size = block.size or sighting.size
+            block = live[info.address] = Block(0)
+        if info.category:
+            block.identity = block.identity or info
+        elif info.shape is None and info.stream is not None:  # the allocator's own record of it
+            block.size = block.size or info.size
         else:
-            block.looks.append(sighting)
-            if reader := call_at.get(sighting.time):
+            block.tensors.append(info)
+            if reader := call_at.get(info.time):
                 block.readers.append(reader)
-        block.stream = sighting.stream if block.stream is None else block.stream
+        block.stream = info.stream if block.stream is None else block.stream
 
     for moment, (event, call) in enumerate(events, 1):
         while waiting and waiting[-1].time <= event.time:
-            see(waiting.pop())
+            add(waiting.pop())
         used.add(event.address)
         block = live.pop(event.address, None)
         if event.size > 0:
-            if block and block.maker:  # its free was on a thread that nobody recorded
+            if block and block.born_in:  # its free was on a thread that nobody recorded
                 block.freed = moment
-            block = live[event.address] = Block(event.size, moment, maker=call, stream=event.stream)
+            block = live[event.address] = Block(event.size, moment, born_in=call, stream=event.stream)
             blocks.append(block)
         else:
-            if block is None or block.maker is None:
+            if block is None or block.born_in is None:
                 block = block or Block(0, stream=event.stream)
                 block.size = -event.size
                 blocks.append(block)
-            block.freed, block.freer = moment, call
+            block.freed, block.freed_in = moment, call
     while waiting:
-        see(waiting.pop())
+        add(waiting.pop())
 
-    room = start_bytes - sum(block.size for block in blocks if block.maker is None)
-    blocks += _that_fit([block for block in live.values() if block.maker is None], room)
+    room = start_bytes - sum(block.size for block in blocks if block.born_in is None)
+    blocks += _that_fit([block for block in live.values() if block.born_in is None], room)
     _categorize(blocks, calls)
     return blocks
 
 
 def _that_fit(bystanders: list[Block], room: int) -> list[Block]:
-    """Blocks that outlast the step are known from sightings alone, which may be of uncounted memory."""
+    """Those of the blocks that outlast the step which fit in its level. Others are uncounted memory."""
     kept = []
     for block in sorted(bystanders, key=lambda block: (not block.size, block.identity is None)):
-        seen = [block.identity] if block.identity else block.looks
-        block.size = block.size or max((sighting.size for sighting in seen), default=0)
+        seen = [block.identity] if block.identity else block.tensors
+        block.size = block.size or max((info.size for info in seen), default=0)
         if 0 < block.size <= room:
             room -= block.size
             kept.append(block)
@@ -117,44 +117,55 @@ def _categorize(blocks: list[Block], calls: list[Call]) -> None:
 
 
 def _category_by_lifetime(block: Block) -> Category:
-    """An imported file has no addresses of tensors, so only a block's life around backward can tell."""
-    maker, freer = block.maker, block.freer
-    dies_in_backward = freer is not None and freer.phase in ("backward", "recompute")
-    if maker and maker.phase == "backward" and not dies_in_backward and (maker.place.node or not maker.is_op):
+    """A block's category from its life around backward, as an imported file has no tensors' addresses."""
+    born_in, freed_in = block.born_in, block.freed_in
+    dies_in_backward = freed_in is not None and freed_in.phase in ("backward", "recompute")
+    if (
+        born_in
+        and born_in.phase == "backward"
+        and not dies_in_backward
+        and (born_in.place.node or not born_in.is_op)
+    ):
         return "gradient"
-    return "activation" if maker and maker.phase == "other" and dies_in_backward else "temporary"
+    return "activation" if born_in and born_in.phase == "other" and dies_in_backward else "temporary"
 
 
 def _category(block: Block, forward_end: int | None) -> Category:
-    maker, freer = block.maker, block.freer
+    born_in, freed_in = block.born_in, block.freed_in
     if block.identity and block.identity.category:
         return block.identity.category
     read_in = {reader.phase for reader in block.readers}
-    if maker and maker.place.category:
+    if born_in and born_in.place.category:
         # What FSDP reduces into and then hands to the optimizer is the gradient's shard.
-        return "gradient" if maker.phase == "backward" and "optimizer" in read_in else maker.place.category
+        return (
+            "gradient" if born_in.phase == "backward" and "optimizer" in read_in else born_in.place.category
+        )
     if block.is_workspace:
         return "workspace"
-    if maker and maker.phase in ("forward", "recompute"):
-        if "backward" in read_in or (freer and freer.phase == "backward"):
+    if born_in and born_in.phase in ("forward", "recompute"):
+        if "backward" in read_in or (freed_in and freed_in.phase == "backward"):
             return "activation"
-        if forward_end is not None and maker.records_graph and (not freer or freer.index > forward_end):
+        if (
+            forward_end is not None
+            and born_in.records_graph
+            and (not freed_in or freed_in.index > forward_end)
+        ):
             return "activation"
     if any(reader.op.startswith(_COLLECTIVES) for reader in block.readers):
         return "communication"
     if _outlives_accumulation(block):
         return "gradient"
-    if "forward" in read_in and (maker is None or maker.phase == "other"):
+    if "forward" in read_in and (born_in is None or born_in.phase == "other"):
         return "input"
-    if freer is None and (maker.phase == "optimizer" if maker else "optimizer" in read_in):
+    if freed_in is None and (born_in.phase == "optimizer" if born_in else "optimizer" in read_in):
         return "optimizer"
-    return "temporary" if maker else "other"
+    return "temporary" if born_in else "other"
 
 
 def _outlives_accumulation(block: Block) -> bool:
-    """What `AccumulateGrad` touches and does not let go of has become a `.grad`."""
-    for call in (block.maker, *block.readers):
+    """Whether a block has become a `.grad`: `AccumulateGrad` touched it, and did not free it."""
+    for call in (block.born_in, *block.readers):
         node = call.place.node if call else None
         if node and node.name.endswith("AccumulateGrad"):
-            return block.freer is None or block.freer.place.node is not node
+            return block.freed_in is None or block.freed_in.place.node is not node
     return False

@@ -69,6 +69,8 @@ def place_calls(spans: list[Span], allocations: list[Allocation]) -> tuple[list[
 
 
 class _Sweep:
+    """Goes through the spans in time order, with a stack of open ones for each thread."""
+
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self._stacks: dict[int, list[Place]] = defaultdict(lambda: [Place(float("inf"))])
@@ -126,7 +128,7 @@ class _Sweep:
         self._last_node[span.thread] = place
 
     def _maker(self, node: Span, place: Place) -> Place | None:
-        """Ops carry the number that the next node will get, so the last one not above it made the node."""
+        """Where a node was made: in the last op whose number is not above the node's."""
         thread = node.thread if place.node else next(iter(self._makers), node.thread)
         numbers, places = self._makers.get(thread, ([], []))
         position = bisect_right(numbers, node.sequence)
@@ -158,7 +160,7 @@ class _Sweep:
             self._find_recomputation(node, reentrant=False)
 
     def _find_recomputation(self, node: Span, *, reentrant: bool) -> None:
-        """Backward's own thread has no Python frames to tell a second forward pass, or its modules.
+        """Mark a second forward pass inside a node. Backward's own thread has no Python frames to tell it.
 
         Ops that record a graph inside a node are one if the node then runs backward through them, which
         makes it `reentrant`. Or else if they repeat the first pass and the node's own ops follow, recording
@@ -193,7 +195,7 @@ class _Sweep:
 
 
 def _decide_phases(calls: list[Call]) -> None:
-    """Forward lasts from its first sign until backward, so that it includes a loss outside any module."""
+    """Give each call a phase. Forward lasts until backward, so it includes a loss outside any module."""
     last_decided = "other"
     since: list[Call] = []
     for call in calls:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from memcallbacks.events.blocks import Block, follow_blocks
 from memcallbacks.events.calls import Call, place_calls
-from memcallbacks.events.model import Allocation, Category, Levels, Phase, Sighting, Trace
+from memcallbacks.events.model import Allocation, Category, Levels, Phase, TensorInfo, Trace
 from memcallbacks.units import max_known
 
 
 class OpRow(NamedTuple):
-    """A moment counts the device's events in the step, and so places a storage's life among the ops."""
+    """One op call on one device. A moment counts the device's events, and places storages among the ops."""
 
     device: str
     op_index: int
@@ -36,6 +36,8 @@ class OpRow(NamedTuple):
 
 
 class StorageRow(NamedTuple):
+    """One block that was alive during the step."""
+
     device: str
     size_bytes: int
     category: Category
@@ -62,6 +64,8 @@ class Extent(NamedTuple):
 
 
 class Decoded(NamedTuple):
+    """The tables of one traced step."""
+
     ops: list[OpRow]
     storages: list[StorageRow]
     extents: dict[str, Extent]
@@ -72,11 +76,11 @@ def decode(trace: Trace) -> Decoded:
     """Decode the devices in `trace.start`. A start level that is unknown is taken from the first event."""
     by_time = attrgetter("time")  # the sort is stable, which keeps events that tie in their true order
     allocations = sorted((event for event in trace.allocations if event.device in trace.start), key=by_time)
-    sightings = sorted((seen for seen in trace.sightings if seen.device in trace.start), key=by_time)
+    tensors = sorted((seen for seen in trace.tensors if seen.device in trace.start), key=by_time)
     calls, owners = place_calls(trace.spans, allocations)
-    _find_unmarked_update(calls, sightings)
+    _find_unmarked_update(calls, tensors)
     labels = _labels(calls)
-    devices_of = _devices_of(calls, allocations, owners, sightings, list(trace.start))
+    devices_of = _devices_of(calls, allocations, owners, tensors, list(trace.start))
 
     decoded = Decoded([], [], {}, {})
     for device, start in trace.start.items():
@@ -85,14 +89,14 @@ def decode(trace: Trace) -> Decoded:
             start = start._replace(allocated=(events[0][0].levels.allocated or 0) - events[0][0].size)
         if start.allocated is None:
             continue
-        seen = [sighting for sighting in sightings if sighting.device == device]
+        seen = [info for info in tensors if info.device == device]
         blocks = follow_blocks(events, seen, calls, start.allocated)
         levels = [start, *(event.levels for event, _ in events)]
         own_calls = [call for call in calls if device in devices_of[call]]
         decoded.ops.extend(_op_rows(device, own_calls, labels, events, blocks, levels, calls))
         for block in blocks:
             decoded.storages.append(row := _storage_row(device, block))
-            if block.maker and block.freed is None:
+            if block.born_in and block.freed is None:
                 decoded.survivors[device, events[block.born - 1][0].address] = row
         decoded.extents[device] = Extent(
             start, levels[-1], Levels(*map(max_known, zip(*levels, strict=True)))
@@ -101,17 +105,17 @@ def decode(trace: Trace) -> Decoded:
     return decoded
 
 
-def _find_unmarked_update(calls: list[Call], sightings: list[Sighting]) -> None:
-    """Without Python calls, as in a step that compiles, the update is what reads weights after backward."""
+def _find_unmarked_update(calls: list[Call], tensors: list[TensorInfo]) -> None:
+    """Mark as the optimizer what reads weights after backward, in a step that has no Python calls."""
     last_backward = max((call.index for call in calls if call.phase == "backward"), default=len(calls))
     unplaced = [call for call in calls[last_backward:] if call.phase == "other" and not call.place.source]
     if not unplaced or any(call.phase == "optimizer" for call in calls):
         return
-    weights = {seen.address for seen in sightings if seen.category in ("parameter", "optimizer")}
-    times = {seen.time for seen in sightings if not seen.category and seen.address in weights}
+    weights = {seen.address for seen in tensors if seen.category in ("parameter", "optimizer")}
+    times = {seen.time for seen in tensors if not seen.category and seen.address in weights}
     touching = [call.index for call in unplaced if call.start in times]
-    for call in unplaced if touching else ():
-        if call.index <= touching[-1]:
+    for call in unplaced:
+        if touching and call.index <= touching[-1]:
             call.phase = "optimizer"
 
 
@@ -131,14 +135,14 @@ def _devices_of(
     calls: list[Call],
     allocations: list[Allocation],
     owners: list[Call],
-    seen: list[Sighting],
+    seen: list[TensorInfo],
     devices: list[str],
 ) -> dict[Call, set[str]]:
     """A call has a row for each device that it allocates on; else for its input's, or the last call's."""
     devices_of: dict[Call, set[str]] = defaultdict(set)
     for allocation, call in zip(allocations, owners, strict=True):
         devices_of[call].add(allocation.device)
-    read_at = {sighting.time: sighting.device for sighting in seen}
+    read_at = {info.time: info.device for info in seen}
     last = set(devices[:1])
     for call in calls:
         if call not in devices_of:
@@ -207,22 +211,22 @@ def _op_rows(
 
 
 def _storage_row(device: str, block: Block) -> StorageRow:
-    maker, identity, likeness = block.maker, block.identity, block.likeness()
-    module = maker.place.module if maker else None
+    born_in, identity, best_match = block.born_in, block.identity, block.best_match()
+    module = born_in.place.module if born_in else None
     return StorageRow(
         device,
         block.size,
         block.category,
         identity.name if identity else None,
-        likeness.shape if likeness else None,
-        likeness.dtype if likeness else None,
+        best_match.shape if best_match else None,
+        best_match.dtype if best_match else None,
         identity.module if identity and identity.module is not None else module,
-        maker.phase if maker else None,
-        maker.op if maker else None,
-        maker.place.source if maker else None,
+        born_in.phase if born_in else None,
+        born_in.op if born_in else None,
+        born_in.place.source if born_in else None,
         block.stream,
-        maker.index if maker else None,
-        block.freer.index if block.freer else None,
+        born_in.index if born_in else None,
+        block.freed_in.index if block.freed_in else None,
         block.born,
         block.freed,
     )

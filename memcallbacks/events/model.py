@@ -64,7 +64,7 @@ class Span(NamedTuple):
     sequence: int = -1
 
 
-class Sighting(NamedTuple):
+class TensorInfo(NamedTuple):
     """A tensor seen at a storage address. It describes the block that is alive there at that time.
 
     An op's input has no category, and its `size` is the tensor's own bytes, as its storage's are unknown.
@@ -89,7 +89,7 @@ class Trace:
     start: dict[str, Levels] = field(default_factory=dict)
     allocations: list[Allocation] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
-    sightings: list[Sighting] = field(default_factory=list)
+    tensors: list[TensorInfo] = field(default_factory=list)
 
 
 def classify(name: str) -> tuple[Kind, str] | None:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from operator import attrgetter
 
-from memcallbacks.events.model import Allocation, Kind, Sighting, Span, Trace
+from memcallbacks.events.model import Allocation, Kind, Span, TensorInfo, Trace
 from memcallbacks.units import KIB, MIB
 
 NAME = "cuBLAS workspace"
@@ -23,7 +23,7 @@ class Workspaces:
         self.sizes: dict[tuple[str, int], int] = {}  # by device and address
 
     def mark(self, trace: Trace) -> None:
-        """Add a sighting of each workspace that is alive at the end of the trace."""
+        """Add to the trace's tensors each workspace that is alive at its end."""
         survivors: dict[tuple[str, int], Allocation] = {}
         events = sorted((e for e in trace.allocations if e.device != "cpu"), key=attrgetter("time"))
         for event in events:
@@ -31,9 +31,9 @@ class Workspaces:
             survivors.pop(place, None)
             if event.size > 0:
                 survivors[place] = event
-        tensors = {
+        in_use = {
             place
-            for seen in trace.sightings
+            for seen in trace.tensors
             if seen.shape is not None
             and ((place := (seen.device, seen.address)) not in survivors or seen.time > survivors[place].time)
         }
@@ -43,10 +43,10 @@ class Workspaces:
             is_extra = any(first < event.time <= end for first, end in products[event.thread])
             if event.size == DEFAULT_SIZE or (event.size in _OTHER_SIZES and is_extra):
                 self.sizes[place] = event.size
-        self.sizes = {place: size for place, size in self.sizes.items() if place not in tensors}
+        self.sizes = {place: size for place, size in self.sizes.items() if place not in in_use}
         end = max((event.time for event in trace.allocations), default=0) + 1
         for (device, address), size in self.sizes.items():
-            trace.sightings.append(Sighting(end, device, address, size, category="workspace", name=NAME))
+            trace.tensors.append(TensorInfo(end, device, address, size, category="workspace", name=NAME))
 
 
 def _first_products(spans: list[Span], events: list[Allocation]) -> dict[int, list[tuple[int, int]]]:

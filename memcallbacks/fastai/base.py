@@ -51,7 +51,7 @@ class BaseCallback(Adapter):
 
     def _continue_run(self, state: dict[str, Any]) -> None:
         """An exported learner may be anywhere by now, so its next fit chooses a folder anew."""
-        self._tracker.location.resume(state["run"])
+        self._tracker.directory.resume(state["run"])
         vars(self)["_is_loaded"] = True
 
     def __repr__(self) -> str:

@@ -19,7 +19,7 @@ def log_dir(learn: Any) -> str | None:
 
 
 class Loggers(MetricLogger):
-    """Make this after `before_fit`, where they switch themselves off on ranks other than 0."""
+    """A learner's loggers. Make it after `before_fit`, where they switch off on ranks other than 0."""
 
     def __init__(self, learn: Any) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class Loggers(MetricLogger):
             sys.modules["wandb"].log(metrics, step=callback._wandb_step)
 
     def publish(self, run: Run) -> None:
-        """After `after_fit`, where TensorBoard's callback has closed its writer. Writing opens it again."""
+        """Send the timeline. TensorBoard's callback has closed its writer by now, and writing reopens it."""
         writers = [callback.writer for callback in self._tensorboards]
         wandb_runs = [sys.modules["wandb"].run for _ in self._wandbs]
         try:

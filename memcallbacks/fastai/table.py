@@ -13,11 +13,11 @@ from memcallbacks.units import MIB, max_known
 Level = Literal[
     "start_bytes", "allocated_bytes", "peak_bytes", "start_rss_bytes", "rss_bytes", "rss_peak_bytes"
 ]
-Rise = tuple[int | None, int | None]  # bytes above the epoch's start: at its end, and at its highest
+UsedAndPeaked = tuple[int | None, int | None]  # bytes above the epoch's start: at its end, and at its highest
 
 
 class _Cell(float):
-    """fastai prints six decimals in ten characters, where a figure of 100 or more runs into the next."""
+    """A number that prints in ten characters. With fastai's six decimals, 100 would run into the next."""
 
     def __format__(self, spec: str) -> str:
         if spec == ".6f":
@@ -29,11 +29,14 @@ class _Cell(float):
 
 
 class Table:
+    """Our columns of one fit's epoch table."""
+
     def __init__(self, options: Options, model: torch.nn.Module) -> None:
         # The headings are printed before the first step, so the model's place has to tell.
         devices = options.devices if options.devices is not None else (p.device for p in model.parameters())
         has_gpu = any(str(device) not in ("cpu", "meta") for device in devices)
-        self._kinds = ["cpu", *["gpu"] * has_gpu, *["heap"] * options.python_heap]
+        shown = {"cpu": True, "gpu": has_gpu, "heap": options.python_heap}
+        self._kinds = [kind for kind in shown if shown[kind]]
         self.names = [f"{kind}_{what}_mib" for kind in self._kinds for what in ("used", "peaked")]
         self.names.append("peak_mib")
         self.clear()
@@ -50,7 +53,7 @@ class Table:
             self._stages.append(rows)
 
     def values(self) -> list[float]:
-        """In the order of `names`. Unknown is NaN, which fastai's loggers and monitors all accept."""
+        """The epoch's cells, in the order of `names`. Unknown is NaN, which loggers and monitors accept."""
         rows = [row for stage in self._stages for row in stage]
         gpus = [
             _rise(
@@ -79,15 +82,17 @@ def _on(device: str, rows: list[EpochRow]) -> list[EpochRow]:
     return [row for row in rows if row["device"] == device]
 
 
-def _rise(rows: list[EpochRow], nested: list[EpochRow], start: Level, end: Level, peak: Level) -> Rise:
+def _rise(
+    rows: list[EpochRow], nested: list[EpochRow], start: Level, end: Level, peak: Level
+) -> UsedAndPeaked:
     if not rows or (first := rows[0][start]) is None:
         return None, None
     last, top = rows[-1][end], max_known(row[peak] for row in rows + nested)
     return None if last is None else last - first, None if top is None else max(top - first, 0)
 
 
-def _heap_rise(stages: list[EpochRow]) -> Rise:
-    """The heap's figures are stored relative to each stage's own start."""
+def _heap_rise(stages: list[EpochRow]) -> UsedAndPeaked:
+    """The heap's rise over all stages, whose stored figures each count from that stage's start."""
     level, top = 0, None
     for row in stages:
         if row["heap_used_bytes"] is None or row["heap_peak_bytes"] is None:

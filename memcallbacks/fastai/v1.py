@@ -58,7 +58,7 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
                 f"{name} has no learner. Pass it in `callback_fns=`, or make it as {name}(learn)."
             )
         learn = self.learn
-        with self._tracker.shielded():
+        with self._tracker.catch_faults():
             self._recorder, self._handled_before = learn.recorder, id(sys.exc_info()[1])
             table = Table(self._tracker.options, learn.model)
             is_second = table.names[0] in vars(self._recorder).get("_added_met_names", ())
@@ -71,7 +71,7 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
         if self._table is None or self._in_validate:
             return
         # Not in `on_train_begin`: if another callback fails there, no `on_train_end` follows.
-        with self._tracker.shielded():
+        with self._tracker.catch_faults():
             self._table.clear()
             self._tracker.ensure_started(
                 [self.learn.model], optimizers_of(self.learn), root_dir=str(self.learn.path)
@@ -93,7 +93,7 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
 
     def on_backward_end(self, **_: Any) -> None:
         if self._table:
-            self._tracker.look()
+            self._tracker.snapshot_gradients()
 
     def on_batch_end(self, **_: Any) -> None:
         if self._table:
@@ -102,7 +102,7 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
     def on_epoch_end(self, last_metrics: list[Any] | None, **_: Any) -> dict[str, Any] | None:
         in_validate, self._in_validate = self._in_validate, False
         if self._table is not None and not in_validate:
-            with self._tracker.shielded():
+            with self._tracker.catch_faults():
                 self._switch_to(None)
                 # The Recorder puts the epoch and the training loss in front.
                 return {"last_metrics": self._table.filled(last_metrics or [], self._recorder.names[2:])}
@@ -127,5 +127,5 @@ def enable_callback_fns() -> None:
 
 
 def _is_finding_lr(learn: Any) -> bool:
-    """The finder stays on the learner for good, and gets its `stop` just after our `on_train_begin`."""
+    """Whether `lr_find` is starting. Its finder stays for good, and gets `stop` just after our hook."""
     return hasattr(learn, "lr_finder") and "stop" not in vars(learn.lr_finder)

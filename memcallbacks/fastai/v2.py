@@ -30,7 +30,7 @@ class MemoryTrackerCallback(BaseCallback, Callback):
         setattr(learn, NAME, self)  # removing the other one took this attribute along
         if self._followed and self._followed.learn is not learn:
             self._followed.close()
-        with self._tracker.shielded():
+        with self._tracker.catch_faults():
             self._table = table = Table(self._tracker.options, learn.model)
             # Monitors assert that their column exists, even where they do not run.
             if recorder := getattr(learn, "recorder", None):

@@ -45,7 +45,7 @@ class _Override:
 
 
 class FollowedFit:
-    """The tracker starts with the first epoch or stage, when the other callbacks have set everything up."""
+    """Drives the tracker through one fit, from its first epoch or stage, when all is set up."""
 
     def __init__(self, learn: Any, tracker: Tracker, table: Table, *, evaluations: bool) -> None:
         self.learn, self._tracker, self._table, self._evaluations = learn, tracker, table, evaluations
@@ -74,7 +74,7 @@ class FollowedFit:
         self.learn = None
 
     def _guard(self, body: Body, *, fit_goes_on: tuple[type, ...] = ()) -> None:
-        """An exception that leaves our outermost call leaves the fit."""
+        """Run a part of the fit. An exception that leaves our outermost call ends the fit."""
         self._depth += 1
         try:
             body()
@@ -111,11 +111,11 @@ class FollowedFit:
         else:
             run()
             if kind == "backward":
-                self._tracker.look()
+                self._tracker.snapshot_gradients()
 
     def _begin_epoch(self) -> None:
         learn, tracker = self.learn, self._tracker
-        with tracker.shielded():
+        with tracker.catch_faults():
             logger = Loggers(learn) if self.is_training else None
             tracker.ensure_started(
                 [learn.model],
@@ -170,11 +170,11 @@ class FollowedFit:
     def _fill_table(self) -> None:
         recorder = getattr(self.learn, "recorder", None)
         if recorder is not None and "log" in vars(recorder):
-            with self._tracker.shielded():
+            with self._tracker.catch_faults():
                 row = self._table.filled(recorder.log, list(recorder.metric_names))
                 recorder.log = type(recorder.log)(row)
 
 
 def _is_sample(loader: Any) -> bool:
-    """`predict` runs one item, and `summary` and `show_results` a list of one batch."""
+    """Whether a loader is that of `predict`, `summary` or `show_results`: one item, or one batch."""
     return len(loader) == 1 if isinstance(loader, list) else getattr(loader, "n", None) == 1

@@ -11,13 +11,13 @@ from memcallbacks.importers.pickles import is_pickle, parse_pickle
 from memcallbacks.importers.profiler import read_profiler_trace
 from memcallbacks.importers.snapshot import read_snapshot
 from memcallbacks.importers.tables import assemble
-from memcallbacks.store.run_data import Records
+from memcallbacks.store.run_data import RunData
 
 # Checking every field of a million events up front would cost more than reading them.
 _SIGNS_OF_DAMAGE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, pa.ArrowException)
 
 
-def open_file(path: Path) -> Records:
+def open_file(path: Path) -> RunData:
     """A profiler trace or an allocator snapshot, gzipped or not. Its content tells which, whatever its name.
 
     Raises:
@@ -41,7 +41,7 @@ def open_file(path: Path) -> Records:
             gc.enable()
 
 
-def _open(path: Path) -> Records:
+def _open(path: Path) -> RunData:
     data = read_bytes(path)
     if is_pickle(data):
         return assemble(read_snapshot(parse_pickle(data), len(data)), path)

@@ -50,6 +50,8 @@ _PLAIN_RUN = re.compile(
 
 
 class _PlainUnpickler(pickle.Unpickler):
+    """An unpickler that refuses every global."""
+
     def find_class(self, module: str, name: str) -> NoReturn:
         raise FormatError(
             f"refers to the global {f'{module}.{name}'[:100]!r}, and a snapshot is plain data. Loading it "
@@ -58,7 +60,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def is_pickle(data: bytes) -> bool:
-    """The oldest protocols have no header. Their commonest openings are told apart, to be refused by name."""
+    """Whether the data is a pickle. The oldest protocols have no header, so their usual openings count."""
     return data.startswith(pickle.PROTO) or bool(re.match(rb"c[\w.]+\n[\w.]+\n|\(dp0\n|}q\x00", data[:300]))
 
 

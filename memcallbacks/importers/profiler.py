@@ -71,7 +71,7 @@ def read_profiler_trace(document: Any) -> Imported:
 
 
 def _allocations(memory: list[Event], clock: Clock) -> tuple[Trace, dict[str, str]]:
-    """Events are stored thread by thread, and their totals chain only in a stable order of time."""
+    """The memory events in time order, and what to tell the user of them."""
     by_device: dict[str, list[Event]] = defaultdict(list)
     for event in sorted(memory, key=lambda event: (event["ts"], event["args"].get("Ev Idx", 0))):
         arguments = event["args"]
@@ -125,7 +125,7 @@ def _follow(device: str, events: list[Event], clock: Clock) -> tuple[Levels, lis
 
 
 def _steps(trace: Trace, annotations: list[Annotation]) -> list[ImportedStep]:
-    """A step lasts until the next one begins, so that no event is left out."""
+    """Cut the trace into steps. Each lasts until the next one begins, so that no event is left out."""
     marks = sorted(each for each in annotations if each.name.startswith(STEP_MARK))
     if len(marks) > MAX_STEPS:
         raise FormatError(f"is past the limit of {MAX_STEPS:,} steps. Record fewer.")
@@ -148,8 +148,8 @@ def _steps(trace: Trace, annotations: list[Annotation]) -> list[ImportedStep]:
     for span in nlargest(MAX_DEPTH, sources, key=lambda span: span.end - span.start):
         for step in steps[bisect_right(cuts, span.start) + 1 : bisect_right(cuts, span.end) + 1]:
             step.trace.spans.append(span)
-    for seen in trace.sightings:
-        steps[bisect_right(cuts, seen.time - 1)].trace.sightings.append(seen)
+    for seen in trace.tensors:
+        steps[bisect_right(cuts, seen.time - 1)].trace.tensors.append(seen)
     for annotation in annotations:
         steps[bisect_right(cuts, annotation.start)].annotations.append(annotation)
     levels = dict(trace.start)
@@ -160,7 +160,7 @@ def _steps(trace: Trace, annotations: list[Annotation]) -> list[ImportedStep]:
 
 
 def _rejoin_forward_passes(steps: list[ImportedStep], annotations: list[Annotation]) -> None:
-    """Lightning marks its steps between forward and backward, in the middle of a batch."""
+    """Move each step's start back to its batch's. Lightning marks it between forward and backward."""
     batches = sorted(each for each in annotations if each.name == _LIGHTNING_BATCH)
     for earlier, later in pairwise(steps):
         begun = bisect_right(batches, later.start, key=itemgetter(0))

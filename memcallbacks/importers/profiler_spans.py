@@ -11,7 +11,7 @@ from typing import Any
 
 from memcallbacks.errors import FormatError
 from memcallbacks.events.functions import phase_of
-from memcallbacks.events.model import Kind, Sighting, Span, Trace, classify
+from memcallbacks.events.model import Kind, Span, TensorInfo, Trace, classify
 from memcallbacks.events.user_code import is_users
 from memcallbacks.importers.files import MAX_DEPTH
 from memcallbacks.importers.tables import Annotation
@@ -56,6 +56,8 @@ class Clock:
 
 
 class SpanReader:
+    """Reads the host's events of one Chrome trace."""
+
     def __init__(self, clock: Clock) -> None:
         self.annotations: list[Annotation] = []
         self._clock = clock
@@ -68,7 +70,7 @@ class SpanReader:
         self._has_stacks = False
 
     def read(self, events: Iterable[Event], trace: Trace) -> None:
-        """Add spans and sightings to a trace that has its allocations, in time order."""
+        """Add spans and tensors to a trace that has its allocations, in time order."""
         clock = self._clock
         for event in events:
             start, name, category = clock(event["ts"]), event["name"], event["cat"]
@@ -85,7 +87,7 @@ class SpanReader:
         if not self._has_stacks:  # with them, the closure has a span of its own
             self._spans += _after_closures(self._optimizer_steps, self._spans)
         trace.spans = self._spans
-        trace.sightings = [seen for empty in self._empties for seen in _made_by(*empty, trace)]
+        trace.tensors = [seen for empty in self._empties for seen in _made_by(*empty, trace)]
 
     def _add_torch_event(self, span: Span, arguments: Event) -> None:
         sequence = int(arguments.get("Sequence number", -1))
@@ -111,7 +113,10 @@ class SpanReader:
             self._spans.append(span._replace(kind=Kind.COMPILED))
 
     def _add_call(self, span: Span, caller: str | None) -> None:
-        """Older torch gives only a function's first line; newer also gives the line of each call."""
+        """Add a Python call's spans.
+
+        Older torch gives only a function's first line, and newer each call's.
+        """
         self._has_stacks = True
         if caller and is_users(caller.rpartition(":")[0]):
             self._spans.append(span._replace(kind=Kind.SOURCE, name=caller))
@@ -132,7 +137,7 @@ def _frame_spans(name: str) -> list[tuple[Kind, str]]:
 
 
 def _numbered(spans: list[Span], inner_nodes: list[Span]) -> list[Span]:
-    """The engine's event has no number if a tensor hook ran an op first, but the node's own event has."""
+    """The spans, with each node's number. The engine's event has none if a hook ran an op first."""
     inner_nodes = sorted(inner_nodes, key=_place)
     numbered = []
     for span in spans:
@@ -145,7 +150,7 @@ def _numbered(spans: list[Span], inner_nodes: list[Span]) -> list[Span]:
 
 
 def _nested_names(modules: list[Span]) -> list[Span]:
-    """A trace knows a module as `Linear_3`. Its path is that of the calls around its first one."""
+    """The modules with paths for names. A trace says `Linear_3`, so the calls around its first tell."""
     paths: dict[str, str] = {}
     around: dict[int, list[Span]] = {}
     for span in sorted(modules, key=lambda span: (span.start, -span.end)):
@@ -161,7 +166,7 @@ def _nested_names(modules: list[Span]) -> list[Span]:
 
 
 def _after_closures(optimizer_steps: list[Span], spans: list[Span]) -> list[Span]:
-    """Lightning runs forward and backward in the optimizer's step, whose own work follows the last node."""
+    """The optimizer's steps without the forward and backward passes that Lightning runs inside them."""
     node_ends = sorted(span.end for span in spans if span.kind is Kind.NODE)
     trimmed = []
     for step in optimizer_steps:
@@ -170,8 +175,8 @@ def _after_closures(optimizer_steps: list[Span], spans: list[Span]) -> list[Span
     return trimmed
 
 
-def _made_by(span: Span, inputs: list[str], trace: Trace) -> list[Sighting]:
-    """A trace has no addresses of tensors, so a block's shape is known only from its allocation."""
+def _made_by(span: Span, inputs: list[str], trace: Trace) -> list[TensorInfo]:
+    """The tensor that an `empty` op made. A trace gives shapes nowhere else, as it has no addresses."""
     position = _DTYPE_INPUT[span.name]
     text = inputs[0] if position is not None else inputs[1]
     first = bisect_left(trace.allocations, span.start, key=_time)
@@ -181,4 +186,4 @@ def _made_by(span: Span, inputs: list[str], trace: Trace) -> list[Sighting]:
     event, shape = made[0], tuple(json.loads(text))
     dtype, item_size = _DTYPES.get("" if position is None else inputs[position], (None, 0))
     size = math.prod(shape) * item_size or event.size
-    return [Sighting(event.time + 1, event.device, event.address, size, shape, dtype)]
+    return [TensorInfo(event.time + 1, event.device, event.address, size, shape, dtype)]

@@ -5,7 +5,7 @@ from typing import Any
 
 from memcallbacks.errors import FormatError
 from memcallbacks.events.history import Entry, HeldBlock, held_blocks, waiting_bytes
-from memcallbacks.events.model import Allocation, Levels, Sighting, Trace
+from memcallbacks.events.model import Allocation, Levels, TensorInfo, Trace
 from memcallbacks.importers.files import WHAT_OPENS
 from memcallbacks.importers.snapshot_stacks import TICK, Stacks
 from memcallbacks.importers.tables import (
@@ -71,7 +71,7 @@ def read_snapshot(document: Any, file_size: int) -> Imported:
 
 
 class _Device:
-    """A snapshot has the state at the end and the history that led to it, so levels are counted backwards."""
+    """One device's part of a snapshot. That has the state at the end, so levels are counted backwards."""
 
     def __init__(self, index: int, segments: list[Entry], entries: Sequence[Entry]) -> None:
         self.name, self._index, self._segments = f"cuda:{index}", index, segments
@@ -138,9 +138,9 @@ class _Device:
         trace.spans += stacks.spans(events)
         born = {event.address: frames for event, frames in events if event.size > 0}
         for block in self._allocated:
-            seen = Sighting(time + TICK, self.name, block.address, block.requested, stream=block.stream)
+            seen = TensorInfo(time + TICK, self.name, block.address, block.requested, stream=block.stream)
             category, name = stacks.identity(born.get(block.address, block.frames), block.address not in born)
-            trace.sightings.append(seen._replace(category=category, name=name))
+            trace.tensors.append(seen._replace(category=category, name=name))
 
 
 def _checked(block: HeldBlock) -> HeldBlock:
@@ -149,7 +149,7 @@ def _checked(block: HeldBlock) -> HeldBlock:
 
 
 def _with_requests(entries: Sequence[Entry]) -> Sequence[Entry]:
-    """In a history shortened with `skip_actions=["free_requested"]`, completions stand for both."""
+    """The entries with `free_requested` ones. Where `skip_actions` left those out, completions serve."""
     if any(entry["action"] == "free_requested" for entry in entries):
         return entries
     return [{**e, "action": "free_requested"} if e["action"] == "free_completed" else e for e in entries]

@@ -1,4 +1,4 @@
-"""A snapshot records no operators. The stack of each allocation tells its op, phase and source line."""
+"""Infers each allocation's op, phase and source line from its stack, as a snapshot records no operators."""
 
 import re
 from collections.abc import Sequence
@@ -23,6 +23,8 @@ _BLAS = re.compile(r"at::cuda::.{0,40}(?:Workspace|BlasHandle)")
 
 
 class _Stack(NamedTuple):
+    """What a frame, or a whole stack, says of an allocation."""
+
     phase: str | None = None
     source: str | None = None
     node: str | None = None
@@ -33,7 +35,7 @@ class _Stack(NamedTuple):
 
 
 class Stacks:
-    """A pickle shares the object of a frame among all the stacks that it is in, so each is read once."""
+    """Reads stacks. A pickle shares a frame's object among all its stacks, so each is read once."""
 
     def __init__(self) -> None:
         self._frames: dict[int, tuple[int, _Stack]] = {}
@@ -50,7 +52,10 @@ class Stacks:
         return None, None
 
     def spans(self, events: list[tuple[Allocation, Sequence[Entry]]]) -> list[Span]:
-        """Neighbours with the same stack down to an op are one call, until an allocation's stack repeats."""
+        """Spans around the events.
+
+        Neighbours with one stack down to an op are one call, until that repeats.
+        """
         made = {id(frames) for event, frames in events if event.size > 0 and frames}
         # With `context="alloc"`, a free has the stack of its block's allocation.
         frees_are_placed = not any(id(frames) in made for event, frames in events if event.size < 0)
@@ -77,7 +82,7 @@ class Stacks:
 
     @staticmethod
     def _read(frames: list[tuple[int, _Stack]]) -> _Stack:
-        """Frames come innermost first. The innermost phase and source count, and the outermost op."""
+        """Sum up frames, innermost first. The innermost phase and source count, and the outermost op."""
         phases: list[str] = []
         source = node = op = None
         is_workspace, cut = False, 0

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from memcallbacks.errors import FormatError
 from memcallbacks.events.decoder import Decoded, Extent, decode
-from memcallbacks.events.model import Sighting, Trace
+from memcallbacks.events.model import TensorInfo, Trace
 from memcallbacks.events.workspaces import Workspaces
 from memcallbacks.store.folders import new_manifest
 from memcallbacks.store.notes import Message
-from memcallbacks.store.run_data import MemoryRecords
+from memcallbacks.store.run_data import MemoryData
 from memcallbacks.store.schema import RegionRow, StepRow, log_table, trace_tables
 from memcallbacks.units import format_bytes
 
@@ -37,7 +37,7 @@ class Annotation(NamedTuple):
 
 @dataclass
 class ImportedStep:
-    """Its allocations are in time order. `columns` and `device_columns` go into its rows of `steps()`."""
+    """One step of a file, with its allocations in time order, and more columns for its rows."""
 
     trace: Trace
     start: int
@@ -49,7 +49,7 @@ class ImportedStep:
 
 @dataclass
 class Imported:
-    """Times are Unix nanoseconds once `origin` is added; it is None where the file has no clock."""
+    """All that a file holds. Times are Unix nanoseconds once `origin` is added, if it has a clock."""
 
     facts: dict[str, Any]
     steps: list[ImportedStep]
@@ -74,9 +74,9 @@ def out_of_memory_message(sizes: list[int]) -> str:
     )
 
 
-def assemble(imported: Imported, path: Path) -> MemoryRecords:
-    records = MemoryRecords(new_manifest(**imported.facts), path.absolute(), imported.rank)
-    records.facts = [Message(topic=topic, message=message) for topic, message in imported.messages.items()]
+def assemble(imported: Imported, path: Path) -> MemoryData:
+    run = MemoryData(new_manifest(**imported.facts), path.absolute(), imported.rank)
+    run.facts = [Message(topic=topic, message=message) for topic, message in imported.messages.items()]
     steps: list[StepRow] = []
     regions: list[RegionRow] = []
     workspaces, lasting = Workspaces(), _Lasting()
@@ -88,7 +88,7 @@ def assemble(imported: Imported, path: Path) -> MemoryRecords:
         identity = StepRow(
             step=number, global_rank=imported.rank, fit=0, epoch=0, batch_idx=number, traced=True
         )
-        records.traces[number] = trace_tables(decoded, identity)
+        run.traces[number] = trace_tables(decoded, identity)
         trains = any(op.phase in ("backward", "optimizer") for op in decoded.ops)
         identity["stage"] = "train" if trains else "predict"
         if imported.origin is not None:
@@ -98,8 +98,8 @@ def assemble(imported: Imported, path: Path) -> MemoryRecords:
             row = identity | StepRow(device=device, peak_exact=device != "cpu") | _levels(extent)
             steps.append(row | step.columns | step.device_columns.get(device, {}))
             regions += _regions(step, row, imported.origin)
-    records.logs = {"steps": log_table("steps", steps), "regions": log_table("regions", regions)}
-    return records
+    run.logs = {"steps": log_table("steps", steps), "regions": log_table("regions", regions)}
+    return run
 
 
 def _times(start: int, end: int, origin: int) -> tuple[float, float]:
@@ -144,19 +144,19 @@ def _regions(step: ImportedStep, of_step: StepRow, origin: int | None) -> list[R
 
 
 class _Lasting:
-    """A file names no tensor, so what a step left behind is known in the next only by its address."""
+    """Carries gradients and optimizer state from step to step by address, as a file names no tensor."""
 
     def __init__(self) -> None:
-        self._blocks: dict[tuple[str, int], Sighting] = {}
+        self._blocks: dict[tuple[str, int], TensorInfo] = {}
 
     def mark(self, trace: Trace) -> None:
         before = trace.allocations[0].time - 1 if trace.allocations else 0
-        trace.sightings += [seen._replace(time=before) for seen in self._blocks.values()]
+        trace.tensors += [seen._replace(time=before) for seen in self._blocks.values()]
 
     def follow(self, trace: Trace, decoded: Decoded) -> None:
         for event in trace.allocations:
             self._blocks.pop((event.device, event.address), None)
         for place, row in decoded.survivors.items():
             if row.category in _LASTING:
-                info = Sighting(0, *place, row.size_bytes, row.tensor_shape, row.dtype, row.category)
+                info = TensorInfo(0, *place, row.size_bytes, row.tensor_shape, row.dtype, row.category)
                 self._blocks[place] = info._replace(module=row.module)

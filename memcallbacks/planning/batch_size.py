@@ -15,8 +15,8 @@ from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.capture.patch import intercept
 from memcallbacks.errors import BudgetError, UsageError
 from memcallbacks.options import is_index
-from memcallbacks.run import Run, open_records
-from memcallbacks.store.run_data import Where
+from memcallbacks.run import Run, open_data
+from memcallbacks.store.run_data import Filter
 from memcallbacks.units import format_bytes, parse_size
 
 _DEVICE_STEP = ["global_rank", "device", "step"]
@@ -105,7 +105,7 @@ def max_batch_size(
         size = max_batch_size({4: small.results, 8: large.results}, "22GiB")
     """
     budget_bytes = parse_size(budget)
-    where = Where(None, device)
+    where = Filter(None, device)
     if isinstance(runs, Mapping):
         by_size = {_checked_size(size): training_steps(run, where) for size, run in runs.items()}
     else:
@@ -137,11 +137,11 @@ def max_batch_size(
     return size
 
 
-def training_steps(run: Run, where: Where, step: int | None = None) -> list[TracedStep]:
+def training_steps(run: Run, where: Filter, step: int | None = None) -> list[TracedStep]:
     """A run's traced steps on the devices that train: the accelerators, or else the CPU."""
     if not isinstance(run, Run):
         raise UsageError(f"Expected a run, not {type(run).__name__}. Pass `tracker.results` or `load(path)`.")
-    steps = traced_steps(open_records(run), where, step)
+    steps = traced_steps(open_data(run), where, step)
     required(highest(steps))
     return [each for each in steps if each.device != "cpu" and len(each.ops)] or steps
 

@@ -20,8 +20,8 @@ from memcallbacks.planning.search.extrapolation import extrapolate
 from memcallbacks.planning.search.frontier import Frontier
 from memcallbacks.planning.search.module_candidates import module_problem
 from memcallbacks.planning.search.op_candidates import op_problem
-from memcallbacks.planning.search.problem import Piece
-from memcallbacks.planning.search.step import ModuleCall, Step
+from memcallbacks.planning.search.problem import Segment
+from memcallbacks.planning.search.step import ModuleCall, StepProfile
 from memcallbacks.units import format_bytes, parse_size
 
 _LEVELS = {"module": module_problem, "op": op_problem}
@@ -125,8 +125,10 @@ def _optimizers(given: Any) -> list[Any]:
 
 @dataclass
 class Profile:
+    """A probe's result, with how often the step calls each module."""
+
     probe: Probe
-    step: Step
+    step: StepProfile
     calls: dict[str, int]
     estimated: bool
 
@@ -203,16 +205,16 @@ class Search:
             return self.describe(problem.plain(), budget_bytes)
         return self.describe(frontier.cheapest(wanted - _SPARE_BYTES) or frontier.plan(0), budget_bytes)
 
-    def _peak(self, pieces: list[Piece]) -> int:
-        return self.problem.peak(pieces) + _SPARE_BYTES * any(piece.span for piece in pieces)
+    def _peak(self, segments: list[Segment]) -> int:
+        return self.problem.peak(segments) + _SPARE_BYTES * any(segment.span for segment in segments)
 
-    def describe(self, pieces: list[Piece], budget_bytes: int | None = None) -> Plan:
+    def describe(self, segments: list[Segment], budget_bytes: int | None = None) -> Plan:
         profile, model = self.profile, self.profile.probe.model
-        spans = [piece.span for piece in pieces if piece.span]
+        spans = [segment.span for segment in segments if segment.span]
         names = {name for span in spans for name, _ in span.calls}
         if spans:
             names.add(next(iter(profile.calls)))  # the first module to be called shows where a step begins
-        peak, seconds = self._peak(pieces), sum(piece.seconds for piece in pieces)
+        peak, seconds = self._peak(segments), sum(segment.seconds for segment in segments)
         points = zip(
             (self.frontier.peaks + _SPARE_BYTES).tolist(), self.frontier.seconds.tolist(), strict=True
         )

@@ -13,7 +13,7 @@ from memcallbacks.errors import UsageError
 from memcallbacks.options import is_index
 from memcallbacks.planning.batch_size import first_optimizer_state, training_steps
 from memcallbacks.run import Run
-from memcallbacks.store.run_data import Where
+from memcallbacks.store.run_data import Filter
 from memcallbacks.store.schema import TRACES
 from memcallbacks.units import format_bytes
 
@@ -23,7 +23,7 @@ _NEVER = np.iinfo(np.int64).max
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Split:
-    """`stages` has the columns stage, first_layer, last_layer, layers and predicted_peak_bytes."""
+    """Where to cut a model. `stages` has stage, first_layer, last_layer, layers and predicted_peak_bytes."""
 
     stages: pd.DataFrame
 
@@ -39,7 +39,7 @@ class Split:
 
     @property
     def predicted_peak_bytes(self) -> int:
-        """That of the highest stage."""
+        """The peak of the highest stage."""
         return int(self.stages["predicted_peak_bytes"].max())
 
     def __repr__(self) -> str:
@@ -75,7 +75,7 @@ def plan_split(
     """
     if not is_index(n_devices) or n_devices < 1:
         raise UsageError(f"n_devices={n_devices!r} is not valid. Pass a whole number from 1.")
-    steps = training_steps(run, Where(global_rank), step)
+    steps = training_steps(run, Filter(global_rank), step)
     trained = (each for each in by_height(steps, steady=True) if (each.ops["phase"] == "backward").any())
     if (chosen := next(trained, None)) is None:
         raise UsageError("No traced step has a backward pass. Track a few training steps.")
@@ -86,7 +86,7 @@ def plan_split(
         raise UsageError(
             f"{n_devices} devices need as many layers, but there are only {names}. Name more in `layers=`."
         )
-    peaks = _Timeline(ops, storages, names).stage_peaks()
+    peaks = _StageModel(ops, storages, names).stage_peaks()
     rows = [
         (stage, names[start], names[end - 1], tuple(names[start:end]), int(peaks[start, end]))
         for stage, (start, end) in enumerate(pairwise(best_partition(peaks, n_devices)))
@@ -156,7 +156,7 @@ def _layer_of(modules: pd.Series, names: list[str]) -> pd.Series:
     return modules.map({module: find(module) for module in modules.unique()}).astype(float)
 
 
-class _Timeline:
+class _StageModel:
     """Every storage of a step, with the layer that it goes with and the times between which it lives."""
 
     def __init__(self, ops: pd.DataFrame, storages: pd.DataFrame, names: list[str]) -> None:
@@ -195,8 +195,8 @@ class _Timeline:
     def stage_peaks(self) -> np.ndarray:
         """The peak of layers i to j - 1 on a device of their own, at [i, j]."""
         events = np.unique(np.append(self.born, self.freed))
-        is_birth = np.isin(events, self.born)
-        times = events[is_birth & ~np.append(is_birth[1:], False)]  # levels peak just before a free
+        is_born = np.isin(events, self.born)
+        times = events[is_born & ~np.append(is_born[1:], False)]  # levels peak just before a free
         below = np.vstack(
             [np.zeros(len(times), np.int64), self._levels(times, self.is_counted).cumsum(axis=0)]
         )

@@ -15,7 +15,7 @@ from memcallbacks.events.model import CATEGORIES
 from memcallbacks.reports.curves import floats, stretches, thinned
 from memcallbacks.reports.formatting import plain_rows
 from memcallbacks.reports.step_tables import op_levels
-from memcallbacks.store.run_data import Records, Where
+from memcallbacks.store.run_data import Filter, RunData
 
 Event = dict[str, Any]
 
@@ -25,43 +25,43 @@ _OF_STEP = ("step", "device", "stage", "epoch", "traced", "time_s", "duration_s"
 _OF_OP = ("step", "op_index", "phase", "module", "source", "alloc_bytes", "freed_bytes", "workspace_bytes")
 
 
-def write_trace(records: Records, ranks: Iterable[int], path: Path) -> None:
-    firsts = [records.log("steps", rank, ["time_s"])["time_s"][:1].to_pylist() for rank in records.ranks()]
+def write_trace(run: RunData, ranks: Iterable[int], path: Path) -> None:
+    firsts = [run.log("steps", rank, ["time_s"])["time_s"][:1].to_pylist() for rank in run.ranks()]
     origin = min((time for first in firsts for time in first if time is not None), default=0)
     with path.open("w", encoding="utf-8") as file:
         file.write('{"displayTimeUnit": "ms", "traceEvents": [')
         comma = ""
         for rank in ranks:
-            for event in _Process(records, rank, origin).events():
+            for event in _Process(run, rank, origin).events():
                 file.write(f"{comma}\n{json.dumps({**event, 'pid': rank + 1}, separators=(',', ':'))}")
                 comma = ","
         file.write("\n]}\n")
 
 
 class _Process:
-    """Times in here are whole nanoseconds from the run's start."""
+    """The events of one rank. Times are whole nanoseconds from the run's start."""
 
-    def __init__(self, records: Records, rank: int, origin: float) -> None:
-        self._records, self._rank, self._origin = records, rank, origin
+    def __init__(self, run: RunData, rank: int, origin: float) -> None:
+        self._run, self._rank, self._origin = run, rank, origin
         self._tracks: dict[str, int] = {}
 
     def events(self) -> Iterator[Event]:
         yield {"ph": "M", "name": "process_name", "args": {"name": f"rank {self._rank}"}}
         columns = [*_OF_STEP, *(f"{level}_bytes" for level in (*_LEVELS, "rss"))]
-        steps = self._timed(self._records.frame("steps", Where(self._rank), columns))
+        steps = self._timed(self._run.frame("steps", Filter(self._rank), columns))
         yield from self._steps(steps)
-        regions = self._timed(self._records.frame("regions", Where(self._rank)))
+        regions = self._timed(self._run.frame("regions", Filter(self._rank)))
         for row in plain_rows(regions.drop_duplicates(["start", "region", "depth"])):
             yield self._slice("regions", row["region"], row["start"], row["end"], step=row["step"])
         starts = steps[steps["traced"].fillna(False)].set_index(["step", "device"])["start"]
-        for step in traced_steps(self._records, Where(self._rank)):
+        for step in traced_steps(self._run, Filter(self._rank)):
             yield from self._traced(step, int(starts[step.step, step.device]))
         for name, track in self._tracks.items():
             yield {"ph": "M", "name": "thread_name", "tid": track, "args": {"name": name}}
             yield {"ph": "M", "name": "thread_sort_index", "tid": track, "args": {"sort_index": track}}
 
     def _timed(self, table: pd.DataFrame) -> pd.DataFrame:
-        """With `start` and `end`. Steps with no time of their own are laid end to end."""
+        """The table with `start` and `end`. Steps with no time of their own are laid end to end."""
         duration = table["duration_s"].fillna(0)
         start = (table["time_s"] - self._origin).fillna(duration.groupby(table["device"]).cumsum() - duration)
         return table.assign(start=_nanoseconds(start), end=_nanoseconds(start + duration))

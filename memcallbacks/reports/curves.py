@@ -18,7 +18,7 @@ def stretches(values: Any) -> list[tuple[Any, int, int]]:
 
 
 def floats(column: pd.Series) -> np.ndarray:
-    """With NaN for unknown, which plots leave as a gap."""
+    """A column as an array, with NaN for unknown, which plots leave as a gap."""
     return column.to_numpy(dtype=float, na_value=np.nan)
 
 

@@ -15,7 +15,7 @@ from memcallbacks.errors import UsageError
 from memcallbacks.reports.chrome import write_trace
 from memcallbacks.reports.formatting import plain_rows
 from memcallbacks.reports.output import replacing
-from memcallbacks.store.run_data import Records, Where
+from memcallbacks.store.run_data import Filter, RunData
 
 FORMATS = ("csv", "parquet", "json", "chrome")
 
@@ -28,17 +28,17 @@ _ROWS_AT_ONCE = 20_000
 
 
 def export(
-    run: Any, records: Records, path: Path, format: str | None, table: str | None, global_rank: int | None
+    run: Any, data: RunData, path: Path, format: str | None, table: str | None, global_rank: int | None
 ) -> None:
     format = _checked_format(path, format, table)
-    where = Where(global_rank)
-    ranks = records.ranks_in(where)
+    where = Filter(global_rank)
+    ranks = data.ranks_in(where)
     if format == "chrome":
-        with replacing(path, records) as target:
-            write_trace(records, progress.track(ranks, "Writing the trace"), target)
+        with replacing(path, data) as target:
+            write_trace(data, progress.track(ranks, "Writing the trace"), target)
         return
     is_one_table = format != "json" and (table is not None or path.suffix.lower() == f".{format}")
-    is_traced = bool(traced_steps(records, where))
+    is_traced = bool(traced_steps(data, where))
     if table or is_one_table:
         names = [table or "ops"]
         if not is_traced and names[0] in ("ops", *_OF_HIGHEST_STEP):
@@ -51,13 +51,13 @@ def export(
         name: _parts(run, name, ranks if name in _OF_RANK and ranks else [global_rank]) for name in names
     }
     if format == "json":
-        with replacing(path, records) as target:
+        with replacing(path, data) as target:
             _write_json(tables, target)
         return
     if not is_one_table and path.is_file():
         raise UsageError(f"{path} is a file. Name a folder for all tables, or a .{format} file for one.")
     for name, parts in tables.items():
-        with replacing(path if is_one_table else path / f"{name}.{format}", records) as target:
+        with replacing(path if is_one_table else path / f"{name}.{format}", data) as target:
             (_write_csv if format == "csv" else _write_parquet)(parts, target)
 
 
@@ -95,7 +95,7 @@ def _text_columns(table: pd.DataFrame) -> list[str]:
 
 
 def _as_text(cell: object) -> str:
-    """A spreadsheet would run `=cmd()` as a formula, and takes a leading apostrophe to mean text."""
+    """A cell as text. A spreadsheet would run `=cmd()`, and takes a leading apostrophe to mean text."""
     text = str(list(cell)) if isinstance(cell, tuple) else str(cell)
     return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) else text
 
@@ -109,7 +109,7 @@ def _write_parquet(parts: Iterator[pd.DataFrame], path: Path) -> None:
 
 
 def _as_arrow(part: pd.DataFrame) -> pa.Table:
-    """A column of nulls alone has no type to tell, and must still agree with the other ranks'."""
+    """A part with its text columns typed, so that one of nulls alone agrees with the other ranks'."""
     words = {name: "string" for name in _text_columns(part) if name != "tensor_shape"}
     return pa.Table.from_pandas(part.astype(words), preserve_index=False)
 

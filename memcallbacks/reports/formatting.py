@@ -11,7 +11,7 @@ from memcallbacks.units import GIB, KIB, MIB
 
 
 def shortened(text: str, width: int) -> str:
-    """A name's end says more than its start. The cut is at a dot, if one is near."""
+    """A name cut to a width, at a dot if one is near. Its end says more than its start."""
     if cell_len(text) <= width:
         return text
     end = text[2 - width :]
@@ -25,7 +25,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def path_parts(address: Any) -> list[str]:
-    """Of a run's folder or URL."""
+    """The names along a run's folder or URL."""
     return re.findall(r"[^/\\]+", str(address or ""))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from memcallbacks.reports.curves import floats, thinned
-from memcallbacks.store.run_data import Records, Where
+from memcallbacks.store.run_data import Filter, RunData
 
 _LEVELS = ("peak_bytes", "allocated_bytes", "reserved_bytes", "rss_bytes")
 _COLUMNS = ("step", "device", "stage", "fit", "epoch", "traced", "duration_s", *_LEVELS)
@@ -17,6 +17,8 @@ Curve = tuple[np.ndarray, np.ndarray]
 
 @dataclass(frozen=True)
 class History:
+    """One rank's steps on one device."""
+
     global_rank: int
     device: str
     steps: pd.DataFrame
@@ -37,7 +39,7 @@ class History:
         return {name: found for name, found in curves.items() if len(found[0])}
 
     def _timed(self) -> pd.DataFrame:
-        """Tracing slows a step and stages differ, so either would hide a true change in speed."""
+        """The steps whose times compare: untraced training steps, if there are some."""
         steps = self.steps
         for wanted in (steps["stage"] == "train", ~steps["traced"]):
             if (wanted := wanted.loc[steps.index].fillna(False)).sum() > 1:
@@ -68,6 +70,6 @@ def curve(steps: pd.DataFrame, column: str, most: int) -> Curve:
     return known["step"].to_numpy(np.int64)[kept], values[kept]
 
 
-def histories(records: Records, rank: int) -> list[History]:
-    steps = records.frame("steps", Where(rank), _COLUMNS)
+def histories(run: RunData, rank: int) -> list[History]:
+    steps = run.frame("steps", Filter(rank), _COLUMNS)
     return [History(rank, str(device), rows) for device, rows in steps.groupby("device")]

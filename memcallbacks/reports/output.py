@@ -6,15 +6,15 @@ from pathlib import Path
 
 from memcallbacks.errors import UsageError
 from memcallbacks.store.folders import MANIFEST, written_whole
-from memcallbacks.store.run_data import Records
+from memcallbacks.store.run_data import RunData
 
 
 @contextmanager
-def replacing(path: Path, records: Records) -> Iterator[Path]:
+def replacing(path: Path, run: RunData) -> Iterator[Path]:
     """A path to write to. It becomes `path` once it is whole, so a failure leaves an earlier file be."""
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Name a file to write.")
-    if isinstance(records.path, Path) and _is_part_of(path.resolve(), records.path.resolve()):
+    if isinstance(run.path, Path) and _is_part_of(path.resolve(), run.path.resolve()):
         raise UsageError(f"{path} is part of the run that is being read. Write somewhere else.")
     if path.exists() and not path.is_file():  # such as a pipe, which must not be replaced
         yield path
@@ -24,5 +24,7 @@ def replacing(path: Path, records: Records) -> Iterator[Path]:
         yield partial
 
 
-def _is_part_of(path: Path, run: Path) -> bool:
-    return path in (run, run / MANIFEST) or any(folder in path.parents for folder in run.glob("rank[0-9]*"))
+def _is_part_of(path: Path, folder: Path) -> bool:
+    return path in (folder, folder / MANIFEST) or any(
+        rank in path.parents for rank in folder.glob("rank[0-9]*")
+    )

@@ -15,7 +15,7 @@ from memcallbacks.diagnosis import findings
 from memcallbacks.diagnosis.oom import oom
 from memcallbacks.reports.formatting import counted
 from memcallbacks.store.notes import LEAK, LEAK_SEARCH, Message, only
-from memcallbacks.store.run_data import ANYWHERE, Records, Where, listing
+from memcallbacks.store.run_data import NO_FILTER, Filter, RunData, listing
 from memcallbacks.units import format_bytes
 
 _ENDINGS = {
@@ -45,23 +45,23 @@ def describe_endings(status: Mapping[int, str], missing_ranks: list[int]) -> str
 
 @dataclass
 class Overview:
-    """The peak and the findings are those of the whole run; the rest is about the rank that has the peak."""
+    """The first facts about a run. All but the peak and the findings are about the rank that has the peak."""
 
-    records: Records
+    run: RunData
 
     def __post_init__(self) -> None:
-        self.ranks = self.records.ranks()
-        self.peak = peak(self.records, ANYWHERE)
-        self.findings = findings(self.records, ANYWHERE)
-        self.oom = oom(self.records)
+        self.ranks = self.run.ranks()
+        self.peak = peak(self.run, NO_FILTER)
+        self.findings = findings(self.run, NO_FILTER)
+        self.oom = oom(self.run)
         first = self.ranks[0] if self.ranks else None
-        self.where = Where(
+        self.where = Filter(
             first if self.peak.global_rank is None else self.peak.global_rank, self.peak.device
         )
 
     @cached_property
     def other_findings(self) -> pd.DataFrame:
-        """Without the one that `oom` tells in full, and with their place where the run has several."""
+        """The findings without the one that `oom` tells in full, and with their rank and device."""
         table = self.findings[self.findings["kind"] != "oom"] if self.oom else self.findings
         return table.assign(message=[self._placed(finding) for finding in table.itertuples()])
 
@@ -77,12 +77,12 @@ class Overview:
     @cached_property
     def steps(self) -> pd.DataFrame:
         columns = ["step", "device", "traced", "peak_bytes", "rss_peak_bytes"]
-        return self.records.frame("steps", Where(self.where.global_rank), columns)
+        return self.run.frame("steps", Filter(self.where.global_rank), columns)
 
     @cached_property
     def epochs(self) -> pd.DataFrame:
-        """Training comes first in each, though the validation inside it ends before it."""
-        table = epochs(self.records, self.where)
+        """The epochs, with training first in each, though the validation inside it ends before it."""
+        table = epochs(self.run, self.where)
         table = table.assign(later=table["stage"] != "train")
         return table.sort_values(["fit", "epoch", "later"], kind="stable").drop(columns="later")
 
@@ -92,7 +92,7 @@ class Overview:
         traced = self.peak if self.peak.traced else self.peak.highest_traced
         if traced is None:
             return None
-        return highest(traced_steps(self.records, Where(traced.global_rank, traced.device), traced.step))
+        return highest(traced_steps(self.run, Filter(traced.global_rank, traced.device), traced.step))
 
     @cached_property
     def extent(self) -> str:
@@ -102,7 +102,7 @@ class Overview:
             return "No step has been recorded."
         traced = steps.loc[steps["traced"].fillna(False), "step"].nunique()
         parts = [f"{counted(steps['step'].nunique(), 'step')}, {traced or 'none'} traced."]
-        if self.records.sizes_are_requested:
+        if self.run.sizes_are_requested:
             parts.append("Sizes are requested bytes.")
         if len(self.ranks) > 1:
             standing = "one" if self.peak.peak_bytes is None else "the highest"
@@ -117,16 +117,16 @@ class Overview:
 
     @cached_property
     def endings(self) -> str:
-        status = {rank: self.records.status(rank) for rank in self.ranks}
+        status = {rank: self.run.status(rank) for rank in self.ranks}
         if self.ranks and status[self.ranks[0]] == "finished":  # the others may be closing
             status = {rank: ending for rank, ending in status.items() if ending != "running"}
-        return describe_endings(status, self.records.missing_ranks())
+        return describe_endings(status, self.run.missing_ranks())
 
     @cached_property
     def messages(self) -> dict[str, str]:
         """What the tracker warned of, by topic. Ranks tend to say the same, so the first counts."""
         messages: dict[str, str] = {}
-        for note in only(Message, (note for rank in self.ranks for note in self.records.notes(rank))):
+        for note in only(Message, (note for rank in self.ranks for note in self.run.notes(rank))):
             messages.setdefault(note.topic, note.message)
         return messages
 

@@ -29,4 +29,4 @@ def known_modules(step: TracedStep) -> pd.DataFrame:
 
 def quantity(step: TracedStep) -> str:
     """What an axis calls the step's sizes."""
-    return "Requested" if step.records.sizes_are_requested else "Memory"
+    return "Requested" if step.run.sizes_are_requested else "Memory"

@@ -16,20 +16,20 @@ from memcallbacks.analysis.ops import top_ops
 from memcallbacks.reports.formatting import counted, plain_rows, shortened
 from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.step_tables import known_modules, largest_categories
-from memcallbacks.terminal import Shown, printable
+from memcallbacks.terminal import PrintedText, printable
 from memcallbacks.units import format_bytes, short_source
 
 WIDTH, HEIGHT = 80, 45
 
 
-def summary(overview: Overview) -> Shown:
+def summary(overview: Overview) -> PrintedText:
     step = None if overview.oom else overview.traced_step  # the error's account has its own breakdown
     tables = [largest_categories(step), known_modules(step), top_ops([step], len(step.ops))] if step else []
     for rows in (6, 5, 4, 3, 2, 1):  # the most that fit on the screen
         text = "\n\n".join(filter(None, _sections(overview, tables, rows)))
         if text.count("\n") < HEIGHT:
             break
-    return Shown(text)
+    return PrintedText(text)
 
 
 def _sections(overview: Overview, tables: list[pd.DataFrame], rows: int) -> Iterator[str]:
@@ -98,7 +98,7 @@ def _breakdown(categories: pd.DataFrame, title: str, rows: int) -> Table:
 
 
 def _modules(table: pd.DataFrame, rows: int) -> RenderableType:
-    """Each module's own bytes, without its children's, or the root would always come first."""
+    """The heaviest modules by their own bytes. With their children's, the root would always come first."""
     if table.empty:
         return Text("")
     state = sum(table[f"self_{name}_bytes"] for name in ("parameter", "buffer", "gradient", "optimizer"))
@@ -130,7 +130,7 @@ def _top_ops(ranked: pd.DataFrame, rows: int) -> str:
         )
         for op, row in zip(ops, top, strict=True)
     ]
-    headers = ["Top operators", "Phase", "Where", "Allocates", "Workspace"]
+    headers = ["Top operators", "Phase", "Filter", "Allocates", "Workspace"]
     return _rendered(_table(headers, cells, names=3)) if cells else ""
 
 
@@ -155,7 +155,7 @@ def _common_name(names: Sequence[str]) -> str:
 
 
 def _findings(findings: pd.DataFrame, rows: int) -> str:
-    """The first of each kind before any second one: ranks and devices tend to repeat each other."""
+    """The first findings, with one of each kind before any second: ranks tend to repeat each other."""
     repeat = findings.groupby(["severity", "kind"]).cumcount()
     first = findings.loc[repeat.sort_values(kind="stable").index[: (rows + 1) // 2]]
     items = []
@@ -174,8 +174,8 @@ def _out_of_memory(explanation: str, most: int) -> str:
 
 
 def _location(overview: Overview) -> str:
-    """Never wrapped or cut, so that it can be copied."""
-    path, kind = overview.records.path, overview.records.manifest.get("imported_from")
+    """Where the run is. The line is never wrapped or cut, so that it can be copied."""
+    path, kind = overview.run.path, overview.run.manifest.get("imported_from")
     with suppress(OSError):  # the current folder may be gone
         if isinstance(path, Path) and Path.cwd() in path.parents:
             path = path.relative_to(Path.cwd())
@@ -210,7 +210,7 @@ def _name(name: Any, width: int, alike: int = 1) -> str:
 
 
 def _table(headers: list[str], rows: Iterable[Sequence[str]], names: int = 1) -> Table:
-    """The first `names` columns hold words, and the others numbers."""
+    """A table whose first `names` columns hold words, and the others numbers."""
     table = Table(box=None, pad_edge=False)
     for position, header in enumerate(headers):
         table.add_column(

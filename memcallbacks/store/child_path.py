@@ -14,7 +14,7 @@ import psutil
 from memcallbacks.store.folders import written_whole
 
 
-class Handover:
+class ChildRunPath:
     """A private temporary file. It exists only once a child has written it, and goes with its creator."""
 
     def __init__(self, state: tuple[int, str] | None = None) -> None:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from memcallbacks.errors import FormatError, warn
-from memcallbacks.store.child_path import Handover
-from memcallbacks.store.folder_data import FolderRecords
+from memcallbacks.store.child_path import ChildRunPath
+from memcallbacks.store.folder_data import FolderData
 from memcallbacks.store.folders import (
     MANIFEST,
     Address,
@@ -24,8 +24,8 @@ from memcallbacks.store.folders import (
     read_manifest,
 )
 from memcallbacks.store.notes import Opened, only
-from memcallbacks.store.reserve import candidates, claim
-from memcallbacks.store.run_data import MemoryRecords, Records
+from memcallbacks.store.reserve import candidates, reserve
+from memcallbacks.store.run_data import MemoryData, RunData
 from memcallbacks.store.upload import UploadingWriter
 from memcallbacks.store.writer import Writer
 
@@ -43,8 +43,8 @@ class _Start(NamedTuple):
     step: int = 0
 
 
-class Location:
-    """It can be pickled to a spawned process, and then learns what that process did."""
+class RunDirectory:
+    """The folder of a tracker's run, which its fits share, spawned processes' too."""
 
     def __init__(self) -> None:
         self.next_fit = self.next_step = 0  # as `open` found them
@@ -52,11 +52,11 @@ class Location:
         self._run_id: str | None = None
         self._earlier: Address | None = None  # the folder of the run that this one resumes
         self._staged: dict[int, Path] = {}  # by rank, the local side of a remote folder
-        self.handover = Handover()
+        self.child_path = ChildRunPath()
 
     @property
     def folder(self) -> Address | None:
-        if message := self.handover.collect():
+        if message := self.child_path.collect():
             self._folder, self._run_id = address_of(message["folder"]), message["run_id"]
         return self._folder
 
@@ -70,42 +70,42 @@ class Location:
         if state.get("version") == _STATE_VERSION and state.get("path") and self.folder is None:
             self._earlier, self._run_id = address_of(state["path"]), state["run_id"]
 
-    def reopen(self, state: dict[str, Any], handover: tuple[int, str] | None) -> None:
-        """The same, in the run's own folder."""
+    def reopen(self, state: dict[str, Any], child_path: tuple[int, str] | None) -> None:
+        """Continue the run that `state` came from, in its own folder."""
         self.resume(state)
-        self._folder, self.handover = self._earlier, Handover(handover)
+        self._folder, self.child_path = self._earlier, ChildRunPath(child_path)
 
     def open(
         self, wanted: str | None, root: str, agree: Callable[[str], str], rank: int, opened: Opened
     ) -> Writer:
         """A writer for this rank. `agree` turns each rank's proposal into the one that all of them get."""
-        history = self._records_at(self.folder) or self._records_at(self._earlier)
+        history = self._data_at(self.folder) or self._data_at(self._earlier)
         own = _proposal(history, rank)
         start = _Start(*json.loads(agree(json.dumps(own))))
         manifest = new_manifest(start.run_id, world_size=opened.world_size)
         opened = replace(opened, start=start.number)
         ours = [Folder(self._folder)] if history and self._folder == history.path and self._folder else []
         try:
-            folder = claim(
+            folder = reserve(
                 itertools.chain(ours, candidates(wanted, root)), manifest, start.number, start.start_id
             )
             writer = self._writer(folder, history, rank, opened)
         except Exception as error:  # each storage client has errors of its own
             spare = candidates(f"{tempfile.gettempdir()}/memcallbacks-{start.start_id}")
-            folder = claim(spare, manifest, start.number, start.start_id)
+            folder = reserve(spare, manifest, start.number, start.start_id)
             warn(
                 f"cannot write to {wanted or root} ({error}), so the run is stored in {folder}. "
                 "Pass another `dirpath`."
             )
             writer = self._writer(folder, history, rank, opened)
         self._folder, self._run_id = folder.address, start.run_id
-        self.handover.leave({"folder": str(folder), "run_id": start.run_id})
+        self.child_path.leave({"folder": str(folder), "run_id": start.run_id})
         # A rank may be ahead of the agreement, as when an elastic job restarts and finds the old one.
-        fit, step = FolderRecords(writer.path.parent).next_numbers([rank])
+        fit, step = FolderData(writer.path.parent).next_numbers([rank])
         self.next_fit, self.next_step = max(fit, start.fit), max(step, start.step)
         return writer
 
-    def _writer(self, folder: Folder, history: FolderRecords | None, rank: int, opened: Opened) -> Writer:
+    def _writer(self, folder: Folder, history: FolderData | None, rank: int, opened: Opened) -> Writer:
         if history:
             present = folder.ranks()
             for other in history.ranks():  # a job that resumes with fewer ranks takes the others along
@@ -117,27 +117,27 @@ class Location:
         staging = self._staged.get(rank) if folder.address == self._folder else None
         is_behind = staging is not None and staging.exists()  # the last fit's upload failed
         if staging is None or not is_behind:
-            staging, remote = Path(tempfile.mkdtemp(prefix="memcallbacks-")), FolderRecords(folder.address)
+            staging, remote = Path(tempfile.mkdtemp(prefix="memcallbacks-")), FolderData(folder.address)
             (staging / MANIFEST).write_bytes(encode_manifest(remote.manifest))
             if rank in remote.ranks():
                 remote.save_rank(rank, Folder(staging))
         self._staged = {rank: staging}
         return UploadingWriter(staging, folder, rank, is_behind, opened)
 
-    def records(self) -> Records:
-        return self._records_at(self.folder or self._earlier) or MemoryRecords(new_manifest(), self.folder)
+    def data(self) -> RunData:
+        return self._data_at(self.folder or self._earlier) or MemoryData(new_manifest(), self.folder)
 
-    def _records_at(self, address: Address | None) -> FolderRecords | None:
-        """None unless our run is there. Of a remote one that cannot be reached, what is still local."""
+    def _data_at(self, address: Address | None) -> FolderData | None:
+        """Our run, if it is at this address. Of a remote one that cannot be reached, what is still local."""
         staged = {rank: Folder(path) for rank, path in self._staged.items() if path.exists()}
         for place in [address, *(folder.address for folder in staged.values())] if address else []:
             with suppress(Exception):  # each storage client has errors of its own
-                records = FolderRecords(place, staged)
-                return records if records.manifest.get("run_id") == self._run_id else None
+                run = FolderData(place, staged)
+                return run if run.manifest.get("run_id") == self._run_id else None
         return None
 
 
-def _proposal(history: FolderRecords | None, rank: int) -> _Start:
+def _proposal(history: FolderData | None, rank: int) -> _Start:
     start_id = uuid.uuid4().hex
     if history is None:
         return _Start(start_id, start_id)
@@ -152,7 +152,7 @@ def _proposal(history: FolderRecords | None, rank: int) -> _Start:
     return _Start(start_id, history.manifest["run_id"], last_start + 1, fit, step)
 
 
-def open_run(place: str | os.PathLike[str]) -> Records:
+def open_run(place: str | os.PathLike[str]) -> RunData:
     """The run in a local folder or at an fsspec URL, or the one run that a log folder holds.
 
     Folders of one run from several nodes, side by side, open as one.
@@ -169,21 +169,21 @@ def open_run(place: str | os.PathLike[str]) -> Records:
             f"{folder} holds no run: there is no {MANIFEST} in it. Pass the folder that `results.path` names."
         )
     if len(found) == 1:
-        return FolderRecords(found[0].address)
+        return FolderData(found[0].address)
     homes = [(rank, each) for each in found for rank in each.ranks()]
     if (
         len(dict(homes)) == len(homes)
         and len({str(read_manifest(each).get("run_id")) for each in found}) == 1
     ):
-        records = FolderRecords(found[0].address, dict(homes))
-        records.path = folder.address
-        return records
+        run = FolderData(found[0].address, dict(homes))
+        run.path = folder.address
+        return run
     shown = ", ".join(map(str, found[:5])) + (", ..." if len(found) > 5 else "")
     raise FormatError(f"{folder} holds {len(found)} runs. Pass one of them: {shown}")
 
 
 def _runs_in(folder: Folder) -> list[Folder]:
-    """The shallowest ones. Other tools have a manifest.json too, so below the top a run must have a rank."""
+    """The shallowest runs. Other tools have a manifest.json too, so below the top one must have a rank."""
     if folder.exists(MANIFEST):
         return [folder]
     level = [folder]

@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from memcallbacks.errors import warn
 from memcallbacks.store.folders import Address, Folder, rank_name, read_manifest
 from memcallbacks.store.notes import FAULT, KINDS, STORE, Closed, Message, Note, Opened, Status, only
-from memcallbacks.store.run_data import Records, empty, listing
+from memcallbacks.store.run_data import RunData, empty, listing
 from memcallbacks.store.schema import LOGS, conform, log_table
 from memcallbacks.store.writer import NOTES, part_name
 
@@ -29,8 +29,8 @@ _PART = re.compile(r"([0-9]{9,})\.(parquet|jsonl)")
 _UNREADABLE = (OSError, ValueError, TypeError, OverflowError, pa.ArrowException)
 
 
-class FolderRecords(Records):
-    """`elsewhere` has the folders of the ranks that are not in this one."""
+class FolderData(RunData):
+    """A run in a folder. `elsewhere` has the folders of the ranks that are not in this one."""
 
     path: Address
 
@@ -141,7 +141,7 @@ class FolderRecords(Records):
         return False
 
     def _files(self, rank: int) -> Iterator[tuple[str, bytes]]:
-        """As they are, so that a copy needs no memory for whole tables and keeps unknown columns."""
+        """A rank's files as they are, so that a copy needs little memory and keeps what we do not know."""
         for name in self._home(rank).files(rank_name(rank)):
             if not name.endswith(".partial"):
                 try:

@@ -38,7 +38,7 @@ def written_whole(path: Path) -> Iterator[Path]:
 
 
 class Folder:
-    """Names inside it are relative, with `/` between their parts."""
+    """A local or remote folder. Names inside it are relative, with `/` between their parts."""
 
     def __init__(self, place: str | os.PathLike[str]) -> None:
         self.address = address_of(place)

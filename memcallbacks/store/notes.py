@@ -72,7 +72,7 @@ class HostSample(Note):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Holder(Note):
+class Growth(Note):
     """What is known so far of a variable that was seen to grow.
 
     An "accumulation" is let go at times, and what is "bounded" cannot go on growing, or did not. A "graph"
@@ -163,7 +163,7 @@ class Oom(OomFacts, Note):
     tensors: list[LiveStorage] = field(default_factory=list)
 
 
-KINDS = {each.kind: each for each in (Opened, Closed, Message, HostSample, Holder, Oom)}
+KINDS = {each.kind: each for each in (Opened, Closed, Message, HostSample, Growth, Oom)}
 N = TypeVar("N", bound=Note)
 
 

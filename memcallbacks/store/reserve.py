@@ -22,7 +22,7 @@ def candidates(wanted: str | None, root: str = ".") -> Iterator[Folder]:
     return map(Folder, itertools.chain([first], (f"{first}_{n}" for n in itertools.count(1))))
 
 
-def claim(folders: Iterable[Folder], manifest: dict[str, Any], start: int, start_id: str) -> Folder:
+def reserve(folders: Iterable[Folder], manifest: dict[str, Any], start: int, start_id: str) -> Folder:
     """The first folder that is free, or that holds this run and has not been taken for its `start`th start.
 
     All ranks of a job come with one `start_id`, so they end up together, and two jobs never do.

@@ -22,7 +22,7 @@ _NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
 
 
 @dataclass(frozen=True)
-class Where:
+class Filter:
     """The two filters that every table takes."""
 
     global_rank: int | None = None
@@ -33,10 +33,10 @@ class Where:
         return device_label(self.device)
 
 
-ANYWHERE = Where()
+NO_FILTER = Filter()
 
 
-class Records(ABC):
+class RunData(ABC):
     """A run's tables and notes, rank by rank."""
 
     path: Address | None
@@ -74,7 +74,7 @@ class Records(ABC):
         sizes.append(size if is_index(size := self.manifest.get("world_size", 0)) else 0)
         return sorted(set(range(min(max(sizes), _MOST_RANKS))) - set(ranks))
 
-    def ranks_in(self, where: Where) -> list[int]:
+    def ranks_in(self, where: Filter) -> list[int]:
         ranks = self.ranks()
         if where.global_rank is None:
             return ranks
@@ -87,7 +87,7 @@ class Records(ABC):
     def frame(
         self,
         name: str,
-        where: Where = ANYWHERE,
+        where: Filter = NO_FILTER,
         columns: Sequence[str] | None = None,
         keep: Callable[[pa.Table], pa.Table] = lambda table: table,
     ) -> pd.DataFrame:
@@ -98,13 +98,13 @@ class Records(ABC):
         tables = [keep(_on(where, self.log(name, rank, columns))) for rank in self.ranks_in(where)]
         return self.joined(tables or [empty(name, columns)], where)
 
-    def joined(self, tables: list[pa.Table], where: Where = ANYWHERE) -> pd.DataFrame:
+    def joined(self, tables: list[pa.Table], where: Filter = NO_FILTER) -> pd.DataFrame:
         table = _on(where, pa.concat_tables(tables))
         if where.device is not None and not len(table):
             self._check_device(where)
         return to_frame(table)
 
-    def _check_device(self, where: Where) -> None:
+    def _check_device(self, where: Filter) -> None:
         tables = (self.log("steps", rank, ["device"]) for rank in self.ranks_in(where))
         devices = sorted({device for table in tables for device in table["device"].unique().to_pylist()})
         if devices and where.device_name not in devices:
@@ -140,7 +140,7 @@ class Records(ABC):
 
 
 @dataclass
-class MemoryRecords(Records):
+class MemoryData(RunData):
     """One rank's tables that are in no folder: an imported file, or a run that has not begun."""
 
     manifest: dict[str, Any]
@@ -167,7 +167,7 @@ class MemoryRecords(Records):
         return self.facts
 
 
-def _on(where: Where, table: pa.Table) -> pa.Table:
+def _on(where: Filter, table: pa.Table) -> pa.Table:
     return table if where.device is None else table.filter(pc.equal(table["device"], where.device_name))
 
 

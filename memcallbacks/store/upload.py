@@ -15,9 +15,9 @@ UPLOAD_EVERY_S = 300  # an epoch may take days
 
 
 class UploadingWriter(Writer):
-    """`staging` is a temporary folder, which a good last upload removes.
+    """Writes into `staging`, a temporary folder that a good last upload removes.
 
-    It holds what `remote` has of this rank; or more, if that `is_behind`.
+    That folder holds what `remote` has of this rank; or more, if `remote` `is_behind`.
     """
 
     def __init__(self, staging: Path, remote: Folder, rank: int, is_behind: bool, opened: Opened) -> None:
@@ -29,7 +29,7 @@ class UploadingWriter(Writer):
         self._upload()  # from now on, other jobs see that this run is being written
 
     def _sizes(self) -> dict[str, int]:
-        """Files only ever grow, so a size says whether one has changed."""
+        """The size of each staged file, which says whether it has changed, as files only grow."""
         files = (path for path in self._staging.glob("rank*/**/[!.]*") if path.is_file())
         return {path.relative_to(self._staging).as_posix(): path.stat().st_size for path in files}
 

@@ -95,7 +95,7 @@ class _Log:
 
 
 class Writer:
-    """After the first failure of the disk it warns, and stores no more rows."""
+    """Writes one rank's rows, traces and notes. After a failure of the disk it warns, and stores no rows."""
 
     def __init__(self, folder: Path, rank: int, opened: Opened) -> None:
         self.path = folder / rank_name(rank)
@@ -116,7 +116,7 @@ class Writer:
         )
 
     def _own_path(self) -> Path:
-        """Writing to an open file succeeds even after its folder was deleted, or made anew by another job."""
+        """The rank's folder, or an error if it was deleted or replaced, which an open file would not show."""
         there = (self.path / NOTES).stat()
         if not (self._notes and os.path.samestat(there, os.fstat(self._notes.fileno()))):
             raise OSError("it was replaced")
@@ -164,7 +164,7 @@ class Writer:
                 _write_line(self._notes, encode_note(note))
 
     def end_epoch(self) -> None:
-        """A moment at which the run so far should be safe wherever it is kept."""
+        """Make the run so far safe, wherever it is kept."""
 
     def close(self, status: Status) -> None:
         with self._guarded():

@@ -40,7 +40,7 @@ class Adapter:
             dirpath: The run's folder or URL; by default `memory/` beside the framework's logs, or else
                 `memory_logs/version_N`. If another run is there, `results.path` is a numbered sibling.
             devices: The devices to watch; by default those in use. `[]` keeps only the process's figures.
-            reset_peaks: Reset the peak counters at each boundary, which makes every peak exact. False leaves
+            reset_peaks: Reset the peak counters at each step, which makes every peak exact. False leaves
                 `torch.cuda.max_memory_allocated()` and `ru_maxrss` alone, and gives lower bounds.
             python_heap: Add tracemalloc's figures to each epoch. This slows Python down.
             driver_peak: Sample the GPU driver's figure for this process, and keep its peak per epoch.
@@ -62,8 +62,8 @@ class Adapter:
     def __getstate__(self) -> dict[str, Any]:
         return {
             "options": vars(self._tracker.options),
-            "run": self._tracker.location.state(),
-            "handover": self._tracker.location.handover.state(),
+            "run": self._tracker.directory.state(),
+            "child_path": self._tracker.directory.child_path.state(),
             "attributes": {key: value for key, value in vars(self).items() if key not in self._not_pickled},
         }
 
@@ -74,4 +74,4 @@ class Adapter:
 
     def _continue_run(self, state: dict[str, Any]) -> None:
         """Go on in the same folder, as a callback must that was sent to a spawned process."""
-        self._tracker.location.reopen(state["run"], state.get("handover"))
+        self._tracker.directory.reopen(state["run"], state.get("child_path"))

@@ -1,11 +1,11 @@
 """Turns the readings of a step, an epoch or a region into the rows that are stored, one per device."""
 
 from memcallbacks.capture.counters.process import HEAP, RSS
-from memcallbacks.capture.readings import PROCESS, Key, Stretch, difference
+from memcallbacks.capture.readings import PROCESS, Interval, Key, difference
 from memcallbacks.store.schema import EpochRow, RegionRow, Row, StepRow
 
 
-def step_row(identity: StepRow, step: Stretch, gap: Stretch, device: str) -> StepRow:
+def step_row(identity: StepRow, step: Interval, gap: Interval, device: str) -> StepRow:
     row = identity.copy()
     _add_all_levels(row, step, device)
     row["time_s"] = step.time_s
@@ -22,7 +22,7 @@ def step_row(identity: StepRow, step: Stretch, gap: Stretch, device: str) -> Ste
     return row
 
 
-def epoch_row(identity: EpochRow, epoch: Stretch, last_step: int, device: str) -> EpochRow:
+def epoch_row(identity: EpochRow, epoch: Interval, last_step: int, device: str) -> EpochRow:
     row, peak_step = identity.copy(), epoch.peak_steps.get((device, "allocated"))
     _add_all_levels(row, epoch, device)
     row["delta_bytes"] = _delta(epoch, (device, "allocated"))
@@ -35,37 +35,37 @@ def epoch_row(identity: EpochRow, epoch: Stretch, last_step: int, device: str) -
     return row
 
 
-def region_row(identity: RegionRow, region: Stretch, device: str) -> RegionRow:
+def region_row(identity: RegionRow, region: Interval, device: str) -> RegionRow:
     row = identity.copy()
     _add_allocated(row, region, device)
     row["delta_bytes"] = _delta(region, (device, "allocated"))
     return row
 
 
-def _add_allocated(row: Row, stretch: Stretch, device: str) -> None:
+def _add_allocated(row: Row, interval: Interval, device: str) -> None:
     allocated = (device, "allocated")
-    row["device"], row["duration_s"] = device, stretch.duration_s
-    row["start_bytes"], row["allocated_bytes"], row["peak_bytes"] = _levels(stretch, allocated)
-    row["peak_exact"] = stretch.is_exact(allocated)
+    row["device"], row["duration_s"] = device, interval.duration_s
+    row["start_bytes"], row["allocated_bytes"], row["peak_bytes"] = _levels(interval, allocated)
+    row["peak_exact"] = interval.is_exact(allocated)
 
 
-def _add_all_levels(row: StepRow | EpochRow, stretch: Stretch, device: str) -> None:
-    _add_allocated(row, stretch, device)
+def _add_all_levels(row: StepRow | EpochRow, interval: Interval, device: str) -> None:
+    _add_allocated(row, interval, device)
     has_cache = device != "cpu"  # without one, the three levels are the same
-    active = _levels(stretch, (device, "active" if has_cache else "allocated"))
-    reserved = _levels(stretch, (device, "reserved")) if has_cache else active
+    active = _levels(interval, (device, "active" if has_cache else "allocated"))
+    reserved = _levels(interval, (device, "reserved")) if has_cache else active
     row["start_active_bytes"], row["active_bytes"], row["peak_active_bytes"] = active
     row["start_reserved_bytes"], row["reserved_bytes"], row["peak_reserved_bytes"] = reserved
-    row["rss_bytes"], row["rss_peak_bytes"] = stretch.end(RSS), stretch.peaks.get(RSS)
+    row["rss_bytes"], row["rss_peak_bytes"] = interval.end(RSS), interval.peaks.get(RSS)
 
 
-def _levels(stretch: Stretch, key: Key) -> tuple[int | None, int | None, int | None]:
+def _levels(interval: Interval, key: Key) -> tuple[int | None, int | None, int | None]:
     """The level at the start and at the end, and the peak. An accelerator held nothing before its use."""
-    end = stretch.end(key)
-    is_new = key[0] not in ("cpu", PROCESS) and key not in stretch.first and end is not None
-    return 0 if is_new else stretch.start(key), end, stretch.peaks.get(key)
+    end = interval.end(key)
+    is_new = key[0] not in ("cpu", PROCESS) and key not in interval.first and end is not None
+    return 0 if is_new else interval.start(key), end, interval.peaks.get(key)
 
 
-def _delta(stretch: Stretch, key: Key) -> int | None:
-    start, end, _ = _levels(stretch, key)
+def _delta(interval: Interval, key: Key) -> int | None:
+    start, end, _ = _levels(interval, key)
     return difference(end, start)

@@ -1,6 +1,6 @@
-"""One fit as stretches of time: steps, the gaps between them, epochs and regions. Each ends as stored rows.
+"""One fit as intervals of time: steps, the gaps between them, epochs and regions. Each ends as stored rows.
 
-No framework pairs every start with an end, so ending twice is harmless and every boundary ends an open step.
+No framework pairs every start with an end, so ending twice is harmless, and any start ends an open step.
 """
 
 import time
@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from memcallbacks.capture.readings import Sample, Stretch
+from memcallbacks.capture.readings import Interval, Sample
 from memcallbacks.capture.sampler import Sampler
 from memcallbacks.events.decoder import Decoded, decode
 from memcallbacks.events.model import Trace
@@ -20,7 +20,9 @@ from memcallbacks.watchers.base import Fit, Watcher
 
 @dataclass
 class _Epoch:
-    stretch: Stretch
+    """One stage's epoch, while it is open."""
+
+    interval: Interval
     number: int
     step_count: int = 0
     last_step: int = 0
@@ -28,38 +30,42 @@ class _Epoch:
 
 @dataclass(eq=False)
 class Region:
+    """One pass through a region."""
+
     identity: RegionRow
-    stretch: Stretch | None = None  # until its first sample is handed on
+    interval: Interval | None = None  # until its first sample is handed on
 
 
 class Timeline:
+    """Cuts one fit's samples into steps, epochs and regions, stores them, and notifies the watchers."""
+
     def __init__(self, fit: Fit, first_step: int, watchers: list[Watcher]) -> None:
         self.next_step = first_step
         self.last_step: StepRow | None = None
         self._fit, self._watchers = fit, watchers
         self._step: StepRow | None = None
         self._step_began = 0.0
-        self._now = self._gap = Stretch({})  # `_now` is the open step, or else the gap
+        self._now = self._gap = Interval({})  # `_now` is the open step, or else the gap
         self._epoch_number = 0
         self._epochs: dict[Stage, _Epoch] = {}  # open, by stage
         self._stage: Stage = "train"  # the one that the time between steps belongs to
         self._regions: list[Region] = []
         self._region_depth = 0
-        self.sampler = Sampler(fit.options, fit.subjects, self._absorb, fit.say)
+        self.sampler = Sampler(fit.options, fit.tracked, self._absorb, fit.warn_once)
 
     def begin(self) -> None:
-        with self.sampler.boundary():
-            self._now = self._gap = Stretch(self.sampler.latest)  # peaks from before the fit are not its own
+        with self.sampler.between_recordings():
+            self._now = self._gap = Interval(self.sampler.latest)  # peaks from before the fit are not its own
 
     def _absorb(self, sample: Sample) -> None:
         self._now.absorb(sample, self.next_step)
         if epoch := self._epochs.get(self._stage):
-            epoch.stretch.absorb(sample, self.next_step)
+            epoch.interval.absorb(sample, self.next_step)
         for region in self._regions:
-            if region.stretch:
-                region.stretch.absorb(sample, self.next_step)
+            if region.interval:
+                region.interval.absorb(sample, self.next_step)
 
-    def tell(self, hook: str, *arguments: Any) -> None:
+    def notify(self, hook: str, *arguments: Any) -> None:
         for watcher in self._watchers:
             try:
                 getattr(watcher, hook)(*arguments)
@@ -69,7 +75,9 @@ class Timeline:
             except Exception as error:
                 self._watchers = [other for other in self._watchers if other is not watcher]
                 name = type(watcher).__name__
-                self._fit.say(name, f"{name} failed ({error!r}) and is off for this fit. Training goes on.")
+                self._fit.warn_once(
+                    name, f"{name} failed ({error!r}) and is off for this fit. Training goes on."
+                )
                 if hook != "close":
                     with suppress(Exception):  # it may well fail in the same way again
                         watcher.close()
@@ -86,43 +94,43 @@ class Timeline:
 
     def begin_epoch(self, number: int) -> None:
         self.end_step()
-        with self.sampler.boundary():
+        with self.sampler.between_recordings():
             self._epoch_number = number
             self.sampler.review_devices()
-            self.tell("epoch_began")
+            self.notify("epoch_began")
 
     def end_epoch(self, stage: Stage | None = None) -> list[EpochRow]:
         """End one stage's epoch, or all that are open."""
         self.end_step()
         rows: list[EpochRow] = []
         if self._epochs:
-            with self.sampler.boundary():
+            with self.sampler.between_recordings():
                 for name in [name for name in self._epochs if stage in (None, name)]:
                     rows += self._epoch_rows(name, self._epochs.pop(name))
                 self._stage = next(reversed(self._epochs), self._stage)
                 if rows:
                     self._fit.writer.append("epochs", rows)
-                    self.tell("epoch_ended", rows)
+                    self.notify("epoch_ended", rows)
                     self._fit.writer.end_epoch()
         return rows
 
     def _epoch_rows(self, stage: Stage, epoch: _Epoch) -> list[EpochRow]:
-        epoch.stretch.duration_s = time.time() - epoch.stretch.time_s
+        epoch.interval.duration_s = time.time() - epoch.interval.time_s
         identity = EpochRow(fit=self._fit.number, epoch=epoch.number, stage=stage, global_rank=self._fit.rank)
         identity["step_count"] = epoch.step_count
-        return [epoch_row(identity, epoch.stretch, epoch.last_step, device) for device in self._devices]
+        return [epoch_row(identity, epoch.interval, epoch.last_step, device) for device in self._devices]
 
     def begin_step(self, stage: Stage, batch: Any, batch_idx: int | None, global_step: int | None) -> None:
         self.end_step()
         if stage in self._epochs and self._epochs[stage].number != self._epoch_number:
             self.end_epoch(stage)
         # The wait for a batch belongs to the stage that the batch is for.
-        epoch = self._epochs.get(stage) or _Epoch(Stretch(self.sampler.latest), self._epoch_number)
+        epoch = self._epochs.get(stage) or _Epoch(Interval(self.sampler.latest), self._epoch_number)
         self._epochs[stage], self._stage = epoch, stage
-        with self.sampler.boundary():
+        with self.sampler.between_recordings():
             traced = self._fit.schedule.wants(self.next_step, stage, opens_epoch=epoch.step_count == 0)
             self.sampler.prepare_step(batch, traced)
-            self._now = Stretch(self.sampler.latest)
+            self._now = Interval(self.sampler.latest)
             self._step = {
                 "step": self.next_step,
                 "global_rank": self._fit.rank,
@@ -133,7 +141,7 @@ class Timeline:
                 "global_step": global_step,
                 "traced": False,
             }
-            self.tell("step_began", self._step)
+            self.notify("step_began", self._step)
         self._step_began = time.perf_counter()
 
     def end_step(self) -> list[StepRow]:
@@ -141,7 +149,7 @@ class Timeline:
             return []
         self._now.duration_s = time.perf_counter() - self._step_began
         step, self._step = self._step, None
-        with self.sampler.boundary() as trace:
+        with self.sampler.between_recordings() as trace:
             decoded = self._store_trace(trace, step) if trace else None
             rows = [step_row(step, self._now, self._gap, device) for device in self._devices]
             self._fit.writer.append("steps", rows)
@@ -149,9 +157,9 @@ class Timeline:
             epoch = self._epochs[step["stage"]]
             epoch.step_count, epoch.last_step = epoch.step_count + 1, self.next_step
             self.next_step, self.last_step = self.next_step + 1, step
-            self.tell("step_ended", rows, decoded)
-            del trace, decoded  # the boundary hands their memory back as it ends
-            self._now = self._gap = Stretch(self.sampler.latest)
+            self.notify("step_ended", rows, decoded)
+            del trace, decoded  # the sampler hands their memory back as this block ends
+            self._now = self._gap = Interval(self.sampler.latest)
         return rows
 
     def _store_trace(self, trace: Trace, step: StepRow) -> Decoded | None:
@@ -163,14 +171,14 @@ class Timeline:
         return None
 
     def discard_step(self) -> None:
-        """The open step turned out to be set-up: it becomes part of the gap before the first real one."""
+        """Make the open step, which turned out to be set-up, a part of the gap before the first real one."""
         if self._step is not None:
             step, self._step = self._step, None
-            with self.sampler.boundary(discard_trace=True):
+            with self.sampler.between_recordings(discard_trace=True):
                 self._gap = self._now
                 if not self._epochs[step["stage"]].step_count:
                     del self._epochs[step["stage"]]
-                self.tell("step_ended", [], None)
+                self.notify("step_ended", [], None)
 
     def begin_region(self, name: str) -> Region:
         region = Region(RegionRow(global_rank=self._fit.rank, region=name, time_s=time.time()))
@@ -178,11 +186,11 @@ class Timeline:
         self._region_depth += 1
 
         def begin() -> None:
-            region.stretch = Stretch(self.sampler.latest)
+            region.interval = Interval(self.sampler.latest)
             self._regions.append(region)
 
-        self.sampler.cut(begin)
-        self.tell("region_began", name)
+        self.sampler.sample_now(begin)
+        self.notify("region_began", name)
         return region
 
     def end_region(self, region: Region) -> None:
@@ -190,17 +198,17 @@ class Timeline:
         self._region_depth -= 1
 
         def end() -> None:
-            if region.stretch and region in self._regions:
+            if region.interval and region in self._regions:
                 self._regions.remove(region)
-                region.stretch.duration_s = duration_s
-                rows = [region_row(region.identity, region.stretch, device) for device in self._devices]
+                region.interval.duration_s = duration_s
+                rows = [region_row(region.identity, region.interval, device) for device in self._devices]
                 self._fit.writer.append("regions", rows)
 
-        self.tell("region_ended", region.identity["region"])
-        self.sampler.cut(end)
+        self.notify("region_ended", region.identity["region"])
+        self.sampler.sample_now(end)
 
     def finish(self) -> None:
         """End whatever is open."""
         self.end_epoch()
-        with self.sampler.boundary():
+        with self.sampler.between_recordings():
             pass  # hands on the samples of regions that came after the last epoch

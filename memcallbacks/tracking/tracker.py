@@ -12,12 +12,12 @@ import torch
 
 from memcallbacks.capture import ranks
 from memcallbacks.capture.schedule import Schedule
-from memcallbacks.capture.tensors.models import Subjects
+from memcallbacks.capture.tensors.models import TrackedModels
 from memcallbacks.capture.torch_private import in_backward
 from memcallbacks.errors import warn
 from memcallbacks.options import Options, Stage
 from memcallbacks.run import Run
-from memcallbacks.store.directory import Location
+from memcallbacks.store.directory import RunDirectory
 from memcallbacks.store.notes import FAULT, Message, Opened, Status
 from memcallbacks.store.schema import EpochRow
 from memcallbacks.tracking.metrics import MetricLogger
@@ -63,9 +63,9 @@ class Tracker:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.location = Location()
+        self.directory = RunDirectory()
         self.rank = 0
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
         self._timeline: Timeline | None = None
         self._fit: Fit | None = None
         self._logger: MetricLogger | None = None
@@ -76,7 +76,7 @@ class Tracker:
 
     @property
     def results(self) -> Run:
-        return Run(self.location.records())
+        return Run(self.directory.data())
 
     def ensure_started(
         self,
@@ -92,29 +92,31 @@ class Tracker:
         Until `stop`, a further call only names the models and optimizers anew, as some are made late.
         """
         if self._pid == os.getpid():
-            with self.shielded():
+            with self.catch_faults():
                 if self._fit:
-                    self._fit.subjects.watch(models, optimizers)
+                    self._fit.tracked.watch(models, optimizers)
             return
         self._pid, self._thread, self._status = os.getpid(), threading.get_ident(), "finished"
         self._cleanup, self._logger = ExitStack(), logger
         try:
             wanted = self.options.dirpath or (log_dir and f"{log_dir}/memory")
-            self._start(Subjects(models, optimizers), os.fspath(wanted) if wanted else None, root_dir)
+            self._start(TrackedModels(models, optimizers), os.fspath(wanted) if wanted else None, root_dir)
         except Exception as error:
             self._give_up(error)
 
-    def _start(self, subjects: Subjects, wanted: str | None, root_dir: str) -> None:
+    def _start(self, tracked: TrackedModels, wanted: str | None, root_dir: str) -> None:
         self.rank, agree = ranks.current(), ranks.agreement(wanted or root_dir)
         benchmark = bool(torch.backends.cudnn.benchmark)
         opened = Opened(world_size=ranks.count(), torch=str(torch.__version__), cudnn_benchmark=benchmark)
-        writer = self.location.open(wanted, root_dir, agree, self.rank, opened)
+        writer = self.directory.open(wanted, root_dir, agree, self.rank, opened)
         self._cleanup.callback(lambda: writer.close(self._status))
-        number, first_step = self.location.next_fit, self.location.next_step
+        number, first_step = self.directory.next_fit, self.directory.next_step
         schedule = Schedule(self.options.trace)
-        self._fit = Fit(number, self.rank, self.options, subjects, schedule, self.location, writer, self._say)
+        self._fit = Fit(
+            number, self.rank, self.options, tracked, schedule, self.directory, writer, self._warn_once
+        )
         self._timeline = timeline = Timeline(self._fit, first_step, _watchers(self._fit))
-        self._cleanup.callback(timeline.tell, "close")
+        self._cleanup.callback(timeline.notify, "close")
         self._cleanup.callback(timeline.sampler.close)
         Tracker.running.append(self)
         self._cleanup.callback(Tracker.running.remove, self)
@@ -133,17 +135,17 @@ class Tracker:
             self._release()
             logger, self._logger, self._pid = self._logger, None, 0
         if summarize and error is None and self.options.verbose and self.rank == 0:
-            with self.shielded():
+            with self.catch_faults():
                 print(self.results.summary())
         if logger and error is None:
-            with self.shielded():
+            with self.catch_faults():
                 logger.publish(self.results)
 
     @_while_running
     def _finish(self, timeline: Timeline) -> None:
         timeline.finish()
         if unused := sorted(set(self.options.devices or ()) - set(timeline.sampler.devices)):
-            self._say("unused", f"`devices` names {', '.join(unused)}, which this process did not use.")
+            self._warn_once("unused", f"`devices` names {', '.join(unused)}, which this process did not use.")
 
     def _release(self) -> None:
         self._timeline = None
@@ -152,22 +154,22 @@ class Tracker:
         self._fit = None
 
     def _give_up(self, error: Exception) -> None:
-        self._say(FAULT, f"tracking stopped after a fault of its own ({error!r}). Training goes on.")
+        self._warn_once(FAULT, f"tracking stopped after a fault of its own ({error!r}). Training goes on.")
         if self._status == "finished":
             self._status = "stopped"
         self._release()
 
     @contextmanager
-    def shielded(self) -> Iterator[None]:
-        """For an adapter's own work, such as logging: a fault in it warns once, and tracking goes on."""
+    def catch_faults(self) -> Iterator[None]:
+        """Guard an adapter's own work, such as logging. A fault in it warns once, and tracking goes on."""
         try:
             yield
         except Exception as error:
-            self._say("adapter", f"results could not be reported ({error!r}). Training goes on.")
+            self._warn_once("adapter", f"results could not be reported ({error!r}). Training goes on.")
 
-    def _say(self, topic: str, message: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
             warn(message)
             with suppress(Exception):
                 if self._fit:
@@ -175,7 +177,7 @@ class Tracker:
 
     @_while_running
     def begin_epoch(self, timeline: Timeline, number: int) -> None:
-        """Steps from now on have this epoch number. A stage's epoch opens with its first step."""
+        """Give the steps from now on this epoch number. A stage's epoch opens with its first step."""
         timeline.begin_epoch(number)
 
     @_while_running
@@ -183,7 +185,7 @@ class Tracker:
         """End one stage's epoch, or all. Returns its rows of `epochs()`."""
         rows = timeline.end_epoch(stage)
         if self._logger and rows and rows[0]["stage"] != "sanity":
-            with self.shielded():
+            with self.catch_faults():
                 self._logger.epoch_ended(rows)
         return rows
 
@@ -198,7 +200,7 @@ class Tracker:
     def end_step(self, timeline: Timeline) -> None:
         rows = timeline.end_step()
         if self._logger and rows and rows[0]["stage"] != "sanity":
-            with self.shielded():
+            with self.catch_faults():
                 self._logger.step_ended(rows)
 
     @_while_running
@@ -206,18 +208,18 @@ class Tracker:
         timeline.discard_step()
 
     @_while_running
-    def look(self, timeline: Timeline) -> None:
-        """Call after backward if the optimizer is not torch's: it names gradients that the step will free."""
-        timeline.sampler.look()
+    def snapshot_gradients(self, timeline: Timeline) -> None:
+        """Name the gradients now. Call it after backward if the optimizer is not torch's, and frees them."""
+        timeline.sampler.snapshot_gradients()
 
     @_while_running
     def fail(self, timeline: Timeline, error: BaseException) -> None:
-        """An exception is leaving a step or the fit. The user may yet catch it and carry on."""
+        """Report an exception that is leaving a step or the fit. The user may yet catch it and carry on."""
         in_step = timeline.in_step
         timeline.end_step()
         if self._reported != id(error):
             self._reported = id(error)
-            timeline.tell("failed", error, timeline.last_step if in_step else None)
+            timeline.notify("failed", error, timeline.last_step if in_step else None)
 
     @contextmanager
     def region(self, name: str) -> Iterator[None]:

@@ -4,30 +4,30 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from memcallbacks.capture.schedule import Schedule
-from memcallbacks.capture.tensors.models import Subjects
+from memcallbacks.capture.tensors.models import TrackedModels
 from memcallbacks.events.decoder import Decoded
 from memcallbacks.options import Options
-from memcallbacks.store.directory import Location
+from memcallbacks.store.directory import RunDirectory
 from memcallbacks.store.schema import EpochRow, StepRow
 from memcallbacks.store.writer import Writer
 
 
 @dataclass(frozen=True)
 class Fit:
-    """What one fit works with. `say(topic, message)` warns once per topic, and stores the message."""
+    """What one fit works with. `warn_once(topic, message)` also stores the message."""
 
     number: int
     rank: int
     options: Options
-    subjects: Subjects
+    tracked: TrackedModels
     schedule: Schedule
-    location: Location
+    directory: RunDirectory
     writer: Writer
-    say: Callable[[str, str], None]
+    warn_once: Callable[[str, str], None]
 
 
 class Watcher:
-    """A watcher that raises is dropped with one warning. Rows are those of `steps()` and `epochs()`.
+    """Follows a fit through these hooks. One that raises is dropped with a warning.
 
     Step and epoch hooks run between two recordings, so they must not make or free any tensor.
     """
@@ -35,13 +35,13 @@ class Watcher:
     used_memory = False  # a hook sets it after large work, which is then kept out of the user's host peaks
 
     def step_began(self, step: StepRow) -> None:
-        """`step` has the step's number, stage, epoch and so on, and no figures yet."""
+        """A step began. Its row has its number, stage, epoch and so on, and no figures yet."""
 
     def step_ended(self, rows: list[StepRow], decoded: Decoded | None) -> None:
-        """`rows` is empty if it turned out not to be a step."""
+        """A step ended and was stored. `rows` is empty if it turned out not to be a step."""
 
     def epoch_began(self) -> None:
-        """Only loops that mark their epochs call this."""
+        """An epoch began, in a loop that marks its epochs."""
 
     def epoch_ended(self, rows: list[EpochRow]) -> None:
         pass

@@ -37,7 +37,7 @@ def host_room() -> int:
 
 
 class HostWatcher(Watcher):
-    """Notes a few dozen samples in a run of any length, as each comes later than the last by half."""
+    """Samples the host's memory a few dozen times in a run, each time later than the last by half."""
 
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
@@ -73,7 +73,7 @@ class HostWatcher(Watcher):
 
 
 def _own_bytes(pid: int) -> int:
-    """RSS would miss the pages that a forked worker copies from its parent: it has them from the start."""
+    """A process's private memory. RSS would miss the pages that a forked worker copies from its parent."""
     with suppress(OSError, IndexError):
         rollup = Path(f"/proc/{pid}/smaps_rollup").read_bytes()
         return int(rollup.split(b"Private_Dirty:")[1].split()[0]) * 1024

@@ -21,10 +21,10 @@ _OPTIMIZER_STEP = "Optimizer.step#"  # the range that torch opens around each on
 
 
 class NvtxRanges(Watcher):
-    """Forward lasts from the start of a step until its first backward."""
+    """Opens and closes the ranges. Forward lasts from the start of a step until its first backward."""
 
     def __init__(self, fit: Fit) -> None:
-        self._say = fit.say
+        self._warn_once = fit.warn_once
         self._step: int | None = None
         self._phase: int | None = None
         self._regions: list[int | None] = []
@@ -51,7 +51,9 @@ class NvtxRanges(Watcher):
                 return torch.cuda.nvtx.range_start(name)
             except RuntimeError:
                 self._works = False
-                self._say("nvtx", "nvtx=True needs a build of torch for CUDA or ROCm, so nothing is marked.")
+                self._warn_once(
+                    "nvtx", "nvtx=True needs a build of torch for CUDA or ROCm, so nothing is marked."
+                )
         return None
 
     def _switch(self, phase: str | None) -> None:

@@ -16,8 +16,8 @@ def _clearly_above(peak: int) -> float:
 
 
 @dataclass
-class _Hunt:
-    """One stage on one device. Steps are counted within the stage."""
+class _PeakSearch:
+    """The search for the highest step of one stage on one device. It counts that stage's steps."""
 
     count: int = 0
     bar: float = 0  # a peak above it calls for a trace
@@ -27,7 +27,7 @@ class _Hunt:
     due: int | None = None
 
     def wants_next(self, peak: int, traced: bool) -> bool:
-        """First the next step, as the peak may stay. If it comes back instead, it may have a period."""
+        """Whether to trace the next step: right after a new high, which may stay, or when it is due again."""
         self.count += 1
         if peak > self.bar and (traced or self.tries >= _TRIES):
             self.bar, self.tries, self.last_high, self.due = _clearly_above(peak), 0, None, None
@@ -35,20 +35,22 @@ class _Hunt:
             self.due = self.count + (self.count - self.last_high if self.last_high else 1)
             self.last_high = self.count
         self.last_peak = peak
-        is_due = self.due == self.count + 1
-        self.tries += is_due
+        if is_due := self.due == self.count + 1:
+            self.tries += 1
         return is_due
 
 
 class PeakWatcher(Watcher):
+    """Keeps a search for each stage and device."""
+
     def __init__(self, fit: Fit) -> None:
         self._schedule = fit.schedule
-        self._hunts: dict[tuple[str, str], _Hunt] = defaultdict(_Hunt)
+        self._searches: dict[tuple[str, str], _PeakSearch] = defaultdict(_PeakSearch)
 
     def step_ended(self, rows: list[StepRow], decoded: Decoded | None) -> None:
         is_wanted = False
         for row in rows:
-            hunt = self._hunts[row["stage"], row["device"]]
-            is_wanted |= hunt.wants_next(row["peak_bytes"] or 0, decoded is not None)
+            search = self._searches[row["stage"], row["device"]]
+            is_wanted |= search.wants_next(row["peak_bytes"] or 0, decoded is not None)
         if is_wanted:
             self._schedule.request(1, rows[0]["step"])

@@ -15,7 +15,9 @@ from memcallbacks.units import short_source
 _namespace = vars(ModuleType)["__dict__"].__get__  # `vars()` would wake a lazy module
 
 
-class Scope(NamedTuple):
+class Namespace(NamedTuple):
+    """The variables of one module or running function, and how a message calls the place."""
+
     title: str
     variables: dict[str, Any]
 
@@ -43,8 +45,8 @@ def _asks_for_locals(code: CodeType) -> bool:
     )
 
 
-def user_scopes() -> Iterator[Scope]:
-    """Globals first and inner functions last, so that a value gets its most lasting name."""
+def user_scopes() -> Iterator[Namespace]:
+    """The user's namespaces: globals first and inner functions last, so the most lasting name wins."""
     frames = []
     frame: FrameType | None = sys._getframe(1)
     while frame:
@@ -55,10 +57,12 @@ def user_scopes() -> Iterator[Scope]:
     namespaces = [*(frame.f_globals for frame in frames), *map(_namespace, filter(_is_module, modules))]
     for namespace in {id(each): each for each in namespaces}.values():
         file = namespace.get("__file__")
-        yield Scope(f"a global of {short_source(file)}" if type(file) is str else "a global", dict(namespace))
+        yield Namespace(
+            f"a global of {short_source(file)}" if type(file) is str else "a global", dict(namespace)
+        )
     for frame in reversed(frames):
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-            yield Scope(f"a local of {frame.f_code.co_name}()", locals_of(frame))
+            yield Namespace(f"a local of {frame.f_code.co_name}()", locals_of(frame))
 
 
 def _is_module(value: Any) -> bool:

@@ -46,9 +46,9 @@ def test_our_own_decoding_is_not_in_the_next_steps_rss_peak():
 def test_the_search_for_leaks_is_not_in_the_heaps_peak(monkeypatch):
     def costly(*arguments, **options):
         bytearray(300 * MIB)
-        return walk.Survey(*arguments, **options)
+        return walk.VariableWalk(*arguments, **options)
 
-    monkeypatch.setattr(watcher, "Survey", costly)
+    monkeypatch.setattr(watcher, "VariableWalk", costly)
     with MemoryTracker(python_heap=True, trace="none") as tracker:
         for _ in range(3):
             with tracker.step():

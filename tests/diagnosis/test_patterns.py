@@ -10,7 +10,7 @@ from benchmarks import workloads
 from memcallbacks import MemoryTracker, Run
 from memcallbacks.capture.schedule import Schedule
 from memcallbacks.store.notes import Opened
-from memcallbacks.store.run_data import MemoryRecords, empty
+from memcallbacks.store.run_data import MemoryData, empty
 from tests.support import MIB
 from tests.training import WIDTH, alarms, found, line_of, train
 
@@ -147,7 +147,7 @@ def by_hand(*notes, rank=0, **columns):
     table = pa.table(
         {name: np.broadcast_to(value, 200).tolist() for name, value in (plain | columns).items()}
     )
-    return MemoryRecords({}, rank=rank, logs={"steps": table}, facts=list(notes))
+    return MemoryData({}, rank=rank, logs={"steps": table}, facts=list(notes))
 
 
 def kinds(**columns):
@@ -178,8 +178,8 @@ def test_reserved_that_grows_while_allocated_is_flat():
 
 
 def test_cudnn_benchmark_is_named_where_it_was_on():
-    records = by_hand(Opened(cudnn_benchmark=True), peak_bytes=np.where(STEPS == 0, 9, 4) * GIB)
-    surge = found(Run(records), "surge")
+    run = by_hand(Opened(cudnn_benchmark=True), peak_bytes=np.where(STEPS == 0, 9, 4) * GIB)
+    surge = found(Run(run), "surge")
     assert surge.size_bytes == 5 * GIB
     assert "cudnn.benchmark" in surge.message
 
@@ -194,14 +194,12 @@ def test_steps_that_are_slower_after_a_jump_or_with_retries():
 def test_our_own_traced_steps_do_not_count_as_slow():
     traced = STEPS % 10 == 0
     columns = {"alloc_retries": traced * 1, "duration_s": 0.1 + traced * 0.3, "traced": traced}
-    records = by_hand(**columns)
-    records.traces = {
-        int(step): {name: empty(name) for name in ("ops", "storages")} for step in STEPS[traced]
-    }
-    assert Run(records).findings().empty
+    run = by_hand(**columns)
+    run.traces = {int(step): {name: empty(name) for name in ("ops", "storages")} for step in STEPS[traced]}
+    assert Run(run).findings().empty
 
 
-class ManyRanks(MemoryRecords):
+class ManyRanks(MemoryData):
     def __init__(self, each):
         super().__init__({})
         self.each = each
@@ -234,7 +232,7 @@ def test_different_leaks_on_two_ranks_are_two_findings():
 
 
 def test_runs_with_nothing_to_read():
-    nulls = MemoryRecords({}, logs={"steps": pa.table({"step": STEPS})})
+    nulls = MemoryData({}, logs={"steps": pa.table({"step": STEPS})})
     for run in (MemoryTracker().results, Run(nulls), train(devices=[])):
         assert run.oom is None
         assert run.findings().empty

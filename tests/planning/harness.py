@@ -96,12 +96,12 @@ def search_for(model, loss, batch, level="module"):
     )
 
 
-def random_pieces(problem, rng):
-    border, pieces = 0, []
-    while border in problem.pieces:
-        pieces.append(rng.choice(problem.pieces[border]))
-        border = pieces[-1].end
-    return pieces
+def random_segments(problem, rng):
+    border, segments = 0, []
+    while border in problem.segments:
+        segments.append(rng.choice(problem.segments[border]))
+        border = segments[-1].end
+    return segments
 
 
 def recompute(model, *spans):

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.planning import models
-from tests.planning.harness import outcome, random_pieces, search_for, step_peak
+from tests.planning.harness import outcome, random_segments, search_for, step_peak
 
 
 @pytest.mark.parametrize("level", ["module", "op"])
@@ -15,7 +15,7 @@ def test_any_plan_is_exact_and_its_peak_is_foreseen(build, level):
     expected = outcome(model, loss, batch)
     search = search_for(model, loss, batch, level)
     rng = random.Random(0)
-    plans = [search.plan(None), *(search.describe(random_pieces(search.problem, rng)) for _ in range(3))]
+    plans = [search.plan(None), *(search.describe(random_segments(search.problem, rng)) for _ in range(3))]
 
     assert any(plan.recomputed for plan in plans)
     assert plans[0].baseline_peak_bytes == pytest.approx(step_peak(model, loss, batch), rel=0.001)

@@ -10,15 +10,15 @@ from tests.planning.harness import search_for, step_peak
 
 
 def every_plan(problem, border=0):
-    if border not in problem.pieces:
+    if border not in problem.segments:
         yield []
-    for piece in problem.pieces.get(border, ()):
-        for rest in every_plan(problem, piece.end):
-            yield [piece, *rest]
+    for segment in problem.segments.get(border, ()):
+        for rest in every_plan(problem, segment.end):
+            yield [segment, *rest]
 
 
-def seconds_of(pieces):
-    return sum(piece.seconds for piece in pieces)
+def seconds_of(segments):
+    return sum(segment.seconds for segment in segments)
 
 
 def dense_block():
@@ -41,7 +41,7 @@ def dense_block():
 )
 def test_the_search_agrees_with_brute_force(build, level):
     problem = search_for(*build(), level).problem
-    scored = [(problem.peak(pieces), seconds_of(pieces)) for pieces in every_plan(problem)]
+    scored = [(problem.peak(segments), seconds_of(segments)) for segments in every_plan(problem)]
     peaks, seconds = np.array(scored).T
     frontier = Frontier(problem)
 
@@ -51,9 +51,9 @@ def test_the_search_agrees_with_brute_force(build, level):
     for point, peak in enumerate(frontier.peaks):
         assert problem.peak(frontier.plan(point)) == peak
     for budget in np.unique(peaks):
-        pieces = frontier.cheapest(budget)
-        assert problem.peak(pieces) <= budget
-        assert seconds_of(pieces) == pytest.approx(seconds[peaks <= budget].min())
+        segments = frontier.cheapest(budget)
+        assert problem.peak(segments) <= budget
+        assert seconds_of(segments) == pytest.approx(seconds[peaks <= budget].min())
 
 
 @pytest.mark.parametrize("cap", [{"max_states": 1}, {"max_points": 4}])

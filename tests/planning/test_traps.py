@@ -50,7 +50,9 @@ class ByKeyword(nn.Module):
 def test_no_span_starts_at_a_call_that_overwrites_its_input():
     model, loss, batch = supervised(ByKeyword(), 64, 32)
     spans = [
-        piece.span for pieces in search_for(model, loss, batch).problem.pieces.values() for piece in pieces
+        segment.span
+        for segments in search_for(model, loss, batch).problem.segments.values()
+        for segment in segments
     ]
     assert {span.calls[0][0] for span in spans if span} == {"first"}
     with recompute(model, ["act", "last"]), pytest.raises(RecomputeError, match="inputs has been modified"):

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from memcallbacks.events.decoder import decode
-from memcallbacks.events.model import Allocation, Kind, Levels, Sighting, Span, Trace
+from memcallbacks.events.model import Allocation, Kind, Levels, Span, TensorInfo, Trace
 from memcallbacks.store.folders import MANIFEST, new_manifest
 from memcallbacks.store.schema import SCHEMAS, conform, trace_tables
 from tests.support import MIB
@@ -46,8 +46,8 @@ def step_events(bases, scale=1, module="encoder", repeats=1):
     changes = [(4, 1, 4), (5, 2, 3), (6, 2, -3), (22, 3, 2), (52, 4, 6), (53, 5, 1), (54, 5, -1)]
     changes += [(70, 1, -4), (71, 3, -2), (72, 4, -6)]
     for device, level in bases.items():
-        trace.sightings.append(
-            Sighting(0, device, 99, BASE, (BASE // 4,), "float32", "parameter", "w", module)
+        trace.tensors.append(
+            TensorInfo(0, device, 99, BASE, (BASE // 4,), "float32", "parameter", "w", module)
         )
         for start in range(0, 100 * repeats, 100):
             for time, address, size in changes:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from memcallbacks.store.directory import Location
+from memcallbacks.store.directory import RunDirectory
 from memcallbacks.store.notes import Opened
 
 
@@ -24,17 +24,17 @@ def step_row(step, rank=0, fit=0):
     }
 
 
-def begin(location, place, rank=0, world_size=1, agree=lambda proposal: proposal):
-    return location.open(str(place), ".", agree, rank, Opened(world_size=world_size))
+def begin(directory, place, rank=0, world_size=1, agree=lambda proposal: proposal):
+    return directory.open(str(place), ".", agree, rank, Opened(world_size=world_size))
 
 
-def write_run(place="run", steps=5, location=None, close=True):
-    location = location or Location()
-    writer = begin(location, place)
-    writer.append("steps", [step_row(location.next_step + n, fit=location.next_fit) for n in range(steps)])
+def write_run(place="run", steps=5, directory=None, close=True):
+    directory = directory or RunDirectory()
+    writer = begin(directory, place)
+    writer.append("steps", [step_row(directory.next_step + n, fit=directory.next_fit) for n in range(steps)])
     if close:
         writer.close("finished")
-    return location, writer
+    return directory, writer
 
 
 def steps_of(run):

@@ -12,15 +12,15 @@ import pytest
 
 import memcallbacks
 from memcallbacks.errors import FormatError, UsageError
-from memcallbacks.store.directory import Location
+from memcallbacks.store.directory import RunDirectory
 from memcallbacks.store.folders import Folder
 from tests.store.rows import begin, contents, step_row, steps_of, write_run
 
 
 def resuming(earlier):
-    location = Location()
-    location.resume(earlier.state())
-    return location
+    directory = RunDirectory()
+    directory.resume(earlier.state())
+    return directory
 
 
 def at_once(locations, place="run"):
@@ -37,10 +37,10 @@ def at_once(locations, place="run"):
 
 
 def test_jobs_that_are_given_one_folder_at_once_get_one_each():
-    at_once(locations := [Location() for _ in range(4)])
+    at_once(locations := [RunDirectory() for _ in range(4)])
     assert sorted(each.folder.name for each in locations) == ["run", "run_1", "run_2", "run_3"]
-    for index, location in enumerate(locations):
-        assert steps_of(memcallbacks.load(location.folder)) == [100 + index]
+    for index, directory in enumerate(locations):
+        assert steps_of(memcallbacks.load(directory.folder)) == [100 + index]
 
 
 @pytest.mark.parametrize("place", ["run", "elsewhere"])
@@ -48,8 +48,8 @@ def test_jobs_that_resume_one_run_at_once_get_a_folder_each(place):
     first, _ = write_run(steps=2)
     at_once(locations := [resuming(first) for _ in range(3)], place)
     assert len({each.folder for each in locations}) == 3
-    for index, location in enumerate(locations):
-        steps = steps_of(memcallbacks.load(location.folder))
+    for index, directory in enumerate(locations):
+        steps = steps_of(memcallbacks.load(directory.folder))
         # One job carries on in the old folder, and the history that the others copy may have its step.
         assert (steps[:2], steps[-1]) == ([0, 1], 100 + index)
     assert len(steps_of(memcallbacks.load(place))) == 3
@@ -57,16 +57,16 @@ def test_jobs_that_resume_one_run_at_once_get_a_folder_each(place):
 
 def test_resuming_a_run_that_is_being_written_branches_off():
     first, writer = write_run(steps=2, close=False)
-    second, _ = write_run(steps=1, location=resuming(first))
+    second, _ = write_run(steps=1, directory=resuming(first))
     writer.close("finished")
     assert steps_of(memcallbacks.load("run")) == [0, 1]
     assert steps_of(memcallbacks.load(second.folder)) == [0, 1, 2]
 
 
 def test_later_fits_and_resumed_ones_carry_on():
-    location, _ = write_run(steps=2)
-    write_run(steps=1, location=location)
-    write_run(steps=1, location=resuming(location))
+    directory, _ = write_run(steps=2)
+    write_run(steps=1, directory=directory)
+    write_run(steps=1, directory=resuming(directory))
     steps = memcallbacks.load("run").steps()
     assert steps[["fit", "step"]].to_numpy().tolist() == [[0, 0], [0, 1], [1, 2], [2, 3]]
 
@@ -75,16 +75,18 @@ def job(locations, place, steps_by_rank):
     """The last rank comes first, and so makes the proposal that counts."""
     agreed = {}
     for rank in reversed(range(len(locations))):
-        location = locations[rank]
-        writer = begin(location, place, rank, len(locations), lambda own: agreed.setdefault("start", own))
-        rows = [step_row(location.next_step + n, rank, location.next_fit) for n in range(steps_by_rank[rank])]
+        directory = locations[rank]
+        writer = begin(directory, place, rank, len(locations), lambda own: agreed.setdefault("start", own))
+        rows = [
+            step_row(directory.next_step + n, rank, directory.next_fit) for n in range(steps_by_rank[rank])
+        ]
         writer.append("steps", rows)
         writer.close("failed")
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_ranks_resume_in_step_after_a_crash_whatever_their_number(world_size):
-    job(crashed := [Location(), Location()], "run", [3, 2])
+    job(crashed := [RunDirectory(), RunDirectory()], "run", [3, 2])
     job([resuming(crashed[0]) for _ in range(world_size)], "next", [1] * world_size)
     steps = memcallbacks.load("next").steps()
     assert steps[steps["fit"] == 0]["step"].tolist() == [0, 1, 2, 0, 1]
@@ -155,7 +157,7 @@ def test_save_overwrites_nothing():
 
 
 def test_a_question_about_one_rank_reads_only_its_files(monkeypatch):
-    job([Location() for _ in range(3)], "run", [2, 2, 2])
+    job([RunDirectory() for _ in range(3)], "run", [2, 2, 2])
     run, read, original = memcallbacks.load("run"), set(), Folder.read
     monkeypatch.setattr(Folder, "read", lambda self, name: (read.add(name[:5]), original(self, name))[1])
     for question in (run.steps, run.epochs, run.regions, run.peak, run.ops, run.findings):

@@ -69,10 +69,10 @@ def test_a_remote_root_and_a_fit_that_resumes_there(options, url):
 
 
 def test_uploads_come_at_epoch_ends_and_results_do_not_wait_for_them(bucket):
-    location, writer = write_run("memory://bucket/run", steps=2, close=False)
+    directory, writer = write_run("memory://bucket/run", steps=2, close=False)
     remote = memcallbacks.load("memory://bucket/run")
     assert (steps_of(remote), remote.status) == ([], {0: "running"})
-    own = location.records()
+    own = directory.records()
     assert len(own.log("steps", 0)) == 2
     writer.end_epoch()
     assert steps_of(remote) == [0, 1]
@@ -93,24 +93,24 @@ def fake_outage(*_, **__):
 
 
 def test_an_outage_warns_once_and_loses_nothing(monkeypatch):
-    location, writer = write_run("memory://bucket/run", steps=2, close=False)
+    directory, writer = write_run("memory://bucket/run", steps=2, close=False)
     with monkeypatch.context() as patch, pytest.warns(MemcallbacksWarning, match="stays in") as caught:
         for call in ("_open", "cat_file", "ls"):
             patch.setattr(MemoryFileSystem, call, fake_outage)
         writer.end_epoch()
         writer.append("steps", [step_row(2)])
         writer.close("finished")
-        assert len(location.records().log("steps", 0)) == 3
+        assert len(directory.records().log("steps", 0)) == 3
     assert len(caught) == 1
     assert steps_of(memcallbacks.load(writer.path.parent)) == [0, 1, 2]
-    write_run("memory://bucket/run", steps=1, location=location)
+    write_run("memory://bucket/run", steps=1, directory=directory)
     assert steps_of(memcallbacks.load("memory://bucket/run")) == [0, 1, 2, 3]
 
 
 def test_a_protocol_that_is_not_installed_falls_back_to_a_local_folder():
     with pytest.warns(MemcallbacksWarning, match="cannot write to nosuch://run"):
-        location, _ = write_run("nosuch://run")
-    assert steps_of(memcallbacks.load(location.folder)) == list(range(5))
+        directory, _ = write_run("nosuch://run")
+    assert steps_of(memcallbacks.load(directory.folder)) == list(range(5))
 
 
 def test_two_runs_at_one_url_and_saving_both_ways():

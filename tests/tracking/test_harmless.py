@@ -157,7 +157,7 @@ def saw_linear(profiler):
 
 
 def test_a_profiler_started_before_us_wins():
-    with profile() as theirs, pytest.warns(MemcallbacksWarning, match="step aside") as caught:
+    with profile() as theirs, pytest.warns(MemcallbacksWarning, match="pauses") as caught:
         run, _ = watch()
     assert saw_linear(theirs)
     assert len(caught) == 1
@@ -176,7 +176,7 @@ def test_a_profiler_started_inside_a_step_wins_and_we_come_back(trace):
         else:
             train_step(model, optimizer)
 
-    with pytest.warns(MemcallbacksWarning, match="step aside"):
+    with pytest.warns(MemcallbacksWarning, match="pauses"):
         steps = watch(each=each, trace=trace)[0].steps()
     assert saw_linear(theirs)
     assert list(steps.peak_bytes.isna()) == [False, False, True, False]
@@ -194,7 +194,7 @@ def test_a_scheduled_profiler_wins_even_while_it_warms_up(wait):
             train_step(model, optimizer)
             theirs.step()
 
-        with pytest.warns(MemcallbacksWarning, match="step aside"):
+        with pytest.warns(MemcallbacksWarning, match="pauses"):
             steps = watch(6, each, trace="all")[0].steps()
     assert seen == [True]
     assert steps.traced.iloc[-1]
@@ -328,8 +328,8 @@ FAULTS = [
     *((timeline.Timeline, name, 0) for name in ("begin", "begin_step", "end_step", "discard_step")),
     *((timeline.Timeline, name, 0) for name in ("begin_region", "end_region")),
     (sampler.Sampler, "_read", 0),
-    (level.CpuLedger, "recount", 0),
-    (models.Subjects, "sightings", 0),
+    (level.CpuLevel, "rescan", 0),
+    (models.TrackedModels, "describe_all", 0),
     (recordings.LightRecording, "sizes", 0),
     (writer.Writer, "append", 0),
     *((timeline.Timeline, name, 4) for name in ("end_epoch", "finish")),
@@ -369,7 +369,7 @@ def test_a_fault_in_the_leak_search_costs_no_step_and_proves_no_absence_of_leaks
         for step in range(20):
             with watching.step():
                 if step == 5:
-                    monkeypatch.setattr(watcher, "Survey", broken)
+                    monkeypatch.setattr(watcher, "VariableWalk", broken)
     run = watching.results
     assert (len(run.steps()), run.status) == (20, {0: "finished"})
     assert (check(run, "--max-peak=1TiB"), check(run, "--no-leaks")) == (0, 1)
@@ -406,7 +406,7 @@ def test_ctrl_c_just_as_a_recording_opens_or_closes_leaves_nothing_on(call, monk
     assert watching.results.status == {0: "interrupted"}
 
 
-@pytest.mark.parametrize(("owner", "name"), [(tracker, "_watchers"), (level.CpuLedger, "recount")])
+@pytest.mark.parametrize(("owner", "name"), [(tracker, "_watchers"), (level.CpuLevel, "rescan")])
 def test_ctrl_c_while_the_tracker_starts_leaves_nothing_on(owner, name, monkeypatch):
     def interrupted(*_):
         monkeypatch.setattr(owner, name, real)

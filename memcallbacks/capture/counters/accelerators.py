@@ -12,7 +12,7 @@ from memcallbacks.capture.counters.backends import EXPANDABLE, Backend, Counters
 from memcallbacks.capture.counters.cuda_history import AllocatorHistory, add_history
 from memcallbacks.capture.counters.nvml import Driver
 from memcallbacks.capture.patch import intercept
-from memcallbacks.capture.readings import PROCESS, UNKNOWN, Gauge, HighWater, Sample
+from memcallbacks.capture.readings import PROCESS, UNKNOWN, HighWater, Reading, Sample
 from memcallbacks.events.history import held_blocks
 from memcallbacks.events.model import Levels, Trace
 from memcallbacks.events.workspaces import DEFAULT_SIZE, Workspaces
@@ -23,39 +23,41 @@ _workspaces = Workspaces()  # they last as long as the process, so a later fit n
 
 @dataclass
 class _Device:
+    """One accelerator in use, and what its counters showed before."""
+
     name: str
     index: int
-    total: Gauge
+    total: Reading
     was_reset: bool = False
-    waters: dict[str, HighWater] = field(default_factory=lambda: defaultdict(HighWater))
+    high_water: dict[str, HighWater] = field(default_factory=lambda: defaultdict(HighWater))
     levels: dict[str, int] = field(default_factory=dict)  # at the last reading
     marks: dict[str, int] = field(default_factory=dict)  # the peaks that the user has reset since then
 
-    def gauges(self, counters: Counters) -> Sample:
-        sample = {(self.name, name): Gauge(level) for name, level in counters.extras.items()}
+    def readings(self, counters: Counters) -> Sample:
+        sample = {(self.name, name): Reading(level) for name, level in counters.extras.items()}
         sample[self.name, "device_total"] = self.total
         for name, (level, mark) in counters.levels.items():
             if mark is None:
-                gauge = Gauge(level, max(level, self.levels.get(name, 0)), False)
+                reading = Reading(level, max(level, self.levels.get(name, 0)), False)
             else:
                 mark = max(mark, self.marks.pop(name, 0))
-                gauge = self.waters[name].gauge(level, mark, was_reset=self.was_reset)
-            sample[self.name, name], self.levels[name] = gauge, level
+                reading = self.high_water[name].reading(level, mark, was_reset=self.was_reset)
+            sample[self.name, name], self.levels[name] = reading, level
         return sample
 
 
 class AcceleratorMeter:
-    """Gauges `allocated`, `active` and `reserved` of each device, and the extras that rows.py names."""
+    """Reads the allocated, active and reserved bytes of each device, and the driver's figures."""
 
-    def __init__(self, options: Options, *, reset_peaks: bool, say: Callable[[str, str], None]) -> None:
+    def __init__(self, options: Options, *, reset_peaks: bool, warn_once: Callable[[str, str], None]) -> None:
         self.devices: list[str] = []  # those seen in use so far
         self._wanted, self._wants_driver_peak = options.devices, options.driver_peak
-        self._reset_peaks, self._say = reset_peaks, say
+        self._reset_peaks, self._warn_once = reset_peaks, warn_once
         kinds = None if options.devices is None else {name.partition(":")[0] for name in options.devices}
         self._backends = [backend for backend in backends() if kinds is None or backend.kind in kinds]
         self._watched: dict[tuple[str, int], _Device] = {}
         self._driver = Driver(sample_peaks=options.driver_peak)
-        self._history: AllocatorHistory | None = AllocatorHistory(say)
+        self._history: AllocatorHistory | None = AllocatorHistory(warn_once)
         self._has_history = self._is_resetting = False
         self._cleanup = ExitStack()
         self._cleanup.callback(self._driver.close)
@@ -78,7 +80,9 @@ class AcceleratorMeter:
                 self._read_backend(backend, sample)
             except Exception as error:  # such as a pluggable allocator, which keeps no counters
                 self._backends = [other for other in self._backends if other is not backend]
-                self._say(backend.kind, f"{backend.kind} memory cannot be read ({error}), so it is left out.")
+                self._warn_once(
+                    backend.kind, f"{backend.kind} memory cannot be read ({error}), so it is left out."
+                )
         for device in self.devices:
             sample.setdefault((device, "allocated"), UNKNOWN)
         return sample
@@ -97,31 +101,31 @@ class AcceleratorMeter:
                 self._is_resetting = True
                 backend.reset_peaks(index)
                 self._is_resetting = False
-            sample.update(device.gauges(counters))
+            sample.update(device.readings(counters))
             device.was_reset = self._reset_peaks
             if isinstance(backend, Cuda):
-                for name, gauge in self._driver.read(index, device.levels["reserved"]).items():
-                    sample[device.name, name] = gauge
+                for name, reading in self._driver.read(index, device.levels["reserved"]).items():
+                    sample[device.name, name] = reading
                 if (PROCESS, "pinned") not in sample:
-                    sample[PROCESS, "pinned"] = Gauge(backend.pinned_bytes())
+                    sample[PROCESS, "pinned"] = Reading(backend.pinned_bytes())
 
     def _watch(self, backend: Backend, index: int) -> _Device:
-        device = _Device(f"{backend.kind}:{index}", index, Gauge(backend.total_bytes(index)))
+        device = _Device(f"{backend.kind}:{index}", index, Reading(backend.total_bytes(index)))
         is_cuda = isinstance(backend, Cuda)
         if is_cuda and self._reset_peaks and not any(kind == "cuda" for kind, _ in self._watched):
             self._cleanup.callback(intercept(torch._C, "_cuda_resetPeakMemoryStats", self._keep_peaks))
         self._watched[backend.kind, index] = device
         self.devices = [self._watched[key].name for key in sorted(self._watched)]
         if backend.shortfall:
-            self._say("allocator", backend.shortfall)
+            self._warn_once("allocator", backend.shortfall)
         if not (is_cuda and self._driver.add(index)) and self._wants_driver_peak:
-            self._say(
+            self._warn_once(
                 "driver", f"driver_peak=True needs NVIDIA's NVML, which does not answer for {device.name}."
             )
         return device
 
     def _keep_peaks(self, reset: Callable[[int], Any], index: int) -> Any:
-        """Someone else resets the counter within a step, whose peak so far must not be lost."""
+        """Note the peaks so far, as someone else is about to reset the counters within a step."""
         if not self._is_resetting and (device := self._watched.get(("cuda", index))) and (cuda := self._cuda):
             with suppress(Exception):
                 for name, (_, mark) in cuda.counters(index).levels.items():
@@ -129,7 +133,7 @@ class AcceleratorMeter:
         return reset(index)
 
     def begin_trace(self) -> None:
-        """A detailed recording is about to open."""
+        """Turn the allocator's history on for the detailed recording that is about to open."""
         cuda = self._cuda
         if self._history and cuda and cuda.reports_events and torch.cuda.is_initialized():
             try:
@@ -139,7 +143,7 @@ class AcceleratorMeter:
                 self._lose_history(error)
 
     def end_trace(self, trace: Trace | None) -> None:
-        """It has closed, or was lost (None). Add what the profiler cannot know to the trace."""
+        """Add what the profiler cannot know to the trace, which is None if it was lost."""
         had_history, self._has_history = self._has_history, False
         if trace:
             self._keep_traceable(trace)
@@ -154,7 +158,7 @@ class AcceleratorMeter:
             _workspaces.mark(trace)
 
     def _keep_traceable(self, trace: Trace) -> None:
-        """Without events, every op would seem to allocate nothing."""
+        """Drop the devices that report no events, whose ops would all seem to allocate nothing."""
         reported, traceable = {event.device for event in trace.allocations}, self.traceable
         for device in self.devices:
             # Whether XPU's allocator reports depends on the release.
@@ -178,9 +182,9 @@ class AcceleratorMeter:
                 }
         if any(segment.get("is_expandable") for segment in segments) and (cuda := self._cuda):
             cuda.is_expandable = True
-            self._say("allocator", EXPANDABLE)
+            self._warn_once("allocator", EXPANDABLE)
         if any(tuple(segment.get("segment_pool_id", ())) not in ((), (0, 0)) for segment in segments):
-            self._say(
+            self._warn_once(
                 "graphs",
                 "CUDA graphs or other private memory pools are in use. A graph's replay allocates nothing, "
                 "so its ops are missing from traces, and its memory is in reserved bytes, not in allocated.",
@@ -191,7 +195,7 @@ class AcceleratorMeter:
         with suppress(Exception):
             if history:
                 history.end()
-        self._say(
+        self._warn_once(
             "history", f"the allocator's history cannot be read ({error!r}), so ops have no active bytes."
         )
 

@@ -20,7 +20,7 @@ EXPANDABLE = (
 
 
 class Counters(NamedTuple):
-    """Whatever is unknown is left out. A level's high-water mark is None where the allocator keeps none."""
+    """A device's levels, each with its high-water mark or None. What is unknown is left out."""
 
     levels: dict[str, tuple[int, int | None]]
     extras: dict[str, int]
@@ -31,6 +31,8 @@ class Counters(NamedTuple):
 
 
 class Backend(ABC):
+    """One kind of accelerator."""
+
     kind: str
     reports_events = True  # to the profiler
     shortfall: str | None = None  # what the user should be told is missing, once it is in use
@@ -58,7 +60,7 @@ def _counters(stats: dict[str, Any], levels: Iterable[str]) -> Counters:
 
 
 class Cuda(Backend):
-    """ROCm too, which torch presents as CUDA."""
+    """NVIDIA's GPUs, and AMD's, which torch presents as CUDA too."""
 
     kind = "cuda"
 
@@ -111,6 +113,8 @@ class Cuda(Backend):
 
 
 class Xpu(Backend):
+    """Intel's GPUs."""
+
     kind = "xpu"
 
     def indices(self) -> Iterable[int]:
@@ -127,6 +131,8 @@ class Xpu(Backend):
 
 
 class Mps(Backend):
+    """Apple's GPUs."""
+
     kind = "mps"
     reports_events = False
 

@@ -8,7 +8,7 @@ import torch
 
 from memcallbacks.capture.patch import intercept
 from memcallbacks.events.history import Entry, HeldBlock, waiting_bytes
-from memcallbacks.events.model import Allocation, Sighting, Trace
+from memcallbacks.events.model import Allocation, TensorInfo, Trace
 
 _C: Any = torch._C
 _MAX_ENTRIES = 1_000_000
@@ -17,15 +17,15 @@ _SLOW_READ_S = 1.0  # the user's history may be of any length, with stacks whose
 
 
 class AllocatorHistory:
-    """A process has one history. If the user has it on we only read, and if they want it we let go."""
+    """The process's one history. We only read it if the user has it on, and let go if they ask for it."""
 
-    def __init__(self, say: Callable[[str, str], None]) -> None:
-        self._say = say
+    def __init__(self, warn_once: Callable[[str, str], None]) -> None:
+        self._warn_once = warn_once
         self._undo: list[Callable[[], None]] = []  # not empty while the history is ours
         self._reads_theirs = True
 
     def begin(self) -> None:
-        """CUDA must be initialised, with the native allocator."""
+        """Turn the history on, unless it is. CUDA must be initialised, with the native allocator."""
         if not _C._cuda_isHistoryEnabled():
             torch.cuda.memory._record_memory_history("all", None, "python", _MAX_ENTRIES)
             self._undo.append(lambda: torch.cuda.memory._record_memory_history(None, None, "python"))
@@ -44,7 +44,7 @@ class AllocatorHistory:
         snapshot = torch.cuda.memory._snapshot()
         if time.monotonic() - began > _SLOW_READ_S:
             self._reads_theirs = False
-            self._say(
+            self._warn_once(
                 "history",
                 "the allocator history that you record is slow to read, so later traces have no active bytes "
                 "per op and no streams.",
@@ -57,11 +57,11 @@ class AllocatorHistory:
 
 
 def add_history(trace: Trace, device: str, entries: Sequence[Entry], blocks: list[HeldBlock]) -> None:
-    """Give a device's events their streams and active levels, and sight the `blocks` held at the end."""
+    """Give a device's events their streams and active levels, and add the `blocks` held at the end."""
     events = sorted((event for event in trace.allocations if event.device == device), key=lambda e: e.time)
     end = max((event.time for event in events), default=0) + 1
-    trace.sightings += [
-        Sighting(end, device, block.address, block.size, stream=block.stream)
+    trace.tensors += [
+        TensorInfo(end, device, block.address, block.size, stream=block.stream)
         for block in blocks
         if not block.waiting
     ]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from memcallbacks.capture.readings import Gauge
+from memcallbacks.capture.readings import Reading
 from memcallbacks.units import max_known
 
 _REFRESH_S = 1.0  # a query can take milliseconds
@@ -16,18 +16,22 @@ _SAMPLE_EVERY_S = 0.02
 
 
 class _Usage(NamedTuple):
+    """The bytes that the driver counts for this process, and for the whole device."""
+
     process: int | None = None
     device: int | None = None
 
 
 class _Gpu:
+    """One GPU's handle, and its last and highest usage."""
+
     def __init__(self, nvml: Any, handle: Any) -> None:
         self._nvml, self._handle = nvml, handle
         self.usage = self.peak = _Usage()
         self.read_at, self.reserved = float("-inf"), 0
 
     def query(self) -> _Usage:
-        """In a container the driver may list the host's process ids, and on Windows it lists no sizes."""
+        """The usage now. A container may hide the process's own, and Windows lists no sizes."""
         process = device = None
         with suppress(self._nvml.NVMLError):
             device = self._nvml.nvmlDeviceGetMemoryInfo(self._handle).used
@@ -38,7 +42,7 @@ class _Gpu:
 
 
 class Driver:
-    """With `sample_peaks`, a thread also watches for the highest figures between two readings."""
+    """Reads the driver's figures. With `sample_peaks`, a thread finds the highest between two readings."""
 
     def __init__(self, *, sample_peaks: bool) -> None:
         self._sample_peaks = sample_peaks
@@ -59,7 +63,7 @@ class Driver:
         return True
 
     def _handle(self, index: int) -> Any:
-        """NVML numbers devices in its own order, and knows nothing of `CUDA_VISIBLE_DEVICES`."""
+        """A device's handle, by its UUID: NVML has its own order, and ignores `CUDA_VISIBLE_DEVICES`."""
         with suppress(Exception):  # it is not installed, or there is no driver library to load
             if self._nvml is None:
                 import pynvml
@@ -72,8 +76,8 @@ class Driver:
                     return self._nvml.nvmlDeviceGetHandleByUUID(f"{prefix}-{uuid}")
         return None
 
-    def read(self, index: int, reserved: int) -> dict[str, Gauge]:
-        """The driver is asked again once the allocator has grown or shrunk, or a second has passed."""
+    def read(self, index: int, reserved: int) -> dict[str, Reading]:
+        """A device's figures. They are renewed once the allocator has grown or shrunk, or after a second."""
         gpu = self._gpus.get(index)
         if gpu is None:
             return {}
@@ -81,16 +85,16 @@ class Driver:
             gpu.usage, gpu.read_at, gpu.reserved = gpu.query(), now, reserved
             self._note(gpu, gpu.usage)
         process, device = gpu.usage
-        gauges = {
-            "outside": Gauge(process - reserved if process is not None and process >= reserved else None),
-            "device_used": Gauge(device),
+        readings = {
+            "outside": Reading(process - reserved if process is not None and process >= reserved else None),
+            "device_used": Reading(device),
         }
         if self._sample_peaks:
             with self._lock:
                 peak, gpu.peak = gpu.peak, gpu.usage
-            gauges["driver"] = Gauge(process, peak.process, False)
-            gauges["device_used"] = Gauge(device, peak.device, False)
-        return gauges
+            readings["driver"] = Reading(process, peak.process, False)
+            readings["device_used"] = Reading(device, peak.device, False)
+        return readings
 
     def _note(self, gpu: _Gpu, usage: _Usage) -> None:
         with self._lock:

@@ -29,10 +29,10 @@ def _max_rss() -> int:
 
 
 class LinuxRssMeter:
-    """The kernel's own high-water mark sees every spike, which no sampling thread does."""
+    """Reads RSS and the kernel's high-water mark, which sees spikes that a sampling thread would miss."""
 
     def __init__(self, reset_peaks: bool) -> None:
-        self._water = HighWater()
+        self._high_water = HighWater()
         self._clear_refs: int | None = None
         with ExitStack() as stack:
 
@@ -65,25 +65,25 @@ class LinuxRssMeter:
         # `ru_maxrss` is the same mark at a fifth of the cost, but never falls below the parent process's.
         if (mark := _max_rss()) <= self._inherited:
             mark = self._mark_in_status()
-        gauge = self._water.gauge(level, mark, was_reset=self._was_reset)
+        reading = self._high_water.reading(level, mark, was_reset=self._was_reset)
         self._was_reset = self._reset()
-        return {RSS: gauge}
+        return {RSS: reading}
 
     def close(self) -> None:
         self._close()
 
 
 class PortableRssMeter:
-    """macOS and Windows keep a high-water mark that cannot be reset, so only a new record is exact."""
+    """Reads RSS on macOS and Windows. Their mark cannot be reset, so only a new record is exact."""
 
     def __init__(self) -> None:
         self._process = psutil.Process()
-        self._water = HighWater()
+        self._high_water = HighWater()
 
     def read(self) -> Sample:
         info = self._process.memory_info()
         mark = getattr(info, "peak_wset", None) or _max_rss()
-        return {RSS: self._water.gauge(info.rss, mark, was_reset=False)}
+        return {RSS: self._high_water.reading(info.rss, mark, was_reset=False)}
 
     def close(self) -> None:
         pass
@@ -94,7 +94,7 @@ class HeapMeter:
 
     def __init__(self, reset_peaks: bool) -> None:
         self._reset_peaks = reset_peaks
-        self._water = HighWater()
+        self._high_water = HighWater()
         self._is_ours = not tracemalloc.is_tracing()
         if self._is_ours:
             tracemalloc.start()
@@ -103,10 +103,10 @@ class HeapMeter:
         if not tracemalloc.is_tracing():
             return {}
         reset = self._reset_peaks or self._is_ours
-        gauge = self._water.gauge(*tracemalloc.get_traced_memory(), was_reset=reset)
+        reading = self._high_water.reading(*tracemalloc.get_traced_memory(), was_reset=reset)
         if reset:
             tracemalloc.reset_peak()
-        return {HEAP: gauge}
+        return {HEAP: reading}
 
     def close(self) -> None:
         if self._is_ours:

@@ -1,7 +1,7 @@
 """The absolute level of the CPU, whose allocator keeps no count.
 
-It starts from a census of live storages and follows back-to-back recordings. The allocator reports no free
-for a block that is older than the recordings, so each census block has a weak reference that notes its death.
+It starts from a scan of live storages, and follows back-to-back recordings. The allocator reports no free
+for a block that is older than the recordings, so a weak reference notes when each scanned block is freed.
 """
 
 import time
@@ -12,18 +12,20 @@ from typing import NamedTuple
 
 import torch
 
-from memcallbacks.capture.cpu.other_threads import Totals, TotalsRecording, start_totals
+from memcallbacks.capture.cpu.other_threads import AllocationRecording, CrossThreadFrees, follow_other_threads
 from memcallbacks.capture.profiler.log_levels import UnknownFreeMute
 from memcallbacks.capture.profiler.recordings import LightRecording, absorb_first_complaint
-from memcallbacks.capture.readings import Gauge
+from memcallbacks.capture.readings import Reading
 from memcallbacks.capture.tensors.scan import all_tensors, storages_of
-from memcallbacks.events.model import Allocation, Levels, Sighting, Trace
+from memcallbacks.events.model import Allocation, Levels, TensorInfo, Trace
 
-_SAME_FREE_NS = 1_000_000  # the allocator's report of a census block's free follows its death at once
+_SAME_FREE_NS = 1_000_000  # the allocator's report of a scanned block's free follows ours at once
 _SHARED_HEADER = 64  # bytes before the data of some kinds of shared memory
 
 
 class _Event(NamedTuple):
+    """A change of the level. The light recording knows no addresses."""
+
     time: int
     size: int
     address: int | None = None
@@ -31,62 +33,68 @@ class _Event(NamedTuple):
 
 
 class _Counted(weakref.ref):  # type: ignore[type-arg]
-    """A storage that is in the level without an allocation event. A `twin` may have had one as well."""
+    """A storage that is in the level without an allocation event, though it may have had one as well."""
 
-    __slots__ = ("address", "size", "twin")
+    __slots__ = ("address", "maybe_recorded", "size")
     address: int
     size: int
-    twin: bool
+    maybe_recorded: bool
 
 
-class CpuLedger:
+class CpuLevel:
+    """The CPU's allocated bytes, kept current from one recording to the next."""
+
     def __init__(self) -> None:
         self.level = 0
         self._counted: dict[int, _Counted] = {}
-        self._deaths: deque[tuple[int, _Counted]] = deque()
+        self._frees: deque[tuple[int, _Counted]] = deque()
         self._recorded: dict[int, int] = defaultdict(int)  # live blocks that recordings saw born, by size
         self._mute = UnknownFreeMute()
         self._exact = True
-        self._totals: Totals | None = None
+        self._other_threads: CrossThreadFrees | None = None
 
     @property
-    def light_recording(self) -> type[LightRecording | TotalsRecording]:
+    def light_recording(self) -> type[LightRecording | AllocationRecording]:
         """The kind of recording that an untraced step needs."""
-        return TotalsRecording if self._totals else LightRecording
+        return AllocationRecording if self._other_threads else LightRecording
 
     def close(self) -> None:
-        if self._totals:
-            self._totals.close()
-            self._totals = None
+        if self._other_threads:
+            self._other_threads.close()
+            self._other_threads = None
         self._counted.clear()
-        self._deaths.clear()
+        self._frees.clear()
         self._mute.off()
 
-    def recount(self, known: Iterable[torch.Tensor]) -> None:
+    def rescan(self, known: Iterable[torch.Tensor]) -> None:
         """Start afresh, after a time that no recording covered. No profiler may be running."""
         absorb_first_complaint()
         self.close()
         self._recorded.clear()
         self.level = 0
-        self.adopt(all_tensors())
-        self.adopt(known)
-        self._totals = start_totals()
+        self.count_external(all_tensors())
+        self.count_external(known)
+        self._other_threads = follow_other_threads()
 
-    def adopt(self, tensors: Iterable[torch.Tensor]) -> None:
+    def count_external(self, tensors: Iterable[torch.Tensor]) -> None:
         """Count storages that no recording saw born: NumPy's memory, or a batch that another thread made."""
         for tensor in tensors:
             for _, storage in storages_of(tensor):
                 if storage.device.type != "cpu" or storage.data_ptr() in self._counted:
                     continue
                 size, shared = storage.nbytes(), storage.is_shared()
-                if self._totals and storage.resizable() and not shared:
+                if self._other_threads and storage.resizable() and not shared:
                     continue  # the allocator made it, so it is in the total
-                twin = bool(
+                maybe_recorded = bool(
                     self._recorded.get(size) or (shared and self._recorded.get(size + _SHARED_HEADER))
                 )
-                if not (twin and (shared or storage.resizable())):
-                    counted = _Counted(storage, self._died)
-                    counted.address, counted.size, counted.twin = storage.data_ptr(), size, twin
+                if not (maybe_recorded and (shared or storage.resizable())):
+                    counted = _Counted(storage, self._on_free)
+                    counted.address, counted.size, counted.maybe_recorded = (
+                        storage.data_ptr(),
+                        size,
+                        maybe_recorded,
+                    )
                     self._counted[counted.address] = counted
                     self.level += size
 
@@ -94,7 +102,7 @@ class CpuLedger:
         self.level += sum(event.size for event in self._resized())
 
     def _resized(self) -> list[_Event]:
-        """A storage that is resized in place, as FSDP's are, lets go of its block unreported and lives on."""
+        """The frees of storages that were resized in place, as FSDP's are. The allocator reports none."""
         moved = [
             counted
             for counted in list(self._counted.values())
@@ -102,22 +110,24 @@ class CpuLedger:
         ]
         return [_Event(time.time_ns(), -self._counted.pop(each.address).size, each.address) for each in moved]
 
-    def _died(self, counted: _Counted) -> None:
+    def _on_free(self, counted: _Counted) -> None:
         if self._counted.get(counted.address) is counted:
-            self._deaths.append((time.time_ns(), self._counted.pop(counted.address)))
+            self._frees.append((time.time_ns(), self._counted.pop(counted.address)))
             self._mute.on()
 
-    def follow_allocations(self, allocations: list[Allocation], cuts: list[int]) -> list[Gauge]:
-        return self._gauges(self._followed(allocations, []), cuts)
+    def follow_allocations(self, allocations: list[Allocation], sample_times: list[int]) -> list[Reading]:
+        return self._readings(self._followed(allocations, []), sample_times)
 
-    def follow_light(self, recording: LightRecording, opened_at: int, cuts: list[int]) -> list[Gauge]:
-        """One gauge for each piece of the recording: those that end at `cuts`, and the rest."""
+    def follow_light(
+        self, recording: LightRecording, opened_at: int, sample_times: list[int]
+    ) -> list[Reading]:
+        """One reading for each of the `sample_times`, and one for the end of the recording."""
         sizes = recording.sizes()
-        if cuts or self._deaths:
+        if sample_times or self._frees:
             events = [
                 _Event(*pair) for pair in zip(recording.times(opened_at), sizes, strict=True) if pair[1]
             ]
-            return self._gauges(self._with_deaths(events), cuts)
+            return self._readings(self._with_frees(events), sample_times)
         # The same as above, for the plain step that most are.
         level = peak = self.level
         recorded, exact = self._recorded, True
@@ -134,14 +144,14 @@ class CpuLedger:
                 exact = False
         self.level = level
         self._tidy()
-        return [Gauge(level, peak, exact)]
+        return [Reading(level, peak, exact)]
 
-    def follow_trace(self, trace: Trace, cuts: list[int]) -> list[Gauge]:
-        """The same for a detailed recording, whose CPU events get their absolute levels."""
+    def follow_trace(self, trace: Trace, sample_times: list[int]) -> list[Reading]:
+        """The readings from a trace, whose CPU events also get their absolute levels."""
         reported = sorted(
             (event for event in trace.allocations if event.device == "cpu"), key=lambda e: e.time
         )
-        events = self._followed(reported, trace.sightings)
+        events = self._followed(reported, trace.tensors)
         trace.allocations = [event for event in trace.allocations if event.device != "cpu"]
         level, main_thread = self.level, trace.spans[0].thread if trace.spans else 0
         trace.start["cpu"] = Levels(level, level, level)
@@ -151,24 +161,24 @@ class CpuLedger:
             trace.allocations.append(
                 Allocation(moment, thread or main_thread, "cpu", address or 0, size, levels)
             )
-        return self._gauges(events, cuts)
+        return self._readings(events, sample_times)
 
-    def _followed(self, reported: list[Allocation], sightings: list[Sighting]) -> list[_Event]:
-        if self._totals:
-            census = {*self._counted, *(counted.address for _, counted in list(self._deaths))}
-            reported = self._totals.complete(reported, sightings, census)
-        events = self._with_deaths([_Event(e.time, e.size, e.address, e.thread) for e in reported])
+    def _followed(self, reported: list[Allocation], tensors: list[TensorInfo]) -> list[_Event]:
+        if self._other_threads:
+            scanned = {*self._counted, *(counted.address for _, counted in list(self._frees))}
+            reported = self._other_threads.complete(reported, tensors, scanned)
+        events = self._with_frees([_Event(e.time, e.size, e.address, e.thread) for e in reported])
         if resized := self._resized():
             self._exact = False  # when it happened is unknown
         return events + resized
 
-    def _with_deaths(self, reported: list[_Event]) -> list[_Event]:
-        """What truly changes the level: with the census's deaths, and without frees that it never held."""
+    def _with_frees(self, reported: list[_Event]) -> list[_Event]:
+        """The events that change the level: with scanned blocks' frees, and without those of unknown ones."""
         events: list[_Event] = []
-        deaths, recorded = self._deaths, self._recorded
-        # A census block that was born under an earlier recording also reports its free: it must count once.
-        # Where events have addresses, the first at a census block's is its free, or shows that it is gone.
-        dying = {counted.address: counted for _, counted in list(deaths)}
+        frees, recorded = self._frees, self._recorded
+        # A scanned block that was born under an earlier recording also reports its free: it must count once.
+        # Where events have addresses, the first at a scanned block's is its free, or shows that it is gone.
+        freeing = {counted.address: counted for _, counted in list(frees)}
         gone: dict[int, _Counted] = {}
 
         def end(counted: _Counted, moment: int) -> None:
@@ -177,46 +187,44 @@ class CpuLedger:
                 events.append(_Event(moment, -counted.size, counted.address))
 
         for event in reported:
-            death = None
-            while deaths and deaths[0][0] <= event.time:
-                death = deaths.popleft()
-                end(death[1], death[0])
+            free = None
+            while frees and frees[0][0] <= event.time:
+                free = frees.popleft()
+                end(free[1], free[0])
             # One whose storage lives on was resized.
             if event.address and (
-                older := dying.pop(event.address, None) or self._counted.pop(event.address, None)
+                older := freeing.pop(event.address, None) or self._counted.pop(event.address, None)
             ):
                 end(older, event.time)
                 if event.size < 0:
                     continue
             if event.size > 0:
                 recorded[event.size] += 1
-            elif death and event.address is None and _is_free_of(event, *death):
+            elif free and event.address is None and _is_free_of(event, *free):
                 continue
             elif recorded.get(-event.size):
                 recorded[-event.size] -= 1
-            elif (
-                not self._totals
-            ):  # from before the census: if that missed it, the level was too low until now
-                self._exact &= death is not None
+            elif not self._other_threads:  # the scan missed it, so the level was too low until now
+                self._exact &= free is not None
                 continue
             events.append(event)
-        while deaths:
-            moment, counted = deaths.popleft()
+        while frees:
+            moment, counted = frees.popleft()
             end(counted, moment)
         return events
 
-    def _gauges(self, events: list[_Event], cuts: list[int]) -> list[Gauge]:
-        gauges: list[Gauge] = []
+    def _readings(self, events: list[_Event], sample_times: list[int]) -> list[Reading]:
+        readings: list[Reading] = []
         peak = self.level
         for event in [*events, _Event(2**63, 0)]:
-            while len(gauges) < len(cuts) and cuts[len(gauges)] < event.time:
-                gauges.append(Gauge(self.level, peak, self._exact))
+            while len(readings) < len(sample_times) and sample_times[len(readings)] < event.time:
+                readings.append(Reading(self.level, peak, self._exact))
                 peak = self.level
             self.level += event.size
             peak = max(peak, self.level)
-        gauges.append(Gauge(self.level, peak, self._exact))
+        readings.append(Reading(self.level, peak, self._exact))
         self._tidy()
-        return gauges
+        return readings
 
     def _tidy(self) -> None:
         self._exact = True
@@ -227,6 +235,8 @@ class CpuLedger:
             )
 
 
-def _is_free_of(event: _Event, died_at: int, counted: _Counted) -> bool:
-    """Without addresses, the signs are its size and its time."""
-    return not counted.twin and event.size == -counted.size and event.time - died_at < _SAME_FREE_NS
+def _is_free_of(event: _Event, freed_at: int, counted: _Counted) -> bool:
+    """Whether an event with no address is a scanned block's free, judged by its size and its time."""
+    return (
+        not counted.maybe_recorded and event.size == -counted.size and event.time - freed_at < _SAME_FREE_NS
+    )

@@ -19,18 +19,18 @@ import torch
 from memcallbacks.capture import ranks
 from memcallbacks.capture.profiler.recordings import DetailedRecording
 from memcallbacks.capture.torch_private import c10_log_level, exported
-from memcallbacks.events.model import Allocation, Levels, Sighting
+from memcallbacks.events.model import Allocation, Levels, TensorInfo
 
 
-def start_totals() -> "Totals | None":
-    """None in a single process, which does not need them, and where torch cannot keep them."""
+def follow_other_threads() -> "CrossThreadFrees | None":
+    """Start to follow other threads. None in a single process, and where torch keeps no total."""
     if ranks.count() == 1 or c10_log_level().value <= 0:  # at the level INFO, c10 would log each allocation
         return None
     switch = exported(ctypes.c_bool, "libc10", "FLAGS_caffe2_report_cpu_memory_usage")
-    return None if switch is None else Totals(switch)
+    return None if switch is None else CrossThreadFrees(switch)
 
 
-class TotalsRecording(DetailedRecording):
+class AllocationRecording(DetailedRecording):
     """Allocations alone, through Kineto. It stands in for the light recording, whose events have no total."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class TotalsRecording(DetailedRecording):
 
 
 @dataclass(slots=True)
-class _Orphan:
+class _UnfreedBlock:
     """A block whose free no event reports. It lives on, or another thread frees it after `used_until`."""
 
     address: int
@@ -62,8 +62,8 @@ class _Orphan:
     used_until: float
 
 
-class Totals:
-    """Has the allocator count every thread, from now until `close`."""
+class CrossThreadFrees:
+    """Infers what other threads did from the allocator's running total, which it turns on until `close`."""
 
     def __init__(self, switch: ctypes.c_bool) -> None:
         self._switch = switch
@@ -74,7 +74,7 @@ class Totals:
         self._born: set[int] = set()
         self._held = 0  # live bytes that were born since now
         self._foreign = 0  # at most so many of them on other threads
-        recording = TotalsRecording()
+        recording = AllocationRecording()
         recording.close()
         self._total = recording.cpu_allocations()[-1].levels.allocated or 0
         _open.add(self)
@@ -85,32 +85,32 @@ class Totals:
             self._switch.value, self._floor = self._was_on, None
 
     def complete(
-        self, reported: list[Allocation], sightings: list[Sighting], census: Container[int]
+        self, reported: list[Allocation], tensors: list[TensorInfo], scanned: Container[int]
     ) -> list[Allocation]:
         """One recording's events, in order, with those of other threads put in where the total shows them.
 
-        The frees of older blocks that the `census` missed are left out: those never were in the level.
+        The frees of older blocks that the scan missed are left out: those never were in the level.
         """
-        unfreed = _orphans(reported, sightings)
+        by_index = _unfreed_blocks(reported, tensors)
         events: list[Allocation] = []
-        orphans: list[_Orphan] = []
+        unfreed: list[_UnfreedBlock] = []
         for index, event in enumerate(reported):
             counts = event.size != 0
             if total := event.levels.allocated:
                 gap, self._total = total - event.size - self._total, total
-                unseen = self._explain(gap, event.time, orphans) if gap else []
+                unseen = self._explain(gap, event.time, unfreed) if gap else []
                 events += [Allocation(event.time, event.thread, "cpu", *block, Levels()) for block in unseen]
                 counts = counts and (
-                    self._follow(event) or event.address in census or self._is_foreign(event)
+                    self._follow(event) or event.address in scanned or self._is_foreign(event)
                 )
-            if index in unfreed:
-                orphans.append(unfreed[index])
+            if index in by_index:
+                unfreed.append(by_index[index])
             if counts:
                 events.append(event)
         return events
 
     def _follow(self, event: Allocation) -> bool:
-        """Whether a recording saw this block born."""
+        """Count the event if a recording saw its block born, and say whether one did."""
         if event.size > 0:
             self._born.add(event.address)
         elif event.address in self._born:
@@ -127,48 +127,50 @@ class Totals:
         self._held += free.size
         return True
 
-    def _explain(self, gap: int, time: int, orphans: list[_Orphan]) -> list[tuple[int, int]]:
+    def _explain(self, gap: int, time: int, unfreed: list[_UnfreedBlock]) -> list[tuple[int, int]]:
         """Addresses and sizes that add up to `gap`. Which blocks died is a guess, but not the sum."""
         gap = max(gap, -self._held)  # any more was in older blocks
         self._held += gap
         if gap > 0:
             self._foreign += gap
-            orphans.append(_Orphan(next(self._unseen), gap, time))
-            return [(orphans[-1].address, gap)]
+            unfreed.append(_UnfreedBlock(next(self._unseen), gap, time))
+            return [(unfreed[-1].address, gap)]
         freed = []
-        idle = [orphan for orphan in orphans if orphan.used_until <= time]
-        for orphan in sorted(idle, key=lambda orphan: (orphan.size != -gap, -orphan.used_until)):
-            if orphan.size <= -gap:
-                orphans.remove(orphan)
-                freed.append((orphan.address, -orphan.size))
-                gap += orphan.size
+        idle = [block for block in unfreed if block.used_until <= time]
+        for block in sorted(idle, key=lambda block: (block.size != -gap, -block.used_until)):
+            if block.size <= -gap:
+                unfreed.remove(block)
+                freed.append((block.address, -block.size))
+                gap += block.size
         self._foreign = min(self._foreign, self._held)
         return [*freed, (next(self._unseen), gap)] if gap else freed
 
 
-def _orphans(events: list[Allocation], sightings: list[Sighting]) -> dict[int, _Orphan]:
-    """By the index of the event that made each."""
+def _unfreed_blocks(events: list[Allocation], tensors: list[TensorInfo]) -> dict[int, _UnfreedBlock]:
+    """The blocks whose free no event reports, by the index of the event that made each."""
     seen_at: dict[int, list[int]] = defaultdict(list)
-    for seen in sorted(sightings, key=lambda seen: seen.time):
+    for seen in sorted(tensors, key=lambda seen: seen.time):
         seen_at[seen.address].append(seen.time)
-    orphans = {}
+    unfreed = {}
     following: dict[int, Allocation] = {}
     for index, event in reversed(list(enumerate(events))):
         after = following.get(event.address)
         if event.size > 0 and (after is None or after.size >= 0):
             times = seen_at.get(event.address, [])
             last = bisect_left(times, after.time if after else math.inf)
-            orphans[index] = _Orphan(event.address, event.size, max([event.time, *times[last - 1 : last]]))
+            unfreed[index] = _UnfreedBlock(
+                event.address, event.size, max([event.time, *times[last - 1 : last]])
+            )
         following[event.address] = event
-    return orphans
+    return unfreed
 
 
-_open: set[Totals] = set()
+_open: set[CrossThreadFrees] = set()
 
 
 def _close_all() -> None:
-    for totals in list(_open):
-        totals.close()
+    for frees in list(_open):
+        frees.close()
 
 
 if hasattr(os, "register_at_fork"):  # a loader's worker has no use for it

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from memcallbacks.capture.profiler.source_lines import operator_line
-from memcallbacks.capture.tensors.models import STRANGER, Names
+from memcallbacks.capture.tensors.models import UNRESOLVED, Names
 from memcallbacks.capture.torch_private import device_name, dtype_facts
 from memcallbacks.events.functions import MARKED_FUNCTIONS, mark_of
-from memcallbacks.events.model import Allocation, Kind, Levels, Sighting, Span, Trace, classify
+from memcallbacks.events.model import Allocation, Kind, Levels, Span, TensorInfo, Trace, classify
 from memcallbacks.events.user_code import user_path
 
 # Far above real models: a step of a 100-layer transformer makes about 300,000 events.
@@ -41,7 +41,7 @@ def read_tree(roots: list[Any], names: Names, *, tracer_evicted: bool = False) -
 
 
 def read_cpu_allocations(events: list[Any]) -> list[Allocation]:
-    """Only these, in time order. It takes a tree of any size, and needs none of the other types of event."""
+    """The CPU's allocations alone, in time order. Unlike `read_tree`, it takes a tree of any size."""
     found = []
     for event in events:  # the list grows as we go
         if children := event.children:
@@ -69,6 +69,8 @@ class _UserFrame:
 
 
 class _Reader:
+    """Walks the event tree once, and fills in a `Trace`."""
+
     def __init__(self, names: Names) -> None:
         self.trace = Trace()
         self.last_call = 0
@@ -83,7 +85,7 @@ class _Reader:
         self._inner_node = types.RecordScope.BACKWARD_FUNCTION  # repeats the engine's event around it
 
     def walk(self, roots: list[Any]) -> None:
-        """Depth first with a stack of its own, since the tree is as deep as the user's call stack."""
+        """Read all events, depth first and without recursion: the tree is as deep as the user's stack."""
         stack: list[tuple[Iterator[Any], _UserFrame | None]] = [(iter(roots), None)]
         while stack:
             siblings, frame = stack[-1]
@@ -125,7 +127,7 @@ class _Reader:
         self.trace.spans.append(span)
 
     def _add_line_of_loose(self, allocation: Any, frame: _UserFrame) -> None:
-        """A free between calls, as in `x = layer(x)`, takes the last known line. A run of them is one."""
+        """Give an event between calls, as in `x = layer(x)`, the last known line. A run shares one span."""
         spans, time = self.trace.spans, allocation.start_time_ns
         span = Span(time, time, allocation.start_tid, Kind.SOURCE, f"{frame.path}:{frame.position[0]}")
         if spans and spans[-1] is self._last_loose and spans[-1].name == span.name:
@@ -134,7 +136,7 @@ class _Reader:
         self._last_loose = span
 
     def _add_inside_op(self, events: list[Any], unwrapped_at: int | None) -> None:
-        """A wrapper such as DTensor has no address, and inner ops show its data, as of `unwrapped_at`."""
+        """Add an op's allocations, and the inputs of its inner ops if it got a wrapper such as DTensor."""
         for event in events:  # the list grows as we go
             if unwrapped_at and type(fields := event.extra_fields) is self._op:
                 self._add_inputs(unwrapped_at, fields.inputs)
@@ -145,7 +147,7 @@ class _Reader:
         self._count(len(events))
 
     def _add_torch_event(self, event: Any, fields: Any, frame: _UserFrame | None) -> bool:
-        """Returns whether it is an op, and so owns all that happens inside it."""
+        """Add the span of an op, node or function. True for an op, which owns all that is inside it."""
         if fields.scope == self._inner_node:
             return False
         kind, name = _classify(fields.name) or (Kind.FUNCTION, fields.name)
@@ -164,7 +166,7 @@ class _Reader:
         return True
 
     def _inner_sequence(self, node: Any) -> int:
-        """Torch copies the number to the engine's event only if no hook, such as FSDP's, ran an op first."""
+        """A node's number from its own event. The engine's lacks it if a hook ran an op first."""
         inner = (child.extra_fields for child in node.children)
         return next(
             (f.sequence_number for f in inner if type(f) is self._op and f.scope == self._inner_node), -1
@@ -174,13 +176,13 @@ class _Reader:
         for value in inputs:
             for tensor in value if type(value) is list else (value,):
                 if type(tensor) is self._tensor:
-                    self._add_sighting(time, tensor)
+                    self._add_tensor(time, tensor)
 
-    def _add_sighting(self, time: int, tensor: Any, *identity: Any) -> None:
+    def _add_tensor(self, time: int, tensor: Any, *identity: Any) -> None:
         if tensor is not None and (address := tensor.storage_data_ptr):
             shape, (dtype, item_size) = tuple(tensor.sizes), dtype_facts(tensor.dtype)
             size, device = math.prod(shape) * item_size, device_name(tensor.device)
-            self.trace.sightings.append(Sighting(time, device, address, size, shape, dtype, *identity))
+            self.trace.tensors.append(TensorInfo(time, device, address, size, shape, dtype, *identity))
         elif tensor is not None and all(tensor.sizes):
             self._met_wrapper = True
 
@@ -209,19 +211,19 @@ class _Reader:
     def _add_module(self, event: Any, module_id: int) -> None:
         name = self._names.modules.get(module_id)
         if name is None:
-            self._names.strangers.add(module_id)
-            name = f"{STRANGER}{module_id}"
+            self._names.unknown_modules.add(module_id)
+            name = f"{UNRESOLVED}{module_id}"
         self._add_span(event, Kind.MODULE, name)
 
     def _add_optimizer(self, step: Any) -> None:
-        """Torch notes each parameter's gradient as an optimizer's step ends; by ours it may be gone."""
+        """Add the gradients that torch noted in an optimizer's step, which may be gone by the end of ours."""
         for event in step.children:
             fields = event.extra_fields
             if type(fields) is self._call and (optimizer := fields.optimizer):
                 self._names.optimizers.add(optimizer.self_ptr)
                 for parameter, gradient, _ in optimizer.parameters:
-                    owner = f"{STRANGER}{parameter.storage_data_ptr}"
-                    self._add_sighting(event.start_time_ns, gradient, "gradient", owner)
+                    owner = f"{UNRESOLVED}{parameter.storage_data_ptr}"
+                    self._add_tensor(event.start_time_ns, gradient, "gradient", owner)
 
 
 def custom_op_span(event: Any, site: Any) -> tuple[str, int] | None:

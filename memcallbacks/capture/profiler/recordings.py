@@ -38,7 +38,7 @@ def profiler_is_on() -> bool:
 
 
 def close_whatever_is_open() -> None:
-    """For a recording of ours that Ctrl-C caught half opened or half closed."""
+    """Close a recording of ours that Ctrl-C caught half opened or half closed."""
     _autograd._enable_record_function(True)
     kind = _autograd._profiler_type().name
     if kind == "LEGACY":
@@ -59,7 +59,7 @@ def check_private_calls() -> str | None:
 
 
 def absorb_first_complaint() -> None:
-    """The CPU allocator complains of the first free that it cannot match, and then of every thousandth."""
+    """Provoke in silence the allocator's complaint of the first free that it cannot match."""
     mute, older = UnknownFreeMute(), torch.UntypedStorage(1, device="cpu")
     recording = LightRecording()
     mute.on()
@@ -134,7 +134,7 @@ class DetailedRecording:
             self._compiler.register_end_callback(self._compile_ended)
 
     def _compile_began(self, *_: object) -> None:
-        """Recording the compiler's own work would cost ten times the time and hundreds of megabytes."""
+        """Pause while the compiler works, which would cost ten times the time and hundreds of megabytes."""
         if self.has_stacks and sys.getprofile() is self._tracer:
             sys.setprofile(None)
         _autograd._enable_record_function(False)

@@ -37,13 +37,13 @@ _THEIR_CALLS = [
 ]
 
 
-class Recorder:
-    """Holds at most one open recording. At most one recorder is installed in a process."""
+class ProfilerSlot:
+    """Holds at most one open recording. A process has at most one slot installed."""
 
-    installed: ClassVar["Recorder | None"] = None
+    installed: ClassVar["ProfilerSlot | None"] = None
 
-    def __init__(self, on_step_aside: Callable[[], None]) -> None:
-        self._on_step_aside = on_step_aside
+    def __init__(self, on_pause: Callable[[], None]) -> None:
+        self._on_pause = on_pause
         self._recording: Recording | None = None
         self._may_be_on = False  # from before a recording opens until it has closed: Ctrl-C can come any time
         self._thread = threading.get_ident()
@@ -51,21 +51,21 @@ class Recorder:
         self._undo = ExitStack()
         for module, name, starts in _THEIR_CALLS:
             self._undo.callback(intercept(module, name, partial(self._give_way, starts)))
-        Recorder.installed = self
+        ProfilerSlot.installed = self
 
     def uninstall(self) -> None:
         try:
             self.close()
         finally:
             self._undo.close()
-            if Recorder.installed is self:
-                Recorder.installed = None
+            if ProfilerSlot.installed is self:
+                ProfilerSlot.installed = None
 
     def is_free(self) -> bool:
         if self._may_be_on or in_backward():
             return False
         if self._theirs_is_on or profiler_is_on():
-            self._on_step_aside()
+            self._on_pause()
             return False
         return True
 
@@ -75,7 +75,7 @@ class Recorder:
         self._recording = kind()
 
     def close(self) -> Recording | None:
-        """The recording that was open all the time since `open`, if any."""
+        """Close the recording, and return it if it was open all the time since `open`."""
         if not self._may_be_on or threading.get_ident() != self._thread or in_backward():
             return None
         recording, self._recording = self._recording, None
@@ -89,7 +89,7 @@ class Recorder:
     def _give_way(self, starts: bool, their_call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._theirs_is_on = starts
         if starts and self.close():
-            self._on_step_aside()
+            self._on_pause()
         return their_call(*args, **kwargs)
 
 
@@ -102,15 +102,15 @@ def _profiler_in_warm_up() -> bool:
 
 
 def _uninstall() -> None:
-    if Recorder.installed:
-        Recorder.installed.uninstall()
+    if ProfilerSlot.installed:
+        ProfilerSlot.installed.uninstall()
 
 
 def _before_fork() -> None:
-    """A child must not be the one to stop Kineto once that has started CUPTI, whose threads it lacks."""
-    recorder = Recorder.installed
-    if recorder and isinstance(recorder._recording, DetailedRecording) and torch.cuda.is_initialized():
-        recorder.close()
+    """Close Kineto, which a child must not do once it has started CUPTI, whose threads the child lacks."""
+    slot = ProfilerSlot.installed
+    if slot and isinstance(slot._recording, DetailedRecording) and torch.cuda.is_initialized():
+        slot.close()
 
 
 # A forked loader worker would record without bound, and a tracer left on at exit crashes the interpreter.
@@ -121,11 +121,11 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def standalone_recording() -> Iterator[Trace]:
-    """Record a block apart from any tracker, which steps aside. The trace is filled in when the block ends.
+    """Record a block apart from any tracker, which pauses. The trace is filled in when the block ends.
 
     On the CPU, its levels count only the blocks that were born under some recording: sum the sizes instead.
     """
-    if slot := Recorder.installed:
+    if slot := ProfilerSlot.installed:
         slot.close()
     if profiler_is_on() or (slot._theirs_is_on if slot else _profiler_in_warm_up()):
         raise UsageError("A torch profiler is running, and only one can. Call this outside its block.")

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from memcallbacks.capture import ranks
-from memcallbacks.capture.tensors.models import Subjects
-from memcallbacks.capture.tensors.scan import all_tensors, instances, sight
+from memcallbacks.capture.tensors.models import TrackedModels
+from memcallbacks.capture.tensors.scan import all_tensors, describe, instances
 from memcallbacks.capture.torch_private import node_of
-from memcallbacks.events.model import Category, Sighting
+from memcallbacks.events.model import Category, TensorInfo
 from memcallbacks.store.run_data import to_frame
 from memcallbacks.store.schema import log_table
 
@@ -29,17 +29,19 @@ def everything() -> tuple[list[nn.Module], list[Any]]:
     )
 
 
-def live_storages(subjects: Subjects, in_a_graph: Category = "other") -> list[Sighting]:
+def live_storages(tracked: TrackedModels, in_a_graph: Category = "other") -> list[TensorInfo]:
     """Each storage that Python can reach, largest first. It scans the heap."""
     with torch._C.DisableTorchFunction():
-        others = [seen for t in all_tensors() for seen in sight(0, t, in_a_graph if node_of(t) else "other")]
-    storages: dict[tuple[str, int], Sighting] = {}
-    for seen in (*subjects.sightings(), *others):
+        others = [
+            seen for t in all_tensors() for seen in describe(0, t, in_a_graph if node_of(t) else "other")
+        ]
+    storages: dict[tuple[str, int], TensorInfo] = {}
+    for seen in (*tracked.describe_all(), *others):
         storages.setdefault((seen.device, seen.address), seen)
     return sorted(storages.values(), key=lambda seen: -seen.size)
 
 
-def storage_table(storages: list[Sighting]) -> pd.DataFrame:
+def storage_table(storages: list[TensorInfo]) -> pd.DataFrame:
     rank = ranks.current()
     rows = ((rank, s.device, s.size, s.category, s.name, s.shape, s.dtype, s.module) for s in storages)
     table = log_table("storages", [dict(zip(COLUMNS, row, strict=True)) for row in rows])

@@ -13,32 +13,36 @@ import torch
 from torch import nn
 
 from memcallbacks.capture.tensors.parallel import DDP, buckets_of, data_parallel_wrappers, sharded_tensors
-from memcallbacks.capture.tensors.scan import gradient_of, instances, sight, tensors_in
+from memcallbacks.capture.tensors.scan import describe, gradient_of, instances, tensors_in
 from memcallbacks.capture.tensors.wrappers import class_name, unwrap_model, unwrap_optimizers, wraps
-from memcallbacks.events.model import Kind, Sighting, Trace
+from memcallbacks.events.model import Kind, TensorInfo, Trace
 
 _MAX_SEARCHES = 3  # each scans the heap
-# Marks a name that is only an id or an address so far; `Subjects.resolve` replaces it.
-STRANGER = "\0"
+# Marks a name that is only an id or an address so far; `TrackedModels.resolve` replaces it.
+UNRESOLVED = "\0"
 
 
 @dataclass
 class Names:
-    """By id: what the reader should call modules; and the other modules and the optimizers that it met."""
+    """What a trace's reader calls modules, by id; and the other modules and the optimizers that it met."""
 
     modules: dict[int, str] = field(default_factory=dict)
-    strangers: set[int] = field(default_factory=set)
+    unknown_modules: set[int] = field(default_factory=set)
     optimizers: set[int] = field(default_factory=set)
 
 
 class Named(NamedTuple):
+    """A tensor with its category, its name and its module."""
+
     tensor: torch.Tensor
     category: str
     name: str | None
     module: str | None
 
 
-class Subjects:
+class TrackedModels:
+    """The models and optimizers of a fit. They give modules and tensors their names."""
+
     def __init__(self, models: Iterable[nn.Module], optimizers: Iterable[Any]) -> None:
         self._models: list[weakref.ref[nn.Module]] = []
         self._optimizers: list[weakref.ref[Any]] = []
@@ -49,7 +53,7 @@ class Subjects:
         self.watch(models, optimizers)
 
     def watch(self, models: Iterable[nn.Module], optimizers: Iterable[Any]) -> None:
-        """Where none are given, those that traced steps call are found."""
+        """Track these from now on. Where none are given, those that traced steps call are found."""
         if given := [weakref.ref(model) for model in models]:
             self._models, self._models_are_given = given, True
         self._optimizers = [
@@ -65,11 +69,11 @@ class Subjects:
         return alive(self._optimizers)
 
     def parameter_devices(self) -> set[str]:
-        """Their types, such as "cpu"."""
+        """The types of the devices that hold parameters, such as "cpu"."""
         return {parameter.device.type for model in self.models for parameter in model.parameters()}
 
     def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
-        """A wrapper has the same name as the module that it wraps."""
+        """Every module with its name. A wrapper has the same name as the module that it wraps."""
         models, seen = self.models, set()
         taken: Counter[str] = Counter()
         for model in models:
@@ -129,11 +133,11 @@ class Subjects:
             for index, bucket in enumerate(buckets_of(wrapper)):
                 yield Named(bucket, "communication", f"DDP bucket {index}", None)
 
-    def sightings(self, extra: Iterable[Named] = ()) -> list[Sighting]:
+    def describe_all(self, extra: Iterable[Named] = ()) -> list[TensorInfo]:
         now = time.time_ns()
-        by_storage: dict[tuple[str, int], list[Sighting]] = defaultdict(list)
+        by_storage: dict[tuple[str, int], list[TensorInfo]] = defaultdict(list)
         for named in (*self.named_tensors(), *extra):
-            for seen in sight(now, *named):
+            for seen in describe(now, *named):
                 by_storage[seen.device, seen.address].append(seen)
         return list(map(_as_one, by_storage.values()))
 
@@ -143,7 +147,7 @@ class Subjects:
     def discover(self, names: Names) -> None:
         """Look for the models and optimizers that a trace met and that nobody handed over."""
         wanted = names.optimizers - set(map(id, self.optimizers))
-        wanted |= set() if self._models_are_given else names.strangers
+        wanted |= set() if self._models_are_given else names.unknown_modules
         if not wanted - self._searched or self._searches >= _MAX_SEARCHES:
             return
         self._searched |= wanted
@@ -161,28 +165,28 @@ class Subjects:
 
     def resolve(self, trace: Trace) -> None:
         """Replace the ids and addresses that the reader left in place of names."""
-        modules = {f"{STRANGER}{key}": name for key, name in self.names().modules.items()}
+        modules = {f"{UNRESOLVED}{key}": name for key, name in self.names().modules.items()}
         trace.spans = [
             span._replace(name=modules[span.name]) if span.name in modules else span
             for span in trace.spans
-            if span.kind is not Kind.MODULE or span.name in modules or not span.name.startswith(STRANGER)
+            if span.kind is not Kind.MODULE or span.name in modules or not span.name.startswith(UNRESOLVED)
         ]
         parameters = {
-            f"{STRANGER}{seen.address}": seen for seen in trace.sightings if seen.category == "parameter"
+            f"{UNRESOLVED}{seen.address}": seen for seen in trace.tensors if seen.category == "parameter"
         }
-        for index, seen in enumerate(trace.sightings):
-            if seen.name and seen.name.startswith(STRANGER):
+        for index, seen in enumerate(trace.tensors):
+            if seen.name and seen.name.startswith(UNRESOLVED):
                 owner = parameters.get(seen.name)
                 name = f"{owner.name}.grad" if owner and owner.name else None
-                trace.sightings[index] = seen._replace(name=name, module=owner.module if owner else None)
+                trace.tensors[index] = seen._replace(name=name, module=owner.module if owner else None)
 
 
 def alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:
     return [each for reference in references if (each := reference()) is not None]
 
 
-def _as_one(views: list[Sighting]) -> Sighting:
-    """A storage that several tensors share out, as FSDP's gradients do, belongs to their common module."""
+def _as_one(views: list[TensorInfo]) -> TensorInfo:
+    """One description of a storage. If several tensors share it out, it is their common module's."""
     first = views[0]
     if len(views) == 1 or first.module is None or first.shape is None:
         return first

@@ -1,4 +1,4 @@
-"""The tensors that DDP and FSDP keep out of sight. It reads private attributes, and can do without."""
+"""The tensors that DDP and FSDP hide. It reads private attributes, and can do without them."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,7 +16,7 @@ DDP = nn.parallel.DistributedDataParallel
 
 
 def data_parallel_wrappers() -> list[DDP]:
-    """Frameworks hand us the module inside, which does not know its wrapper. This scans the heap."""
+    """Every DDP wrapper on the heap. Frameworks hand us only the module inside."""
     return instances(DDP) if ranks.is_distributed() else []
 
 
@@ -33,7 +33,7 @@ class _Intercept(TorchDispatchMode):
 
 
 def buckets_of(wrapper: DDP) -> list[torch.Tensor]:
-    """The reducer shows its buckets to nobody, but passes them to `zeros_like` when asked for copies."""
+    """A wrapper's buckets. The reducer shows them to nobody, but passes them to `zeros_like` for copies."""
     if in_backward():  # in backward, the reducer may hold its lock
         return []
     torch._C._autograd._enable_record_function(False)  # these are not the user's ops

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from memcallbacks.capture.torch_private import device_name, dtype_facts
-from memcallbacks.events.model import Sighting
+from memcallbacks.events.model import TensorInfo
 
 T = TypeVar("T")
 
@@ -36,8 +36,9 @@ def all_tensors() -> Iterator[torch.Tensor]:
     """Every tensor that Python can reach. One that only autograd or other C++ code holds is missed."""
     tensors = instances(torch.Tensor)
     # In older torch, C++ may own such an object, and empty it with a warning while we hold it. This owns it.
-    for tensor in tensors if _take_ownership else ():
-        _take_ownership(tensor)
+    if _take_ownership:
+        for tensor in tensors:
+            _take_ownership(tensor)
     for tensor in tensors:
         try:
             gradient = gradient_of(tensor)
@@ -90,11 +91,11 @@ def storages_of(tensor: torch.Tensor) -> list[tuple[torch.Tensor, torch.UntypedS
     return [found for part in parts if isinstance(part, torch.Tensor) for found in storages_of(part)]
 
 
-def sight(time: int, tensor: torch.Tensor, *identity: Any) -> list[Sighting]:
-    """A sighting of each storage behind a tensor; `identity` is its category, name and module."""
+def describe(time: int, tensor: torch.Tensor, *identity: Any) -> list[TensorInfo]:
+    """What is known of each storage behind a tensor. `identity` is its category, name and module."""
     with torch._C.DisableTorchFunction():
         return [
-            Sighting(
+            TensorInfo(
                 time,
                 device_name(storage.device),
                 storage.data_ptr(),

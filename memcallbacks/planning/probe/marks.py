@@ -35,6 +35,8 @@ class Mark:
 
 
 class Marker:
+    """Makes the marks of one profile, and times the work between them."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.marks: list[Mark] = []
@@ -72,7 +74,7 @@ class Marker:
         """Number the ticks, and return each one's size and the tick at which its block was freed."""
         device, waiting = device_name(self.device), self.marks[::-1]
         size: list[int] = []
-        death: list[int] = []
+        freed: list[int] = []
         alive: dict[int | None, int] = {}
         for event in sorted(allocations, key=lambda event: event.time):
             if waiting and (event.device, event.size, event.address) == (
@@ -84,17 +86,17 @@ class Marker:
                 mark.time, mark.tick = event.time, len(size)
                 mark.blocks = [alive.get(address, NO_BLOCK) for address in mark.tensor_addresses]
                 size.append(0)
-                death.append(len(size))
+                freed.append(len(size))
             elif event.device == device:
                 # An address that is handed out again was freed, if only on a thread that is not recorded.
                 if (block := alive.pop(event.address, None)) is not None:
-                    death[block] = len(size)
+                    freed[block] = len(size)
                 if event.size > 0:
                     alive[event.address] = len(size)
                     size.append(event.size)
-                    death.append(sys.maxsize)
+                    freed.append(sys.maxsize)
         if waiting or not any(size):
             raise PlanError(
                 f"The profiler did not report the allocations on {device}, so there is nothing to plan by."
             )
-        return np.array(size, dtype=np.int64), np.array(death, dtype=np.int64)
+        return np.array(size, dtype=np.int64), np.array(freed, dtype=np.int64)

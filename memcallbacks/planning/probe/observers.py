@@ -16,15 +16,17 @@ from memcallbacks.errors import PlanError
 from memcallbacks.planning.probe.marks import Mark, Marker
 from memcallbacks.planning.recompute.module_spans import flatten_arguments
 from memcallbacks.planning.recompute.operators import NodeMode, Operation, is_view, storage_key, tensors_in
-from memcallbacks.planning.recompute.patching import Call, Forward, Interceptor
-from memcallbacks.planning.recompute.safety import Contents, holds_units, refusal_of
-from memcallbacks.planning.recompute.tensors import Watch, is_plain, version_of
+from memcallbacks.planning.recompute.patching import CallId, Forward, Interceptor
+from memcallbacks.planning.recompute.safety import ObjectSnapshot, holds_units, refusal_of
+from memcallbacks.planning.recompute.tensors import VersionCheck, is_plain, version_of
 from memcallbacks.planning.search.step import OpCall
 
 _MODULE_INTERNALS = set(vars(nn.Module())) | {"forward"}
 
 
 class Observer(Interceptor):
+    """Follows the module calls of one of the probe's passes."""
+
     def __init__(self, marker: Marker) -> None:
         super().__init__({})
         self.marker = marker
@@ -41,30 +43,36 @@ class Inspector(Observer):
 
     def __init__(self, marker: Marker) -> None:
         super().__init__(marker)
-        self.refusals: dict[Call, str] = {}
-        self.overwritten: dict[Call, list[bool]] = {}
-        self._stack: list[tuple[Call, nn.Module]] = []
+        self.refusals: dict[CallId, str] = {}
+        self.overwritten: dict[CallId, list[bool]] = {}
+        self._stack: list[tuple[CallId, nn.Module]] = []
         self._checks: list[Callable[[], None]] = []
 
-    def intercept(self, call: Call, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def intercept(self, call: CallId, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
         module, leaves = forward.module, flatten_arguments(args, kwargs)[0]
         if reason := refusal_of(module):
             self.refusals[call] = reason
-        inputs = [Watch(leaf, keep=False) for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        objects = [Contents(leaf) for leaf in leaves if Contents.apply_to(leaf)]
+        inputs = [VersionCheck(leaf, keep=False) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        objects = [ObjectSnapshot(leaf) for leaf in leaves if ObjectSnapshot.apply_to(leaf)]
         values = [value for name, value in vars(module).items() if name not in _MODULE_INTERNALS and call[0]]
         values += module._parameters.values()
-        state: list[Watch | Contents] = [Watch(value) for value in values if isinstance(value, torch.Tensor)]
-        state += [Contents(v) for v in values if Contents.apply_to(v) and type(v) not in (dict, list, set)]
+        state: list[VersionCheck | ObjectSnapshot] = [
+            VersionCheck(value) for value in values if isinstance(value, torch.Tensor)
+        ]
+        state += [
+            ObjectSnapshot(v)
+            for v in values
+            if ObjectSnapshot.apply_to(v) and type(v) not in (dict, list, set)
+        ]
         calls = [call, *(caller for caller, _ in self._stack)]
 
         def check() -> None:
-            self.overwritten[call] = [watch.changed() for watch in inputs]
-            for contents in objects:
-                if contents.changed() and contents.is_cache():
-                    raise PlanError(f"Cannot recompute {call[0] or 'the model'}: {contents.refusal()}.")
-                if contents.changed():
-                    self.refusals[call] = contents.refusal()
+            self.overwritten[call] = [version.changed() for version in inputs]
+            for snapshot in objects:
+                if snapshot.changed() and snapshot.is_cache():
+                    raise PlanError(f"Cannot recompute {call[0] or 'the model'}: {snapshot.refusal()}.")
+                if snapshot.changed():
+                    self.refusals[call] = snapshot.refusal()
             if any(part.changed() for part in state):
                 self.refusals.update(dict.fromkeys(calls, f"{call[0]} changes its own state in place"))
 
@@ -92,7 +100,9 @@ class Inspector(Observer):
 
 @dataclass
 class SeenCall:
-    call: Call
+    """A module call, with marks where it will have ticks."""
+
+    call: CallId
     start: Mark  # with the blocks of the inputs, and then of tensors in objects among the arguments
     first_node: int
     inputs: list[int | None]
@@ -105,6 +115,8 @@ class SeenCall:
 
 
 class CallObserver(Observer):
+    """Notes the tree of module calls, for a plan at module level."""
+
     def __init__(self, marker: Marker) -> None:
         super().__init__(marker)
         self.calls: list[SeenCall] = []
@@ -112,7 +124,7 @@ class CallObserver(Observer):
         self._tokens = WeakIdKeyDictionary()
         self._n_tokens = 0
 
-    def intercept(self, call: Call, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def intercept(self, call: CallId, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
         seen, siblings = self._begin(call, forward.module, flatten_arguments(args, kwargs)[0]), self._siblings
         siblings.append(seen)
         self._siblings = seen.children
@@ -130,9 +142,14 @@ class CallObserver(Observer):
                 seen.copied_bytes += sum(seen.attributes[key] for key in replaced)
                 seen.last_node = nodes_made()
 
-    def _begin(self, call: Call, module: nn.Module, leaves: list[Any]) -> SeenCall:
+    def _begin(self, call: CallId, module: nn.Module, leaves: list[Any]) -> SeenCall:
         inputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        hidden = [tensor for leaf in leaves if Contents.apply_to(leaf) for tensor in Contents(leaf).tensors()]
+        hidden = [
+            tensor
+            for leaf in leaves
+            if ObjectSnapshot.apply_to(leaf)
+            for tensor in ObjectSnapshot(leaf).tensors()
+        ]
         with self.marker.pause([*inputs, *hidden]) as start:
             tokens = [*map(self._token, inputs), *(None for _ in hidden)]
             copied = sum(self._block_bytes(b) for b in module.buffers() if b.device == self.marker.device)
@@ -168,21 +185,25 @@ class SeenOp(NamedTuple):
 
 @dataclass
 class SeenScope:
-    call: Call
+    """An outermost module call, and the operators of each of its nodes."""
+
+    call: CallId
     nodes: list[tuple[Mark, str, list[SeenOp]]] = field(default_factory=list)
     end: Mark = field(init=False)
 
 
 class OpObserver(Observer):
+    """Notes every operator, for a plan at op level."""
+
     def __init__(self, marker: Marker) -> None:
         super().__init__(marker)
         self.scopes: list[SeenScope] = []
         self.storages: dict[Any, int] = {}
-        self.sightings: list[tuple[Mark, int]] = []  # by storage number: where to look up its block
+        self.storage_marks: list[tuple[Mark, int]] = []  # by storage number: where to look up its block
         self.module = ""
         self._mode: _Mode | None = None
 
-    def intercept(self, call: Call, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def intercept(self, call: CallId, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
         outer, self.module = self.module, forward.name
         try:
             if self._mode or holds_units(forward.module):
@@ -205,12 +226,14 @@ class OpObserver(Observer):
         """The numbers of the storages of a mark's tensors."""
         numbers = [self.storages.setdefault(storage_key(tensor), len(self.storages)) for tensor in tensors]
         for place, number in enumerate(numbers):
-            if number == len(self.sightings):
-                self.sightings.append((mark, place))
+            if number == len(self.storage_marks):
+                self.storage_marks.append((mark, place))
         return numbers
 
 
 class _Mode(NodeMode):
+    """Hands the operators of one scope to its observer."""
+
     def __init__(self, observer: OpObserver, scope: SeenScope) -> None:
         super().__init__()
         self.observer, self.nodes = observer, scope.nodes

@@ -1,8 +1,8 @@
 """Profiles a live model with three passes.
 
-1. A whole step that is not measured. It makes the optimizer's state, and finds what cannot be run twice.
-2. A forward pass that saves nothing, which shows when Python lets go of each tensor.
-3. The whole step that is measured.
+1. `warm_up`: a whole step, which makes the optimizer's state and finds what cannot be run twice.
+2. `no_save`: a forward pass that saves nothing, which shows when Python lets go of each tensor.
+3. `measured`: the whole step that is measured.
 """
 
 import gc
@@ -20,17 +20,19 @@ from memcallbacks.errors import PlanError
 from memcallbacks.planning.probe.marks import Marker
 from memcallbacks.planning.probe.observers import CallObserver, Inspector, Observer, OpObserver
 from memcallbacks.planning.probe.preserve import parameters_of, preserved, state_of, storages_by_address
-from memcallbacks.planning.probe.to_step import Measured, Passes, Saved, assemble
+from memcallbacks.planning.probe.to_step import Pass, Passes, Saved, assemble
 from memcallbacks.planning.recompute.patching import Handle
 from memcallbacks.planning.recompute.state import RandomState
-from memcallbacks.planning.recompute.tensors import Sample, detached, is_plain
-from memcallbacks.planning.search.step import Step
+from memcallbacks.planning.recompute.tensors import Fingerprint, detached, is_plain
+from memcallbacks.planning.search.step import StepProfile
 
 ZERO_GRAD = ("before_forward", "before_backward", "never")
 
 
 @dataclass
 class Probe:
+    """What is needed to run one training step of a model."""
+
     model: nn.Module
     loss: Callable[[Any], torch.Tensor]
     optimizers: Sequence[Any]
@@ -38,7 +40,7 @@ class Probe:
     level: Literal["module", "op"] = "module"
     zero_grad: str = "before_forward"
 
-    def profile(self, batch: Any) -> tuple[Step, dict[str, int]]:
+    def profile(self, batch: Any) -> tuple[StepProfile, dict[str, int]]:
         """The step, and how often it calls each module, in the order of their first calls."""
         gc.collect()
         marker = Marker(self.device)
@@ -50,13 +52,17 @@ class Probe:
             standalone_recording() as trace,
         ):
             passes = self._passes(batch, marker, random)
-            if len(passes.first.saves) != len(passes.full.saves):  # the model's very first step is special
+            if len(passes.warm_up.saves) != len(
+                passes.measured.saves
+            ):  # the model's very first step is special
                 passes = self._passes(batch, marker, random)
             # Old gradients and the like are only set aside here, where training would have freed them.
             base_bytes -= sum(before[address] for address in before.keys() - self._state_sizes().keys())
 
-        first, bare, full = passes.first, passes.bare, passes.full
-        if len(bare.marks) != len(full.marks) or not len(first.saves) == len(bare.saves) == len(full.saves):
+        warm_up, no_save, measured = passes.warm_up, passes.no_save, passes.measured
+        if len(no_save.marks) != len(measured.marks) or not len(warm_up.saves) == len(no_save.saves) == len(
+            measured.saves
+        ):
             raise PlanError(
                 "Two forward passes over the same batch, with the same random state, took different paths. "
                 "A plan needs a step that repeats: let `loss` use only the batch that it is given."
@@ -67,13 +73,13 @@ class Probe:
         observe = CallObserver if self.level == "module" else OpObserver
         inspector, observer = (Inspector if self.level == "module" else OpObserver)(marker), observe(marker)
         random.restore()
-        first = self._run(batch, _Saver(inspector, sampled=True))
+        warm_up = self._run(batch, _Saver(inspector, fingerprinted=True))
         # What backward does not release in the usual way is no plan's to drop.
-        odd = {index for index, saved in enumerate(first.saves) if saved.early or not saved.released}
+        odd = {index for index, saved in enumerate(warm_up.saves) if saved.early or not saved.released}
         random.restore()
-        bare = self._run(batch, _Saver(observe(marker), keep=odd))
+        no_save = self._run(batch, _Saver(observe(marker), keep=odd))
         random.restore()
-        return Passes(inspector, observer, first, bare, self._run(batch, _Saver(observer)))
+        return Passes(inspector, observer, warm_up, no_save, self._run(batch, _Saver(observer)))
 
     def _allocated_bytes(self) -> int:
         if self.device.type != "cpu":
@@ -85,7 +91,7 @@ class Probe:
         storages = storages_by_address(state_of(self.model, self.optimizers))
         return {address: s.nbytes() for (device, address), s in storages.items() if device == self.device}
 
-    def _run(self, batch: Any, saver: "_Saver") -> Measured:
+    def _run(self, batch: Any, saver: "_Saver") -> Pass:
         observer, marker = saver.observer, saver.observer.marker
         modules = {
             name: m for name, m in self.model.named_modules() if not isinstance(m, torch.jit.ScriptModule)
@@ -108,7 +114,7 @@ class Probe:
             marker.mark()
             for optimizer in self.optimizers:
                 optimizer.step()
-        return Measured(marker.marks[start.index : forward_end.index + 1], marker.mark(), saver.saves)
+        return Pass(marker.marks[start.index : forward_end.index + 1], marker.mark(), saver.saves)
 
     def _zero_grad_at(self, moment: str) -> None:
         if moment == self.zero_grad:
@@ -132,39 +138,43 @@ def _checked(loss: Any) -> torch.Tensor:
 class _Saver:
     """Marks when each saved tensor is packed, first unpacked and released. With `keep`, it drops others."""
 
-    def __init__(self, observer: Observer, *, keep: set[int] | None = None, sampled: bool = False) -> None:
-        self.observer, self.keep, self.sampled = observer, keep, sampled
+    def __init__(
+        self, observer: Observer, *, keep: set[int] | None = None, fingerprinted: bool = False
+    ) -> None:
+        self.observer, self.keep, self.fingerprinted = observer, keep, fingerprinted
         self.phase = "forward"
         self.saves: list[Saved] = []
 
-    def pack(self, tensor: torch.Tensor) -> "_Holder":
+    def pack(self, tensor: torch.Tensor) -> "_SavedTensor":
         self.observer.before_save()
         with self.observer.marker.pause([tensor]) as mark:
             kept = self.keep is None or len(self.saves) in self.keep or not is_plain(tensor)
             self.saves.append(saved := Saved(mark))
-            sample = Sample(tensor) if self.sampled and is_plain(tensor) else None
-            return _Holder(self, saved, detached(tensor) if kept else None, sample)
+            fingerprint = Fingerprint(tensor) if self.fingerprinted and is_plain(tensor) else None
+            return _SavedTensor(self, saved, detached(tensor) if kept else None, fingerprint)
 
-    def unpack(self, holder: "_Holder") -> torch.Tensor:
-        if holder.tensor is None:
+    def unpack(self, packed: "_SavedTensor") -> torch.Tensor:
+        if packed.tensor is None:
             raise PlanError(
                 "`loss` takes gradients in some passes and not in others. A plan needs a step that repeats."
             )
         if self.phase == "forward":
-            holder.saved.early = True
-        elif holder.saved.unpacked is None:
-            holder.saved.unpacked = self.observer.marker.mark()
-        if holder.sample and not holder.sample.matches(Sample(holder.tensor)):
-            holder.saved.rewritten = True
-        return holder.tensor
+            packed.saved.early = True
+        elif packed.saved.unpacked is None:
+            packed.saved.unpacked = self.observer.marker.mark()
+        if packed.fingerprint and not packed.fingerprint.matches(Fingerprint(packed.tensor)):
+            packed.saved.rewritten = True
+        return packed.tensor
 
 
 @dataclass
-class _Holder:
+class _SavedTensor:
+    """What autograd keeps during a pass. It marks the moment at which backward releases it."""
+
     saver: _Saver
     saved: Saved
     tensor: torch.Tensor | None
-    sample: Sample | None
+    fingerprint: Fingerprint | None
 
     def __del__(self) -> None:
         if self.saver.phase == "backward":

@@ -40,7 +40,7 @@ def storages_by_address(tensors: Any) -> dict[tuple[torch.device, int], torch.Un
 def preserved(
     model: nn.Module, optimizers: Sequence[Any], batch: Any, device: torch.device
 ) -> Iterator[RandomState]:
-    """Inside, no tensor has a gradient yet. Values are set aside in host memory, to leave the device free."""
+    """Put all state back at the end of the block. Inside, no tensor has a gradient yet."""
     with ExitStack() as stack:
         values = [value for module in model.modules() for value in vars(module).values()]
         random = RandomState(generators_for([device], values))
@@ -82,7 +82,7 @@ def _copy_back(storage: torch.UntypedStorage, copy: torch.UntypedStorage) -> Non
 
 
 def _point_back(parameter: torch.Tensor, data: torch.Tensor) -> None:
-    """For optimizers that assign to `.data` in place of writing into it."""
+    """Give a parameter its own data again, after an optimizer has assigned to `.data`."""
     if storages_by_address([parameter]).keys() != storages_by_address([data]).keys():
         parameter.data = data
 

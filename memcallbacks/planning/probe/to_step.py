@@ -1,4 +1,4 @@
-"""Joins what the probe's passes saw with the allocator's events, into the solvers' plain `Step`."""
+"""Joins what the probe's passes saw with the allocator's events, into a plain `StepProfile`."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -17,11 +17,22 @@ from memcallbacks.planning.probe.observers import (
     SeenOp,
 )
 from memcallbacks.planning.recompute.safety import COMMUNICATES, unit_of
-from memcallbacks.planning.search.step import NO_BLOCK, ModuleCall, Node, OpCall, Save, Scope, Step, Value
+from memcallbacks.planning.search.step import (
+    NO_BLOCK,
+    ModuleCall,
+    Node,
+    OpCall,
+    Save,
+    Scope,
+    StepProfile,
+    Value,
+)
 
 
 @dataclass
 class Saved:
+    """The marks in the life of one saved tensor."""
+
     packed: Mark
     unpacked: Mark | None = None
     released: Mark | None = None  # only if that was during backward
@@ -29,56 +40,60 @@ class Saved:
     rewritten: bool = False  # filled in after it was saved, as RReLU's noise is
 
 
-class Measured(NamedTuple):
+class Pass(NamedTuple):
+    """The marks of one pass."""
+
     marks: list[Mark]  # of the forward pass, from its start to its end
     end: Mark
     saves: list[Saved]
 
 
 class Passes(NamedTuple):
+    """All that the probe saw."""
+
     inspector: Observer
     observer: Observer
-    first: Measured
-    bare: Measured
-    full: Measured
+    warm_up: Pass
+    no_save: Pass
+    measured: Pass
 
 
-def assemble(model: nn.Module, passes: Passes, marker: Marker, trace: Trace, base_bytes: int) -> Step:
-    full = passes.full
-    size, death = marker.place(trace.allocations)
-    start, end = full.marks[0].tick, full.end.tick + 1
+def assemble(model: nn.Module, passes: Passes, marker: Marker, trace: Trace, base_bytes: int) -> StepProfile:
+    measured = passes.measured
+    size, freed = marker.place(trace.allocations)
+    start, end = measured.marks[0].tick, measured.end.tick + 1
     # FSDP frees a gathered parameter although autograd has saved it. Holding on to it costs nothing.
     unholdable = {
         block
-        for saved in full.saves
+        for saved in measured.saves
         if saved.released
         and (block := saved.packed.blocks[0]) != NO_BLOCK
-        and death[block] <= saved.released.tick
+        and freed[block] <= saved.released.tick
     }
-    _let_go_early(death, passes.bare, full, unholdable)
+    _let_go_early(freed, passes.no_save, measured, unholdable)
 
     # Older blocks that die in this step, such as the last step's gradients, get the first ticks.
-    older = np.flatnonzero((size[:start] > 0) & (death[:start] > start) & (death[:start] < end))
+    older = np.flatnonzero((size[:start] > 0) & (freed[:start] > start) & (freed[:start] < end))
     ticks = np.append(older, np.arange(start, end))
     reader = _Reader(start, len(older), unholdable)
-    marks = marker.marks[full.marks[0].index : full.end.index + 1]
+    marks = marker.marks[measured.marks[0].index : measured.end.index + 1]
     spent = np.zeros(len(ticks))
     # Of two timings of the same work, the shorter is the less disturbed.
     spent[[reader.tick(mark) for mark in marks[1:]]] = [mark.seconds for mark in marks[1:]]
-    for mark, twin in zip(full.marks[1:], passes.bare.marks[1:], strict=True):
+    for mark, twin in zip(measured.marks[1:], passes.no_save.marks[1:], strict=True):
         spent[reader.tick(mark)] = min(mark.seconds, twin.seconds)
 
-    step = Step(
-        base_bytes=base_bytes + int(size[:start][death[:start] >= end].sum()),
+    step = StepProfile(
+        base_bytes=base_bytes + int(size[:start][freed[:start] >= end].sum()),
         size=size[ticks],
-        death=np.minimum(death[ticks], end) + reader.shift,
+        freed=np.minimum(freed[ticks], end) + reader.shift,
         seconds=np.cumsum(spent),
         marks=np.array([reader.tick(mark) for mark in marks]),
-        forward_end=reader.tick(full.marks[-1]),
-        saves=[reader.save(saved, saved.released) for saved in full.saves if saved.released],
+        forward_end=reader.tick(measured.marks[-1]),
+        saves=[reader.save(saved, saved.released) for saved in measured.saves if saved.released],
         fixed_saves=[
             reader.tick(saved.packed)
-            for saved, twin in zip(full.saves, passes.first.saves, strict=True)
+            for saved, twin in zip(measured.saves, passes.warm_up.saves, strict=True)
             if saved.early or (twin.rewritten and saved.packed.blocks[0] >= start)
         ],
     )
@@ -87,24 +102,24 @@ def assemble(model: nn.Module, passes: Passes, marker: Marker, trace: Trace, bas
         talks = [span.start for span in trace.spans if span.kind is Kind.OP and "c10d" in span.name]
         step.calls = [reader.call(seen, model, passes.inspector, talks) for seen in observer.calls]
     elif isinstance(observer, OpObserver):
-        step.storage_blocks = [reader.block(mark.blocks[place]) for mark, place in observer.sightings]
+        step.storage_blocks = [reader.block(mark.blocks[place]) for mark, place in observer.storage_marks]
         for scope in observer.scopes:
             nodes = [Node(reader.tick(mark), name, [*map(reader.op, ops)]) for mark, name, ops in scope.nodes]
             step.scopes.append(Scope(*scope.call, nodes, reader.tick(scope.end)))
     return step
 
 
-def _let_go_early(death: np.ndarray, bare: Measured, full: Measured, unholdable: set[int]) -> None:
-    """Move the death of each saved block to the moment at which it died in the pass that saved nothing."""
-    bare_ticks, full_ticks = ([mark.tick for mark in measured.marks] for measured in (bare, full))
-    for saved, twin in zip(full.saves, bare.saves, strict=True):
+def _let_go_early(freed: np.ndarray, no_save: Pass, measured: Pass, unholdable: set[int]) -> None:
+    """Move the free of each saved block to where it was in the pass that saved nothing."""
+    no_save_ticks, ticks = ([mark.tick for mark in each_pass.marks] for each_pass in (no_save, measured))
+    for saved, twin in zip(measured.saves, no_save.saves, strict=True):
         block, twin_block = saved.packed.blocks[0], twin.packed.blocks[0]
-        if block < full_ticks[0] or twin_block < bare_ticks[0] or block in unholdable:
+        if block < ticks[0] or twin_block < no_save_ticks[0] or block in unholdable:
             continue
-        if (died := death[twin_block]) <= bare_ticks[-1]:
-            following = int(np.searchsorted(bare_ticks, died))
-            moved = full_ticks[following - 1] + died - bare_ticks[following - 1]
-            death[block] = min(death[block], max(min(moved, full_ticks[following]), saved.packed.tick + 1))
+        if (freed_at := freed[twin_block]) <= no_save_ticks[-1]:
+            following = int(np.searchsorted(no_save_ticks, freed_at))
+            moved = ticks[following - 1] + freed_at - no_save_ticks[following - 1]
+            freed[block] = min(freed[block], max(min(moved, ticks[following]), saved.packed.tick + 1))
 
 
 class _Reader:

@@ -13,11 +13,11 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memcallbacks.errors import PlanError
-from memcallbacks.planning.recompute.patching import Call, Forward, Recomputer
-from memcallbacks.planning.recompute.safety import Contents, refusal_of, unit_of
-from memcallbacks.planning.recompute.slots import Recording, Slot
+from memcallbacks.planning.recompute.patching import CallId, Forward, Recomputer
+from memcallbacks.planning.recompute.safety import ObjectSnapshot, refusal_of, unit_of
+from memcallbacks.planning.recompute.slots import Slot, Tape
 from memcallbacks.planning.recompute.state import KernelState, ModuleState, RandomState, generators_for
-from memcallbacks.planning.recompute.tensors import Watch, is_plain, version_of
+from memcallbacks.planning.recompute.tensors import VersionCheck, is_plain, version_of
 from memcallbacks.planning.search.problem import ModuleSpan
 
 # Torch 2.6 leaks a custom function's output if a hook raises while it saves. Torch 2.14 does not.
@@ -30,7 +30,7 @@ class ModuleRecomputer(Recomputer[ModuleSpan]):
     _kind, span_type = "module spans", ModuleSpan
 
     @cached_property
-    def places(self) -> dict[Call, tuple[ModuleSpan, int]]:
+    def places(self) -> dict[CallId, tuple[ModuleSpan, int]]:
         return {call: (span, index) for span in self.spans for index, call in enumerate(span.calls)}
 
     def check(self, span: ModuleSpan) -> None:
@@ -43,26 +43,26 @@ class ModuleRecomputer(Recomputer[ModuleSpan]):
                 f"Cannot recompute {span}: {reason}. Make the plan on the model as it is trained."
             )
 
-    def intercept(self, call: Call, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def intercept(self, call: CallId, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
         progress = self.progress
         if progress.busy or call not in self.places:
             return forward.__wrapped__(*args, **kwargs)
         span, index = self.places[call]
-        recording = progress.recording and progress.recording()
+        tape = progress.tape and progress.tape()
         # Any grouping of calls gives the right gradients, so a pass that strays from the plan is no error.
-        if not recording or recording.replayed or recording.next_place != (span, index):
+        if not tape or tape.replayed or tape.next_place != (span, index):
             if span not in self.proven:
                 self.check(span)  # the model may have been sharded since
-            recording = _ModuleRecording(span, self.proven)
-        progress.busy, progress.recording = True, None
+            tape = _ModuleTape(span, self.proven)
+        progress.busy, progress.tape = True, None
         try:
-            result = recording.record(forward, args, kwargs)
+            result = tape.record(forward, args, kwargs)
         finally:
             progress.busy = False
-        recording.next_place = (span, index + 1)
+        tape.next_place = (span, index + 1)
         if index + 1 < len(span.calls):
             # Until a tensor is saved, no slot keeps the recording alive.
-            progress.recording = weakref.ref(recording) if recording.slots else lambda: recording
+            progress.tape = weakref.ref(tape) if tape.slots else lambda: tape
         return result
 
 
@@ -88,6 +88,8 @@ class _Done(Exception):
 
 
 class _RecordedCall:
+    """One module call, with all that is needed to run it again."""
+
     def __init__(
         self, forward: Forward, leaves: list[Any], structure: Any, devices: set[torch.device]
     ) -> None:
@@ -97,31 +99,35 @@ class _RecordedCall:
         generators = generators_for(devices, (*leaves, *self.module.generators))
         self.random: RandomState | None = RandomState(generators)
         self.kernels = KernelState(devices)
-        self.watches = [Watch(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        self.version_checks = [VersionCheck(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
         self.objects = [
-            Contents(leaf) for leaf in leaves if type(leaf) is not _Result and Contents.apply_to(leaf)
+            ObjectSnapshot(leaf)
+            for leaf in leaves
+            if type(leaf) is not _Result and ObjectSnapshot.apply_to(leaf)
         ]
 
     def refusal(self) -> str | None:
-        if any(watch.changed() for watch in self.watches):
+        if any(check.changed() for check in self.version_checks):
             return "one of its inputs has been modified by an inplace operation. Plan again for this model"
-        if any(watch.changed() for watch in self.module.watches):
+        if any(check.changed() for check in self.module.version_checks):
             return "one of its parameters or tensors has been modified by an inplace operation"
         return next((contents.refusal() for contents in self.objects if contents.changed()), None)
 
     def run(self, results: dict[_Result, torch.Tensor]) -> Any:
         leaves = [results[leaf] if type(leaf) is _Result else leaf for leaf in self.leaves]
         args, kwargs, attributes = tree_unflatten(leaves, self.structure)
-        with self.kernels.revisited(), self.module.revisited(), ExitStack() as stack:
+        with self.kernels.restored(), self.module.restored(), ExitStack() as stack:
             if self.random:
-                stack.enter_context(self.random.revisited())
+                stack.enter_context(self.random.restored())
             for place, values in attributes.items():
                 vars(leaves[place]).update(values)
                 stack.callback(vars(leaves[place]).clear)  # they may lead back to the tensor
             return self.forward(*args, **kwargs)
 
 
-class _ModuleRecording(Recording):
+class _ModuleTape(Tape):
+    """The module calls of one span in one forward pass."""
+
     def __init__(self, span: ModuleSpan, proven: set[ModuleSpan]) -> None:
         super().__init__(str(span), checked=span not in proven)
         self.span, self.proven = span, proven
@@ -167,7 +173,7 @@ class _ModuleRecording(Recording):
             raise self.refusal("it takes a gradient within its own forward pass. Plan again for this model")
         if reason := next(filter(None, (call.refusal() for call in calls)), None):
             raise self.refusal(reason)
-        slots = [slot if slot and slot.recording else None for slot in (ref() for ref in self.slots)]
+        slots = [slot if slot and slot.tape else None for slot in (ref() for ref in self.slots)]
         while slots and not slots[-1]:
             slots.pop()
         waiting = slots[::-1]

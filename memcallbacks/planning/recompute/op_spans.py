@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from memcallbacks.errors import PlanError, warn
 from memcallbacks.planning.recompute.operators import NodeMode, Operation, is_view, storage_key, tensors_in
-from memcallbacks.planning.recompute.patching import Call, Forward, Recomputer
+from memcallbacks.planning.recompute.patching import CallId, Forward, Recomputer
 from memcallbacks.planning.recompute.safety import holds_units
-from memcallbacks.planning.recompute.slots import Recording, Slot, thread
+from memcallbacks.planning.recompute.slots import Slot, Tape, thread
 from memcallbacks.planning.recompute.state import RandomState, generators_for
-from memcallbacks.planning.recompute.tensors import Watch, detached, is_plain, unobserved
+from memcallbacks.planning.recompute.tensors import VersionCheck, detached, is_plain, unobserved
 from memcallbacks.planning.search.op_candidates import ops_that_rebuild
 from memcallbacks.planning.search.problem import OpSpan
 
@@ -28,9 +28,9 @@ class OpRecomputer(Recomputer[OpSpan]):
     warned = False
 
     @cached_property
-    def scopes(self) -> dict[Call, dict[int, OpSpan]]:
+    def scopes(self) -> dict[CallId, dict[int, OpSpan]]:
         """The spans of each module call, by their first node."""
-        scopes: dict[Call, dict[int, OpSpan]] = {}
+        scopes: dict[CallId, dict[int, OpSpan]] = {}
         for span in self.spans:
             scopes.setdefault(span.scope, {})[span.first] = span
         return scopes
@@ -41,7 +41,7 @@ class OpRecomputer(Recomputer[OpSpan]):
     def check(self, span: OpSpan) -> None:
         _check(span.scope[0], self.model.get_submodule(span.scope[0]))
 
-    def intercept(self, call: Call, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def intercept(self, call: CallId, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
         if self.progress.busy or call not in self.scopes:
             return forward.__wrapped__(*args, **kwargs)
         _check(forward.name, forward.module)  # the model may have been sharded since
@@ -52,7 +52,7 @@ class OpRecomputer(Recomputer[OpSpan]):
                 result = forward.__wrapped__(*args, **kwargs)
             mode.finish()
         finally:
-            self.progress.busy, mode.recording = False, None
+            self.progress.busy, mode.tape = False, None
         if mode.strayed and not self.warned:
             self.warned = True
             warn(
@@ -71,26 +71,28 @@ def _check(name: str, module: nn.Module) -> None:
 
 
 class _Mode(NodeMode):
+    """Follows the operators of one scope, and hands those of each span to a tape."""
+
     def __init__(self, spans: dict[int, OpSpan], proven: set[OpSpan]) -> None:
         super().__init__()
         self.pending, self.proven = dict(spans), proven
-        self.recording: _OpRecording | None = None
+        self.tape: _OpTape | None = None
         self.strayed: OpSpan | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not thread.replaying and func is not torch.ops.aten.detach.default:
             self._follow()
-            if self.recording and not is_view(func):
+            if self.tape and not is_view(func):
                 operation = Operation(func, args, kwargs)
-                if operation.replayable and self.recording.expects() == operation.name:
-                    return self.recording.record(operation, func, args, kwargs)
-                self._stray(self.recording.span)
+                if operation.replayable and self.tape.expects() == operation.name:
+                    return self.tape.record(operation, func, args, kwargs)
+                self._stray(self.tape.span)
         return func(*args, **kwargs)
 
     def pack(self, tensor: torch.Tensor) -> Slot:
         self._follow()
-        return self.recording.pack(tensor) if self.recording else Slot(tensor)
+        return self.tape.pack(tensor) if self.tape else Slot(tensor)
 
     def finish(self) -> None:
         self._close()
@@ -98,27 +100,27 @@ class _Mode(NodeMode):
             self._stray(next(iter(self.pending.values())))
 
     def _follow(self) -> None:
-        if self.recording and self.recording.replayed:  # a gradient was taken halfway
-            self._stray(self.recording.span)
+        if self.tape and self.tape.replayed:  # a gradient was taken halfway
+            self._stray(self.tape.span)
         if self.advance():
-            if self.recording and self.node > self.recording.span.last:
+            if self.tape and self.node > self.tape.span.last:
                 self._close()
             if span := self.pending.pop(self.node, None):
-                self.recording = _OpRecording(span, self.proven)
+                self.tape = _OpTape(span, self.proven)
 
     def _close(self) -> None:
-        if self.recording and self.recording.expects():
-            self._stray(self.recording.span)
-        elif self.recording:
-            self.recording.prune()
-            self.recording = None
+        if self.tape and self.tape.expects():
+            self._stray(self.tape.span)
+        elif self.tape:
+            self.tape.prune()
+            self.tape = None
 
     def _stray(self, span: OpSpan) -> None:
         """Give up for this pass, and bring back what was dropped while that is still safe."""
-        recording, self.recording, self.strayed = self.recording, None, span
+        tape, self.tape, self.strayed = self.tape, None, span
         self.pending.clear()
-        if recording:
-            recording.rebuild()
+        if tape:
+            tape.rebuild()
 
 
 class _View(NamedTuple):
@@ -138,11 +140,13 @@ class _View(NamedTuple):
 
 @dataclass
 class _RecordedOp:
+    """One operator call, with all that is needed to run it again."""
+
     func: Any
     leaves: list[Any]
     structure: Any
     random: RandomState | None
-    watches: list[Watch]
+    version_checks: list[VersionCheck]
     reads: list[int]
     writes: list[int]
     creates: list[int]
@@ -152,7 +156,7 @@ class _RecordedOp:
         leaves = [leaf.on(storages) if type(leaf) is _View else leaf for leaf in self.leaves]
         args, kwargs = tree_unflatten(leaves, self.structure)
         if self.random:
-            with self.random.revisited():
+            with self.random.restored():
                 outputs = tensors_in(self.func(*args, **kwargs))
         else:
             outputs = tensors_in(self.func(*args, **kwargs))
@@ -160,7 +164,9 @@ class _RecordedOp:
             storages[storage] = outputs[place].untyped_storage()
 
 
-class _OpRecording(Recording):
+class _OpTape(Tape):
+    """The operators of one span in one forward pass."""
+
     def __init__(self, span: OpSpan, proven: set[OpSpan]) -> None:
         super().__init__(str(span), checked=span not in proven)
         self.span, self.proven = span, proven
@@ -189,8 +195,8 @@ class _OpRecording(Recording):
             layout = (tuple(new.shape), new.stride()), {"dtype": new.dtype, "device": new.device}
             leaves, structure = tree_flatten(layout)
         reads = [leaf.storage for leaf in leaves if type(leaf) is _View]
-        watches = [Watch(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        op = _RecordedOp(func, leaves, structure, random, watches, reads, writes, [], [])
+        version_checks = [VersionCheck(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        op = _RecordedOp(func, leaves, structure, random, version_checks, reads, writes, [], [])
         known = {storage_key(tensor) for tensor in operation.inputs}
         for place, output in enumerate(outputs):
             if is_plain(output) and (key := storage_key(output)) not in known and key not in self._storages:
@@ -233,7 +239,7 @@ class _OpRecording(Recording):
     def replay(self) -> None:
         self.prune()
         ops, self._ops = self._ops, []
-        if any(watch.changed() for op in ops for watch in op.watches):
+        if any(check.changed() for op in ops for check in op.version_checks):
             raise self.refusal("one of its inputs has been modified by an inplace operation")
         targets = {view.storage for _, view in self._slots}
         last_use = {storage: op for op in ops for storage in (*op.reads, *op.creates)}

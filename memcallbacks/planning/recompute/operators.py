@@ -24,7 +24,7 @@ class NodeMode(TorchDispatchMode):
         self._sequence = -1
 
     def advance(self) -> bool:
-        """To be called at each operator and save; tells whether it is the first of a node."""
+        """Count an operator or a save, and say whether it is the first of a node."""
         sequence = nodes_made()
         is_new, self._sequence = sequence != self._sequence, sequence
         self.node += is_new
@@ -33,7 +33,7 @@ class NodeMode(TorchDispatchMode):
 
 @cache
 def is_view(func: Any) -> bool:
-    """Views need no replay: every tensor is rebuilt from its storage, sizes and strides."""
+    """Whether an operator needs no replay, as each tensor is rebuilt from its storage and layout."""
     changes_only_layout = torch.Tag.inplace_view in func.tags and name_of(func) not in _RESHAPES_STORAGE
     return func.is_view or changes_only_layout or func.namespace in ("prim", "profiler")
 
@@ -43,7 +43,7 @@ def name_of(func: Any) -> str:
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    """Those in an operator's arguments or results, where lists and tuples are the only containers."""
+    """The tensors in an operator's arguments or results, whose only containers are lists and tuples."""
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, torch.Tensor) else []

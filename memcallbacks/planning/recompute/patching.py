@@ -16,8 +16,8 @@ from memcallbacks.planning.recompute.safety import DATA_PARALLEL
 from memcallbacks.planning.recompute.slots import thread
 from memcallbacks.planning.search.problem import ModuleSpan, OpSpan
 
-Span = TypeVar("Span", ModuleSpan, OpSpan)
-Call = tuple[str, int]  # a module's name, and how many of its calls came before in the step
+PlanSpan = TypeVar("PlanSpan", ModuleSpan, OpSpan)
+CallId = tuple[str, int]  # a module's name, and how many of its calls came before in the step
 
 
 class _Progress(threading.local):
@@ -26,14 +26,14 @@ class _Progress(threading.local):
     def __init__(self) -> None:
         self.calls: Counter[str] = Counter()
         self.busy = False  # inside a call that is being recorded
-        self.recording: Any = None  # a weak reference to the one that the next call may continue
+        self.tape: Any = None  # a weak reference to the one that the next call may continue
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
 
 
 class Interceptor(ABC):
-    """Is handed the calls of some modules in each forward pass that builds a graph."""
+    """Gets the calls of some modules in each forward pass that builds a graph."""
 
     def __init__(self, calls_per_step: dict[str, int]) -> None:
         self.calls_per_step = calls_per_step
@@ -41,9 +41,9 @@ class Interceptor(ABC):
         self.active = True
 
     @abstractmethod
-    def intercept(self, call: Call, forward: "Forward", args: tuple, kwargs: dict[str, Any]) -> Any: ...
+    def intercept(self, call: CallId, forward: "Forward", args: tuple, kwargs: dict[str, Any]) -> Any: ...
 
-    def count(self, name: str) -> Call:
+    def count(self, name: str) -> CallId:
         calls = self.progress.calls
         # The root may never be called, so one call too many is what shows that another step has begun.
         if calls[name] == self.calls_per_step.get(name):
@@ -52,19 +52,19 @@ class Interceptor(ABC):
         return name, calls[name] - 1
 
 
-class Recomputer(Interceptor, Portable, Generic[Span]):
+class Recomputer(Interceptor, Portable, Generic[PlanSpan]):
     """An interceptor that runs a plan's spans. It pickles them as a plan's JSON has them."""
 
-    span_type: type[Span]
+    span_type: type[PlanSpan]
 
-    def __init__(self, model: nn.Module, spans: Sequence[Span], calls_per_step: dict[str, int]) -> None:
+    def __init__(self, model: nn.Module, spans: Sequence[PlanSpan], calls_per_step: dict[str, int]) -> None:
         super().__init__(calls_per_step)
         self.model = model
-        self.spans: Sequence[Span] = spans
-        self.proven: set[Span] = set()  # those whose replay has given the same values once
+        self.spans: Sequence[PlanSpan] = spans
+        self.proven: set[PlanSpan] = set()  # those whose replay has given the same values once
 
     @abstractmethod
-    def check(self, span: Span) -> None:
+    def check(self, span: PlanSpan) -> None:
         """Raise a `PlanError` if the span cannot be run safely on the model as it is now."""
 
     def install(self) -> "Handle":
@@ -130,7 +130,7 @@ class Handle(Portable):
             vars(forward.module).update(forward=forward, _replicate_for_data_parallel=REPLICA_GUARD)
 
     def remove(self) -> None:
-        """Calling it again does nothing. A graph that was built before can still be run backward."""
+        """Restore the model, unless that is done. A graph that was built before can still be run backward."""
         while self._forwards:
             forward = self._forwards.pop()
             forward.interceptor.active = False  # whoever has wrapped it since will go on calling it

@@ -67,7 +67,7 @@ def refusal_of(module: nn.Module) -> str | None:
     return None
 
 
-class Contents:
+class ObjectSnapshot:
     """What an object of the user's holds right now, to tell later whether it was changed."""
 
     def __init__(self, value: Any) -> None:
@@ -103,7 +103,7 @@ def _fact(part: Any) -> Any:
 
 def _parts(value: Any, depth: int) -> Iterator[Any]:
     yield value
-    if depth and Contents.apply_to(value):
+    if depth and ObjectSnapshot.apply_to(value):
         if isinstance(value, list | tuple | set):
             children = value
         else:

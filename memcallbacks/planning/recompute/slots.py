@@ -1,4 +1,4 @@
-"""What autograd saves in place of a tensor, and the recording that can fill it in again."""
+"""What autograd saves in place of a tensor, and the tape that can fill it in again."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -6,10 +6,12 @@ from abc import ABC, abstractmethod
 import torch
 
 from memcallbacks.errors import RecomputeError
-from memcallbacks.planning.recompute.tensors import Sample, Watch, detached
+from memcallbacks.planning.recompute.tensors import Fingerprint, VersionCheck, detached
 
 
 class _Thread(threading.local):
+    """Whether this thread is in a replay."""
+
     replaying = False
 
 
@@ -17,34 +19,36 @@ thread = _Thread()
 
 
 class Slot:
-    """Holds a saved tensor, or the recording that will rebuild it."""
+    """Holds a saved tensor, or the tape that will rebuild it."""
 
-    __slots__ = ("__weakref__", "layout", "recording", "sample", "tensor", "watch")
+    __slots__ = ("__weakref__", "check", "fingerprint", "layout", "tape", "tensor")
 
-    def __init__(self, tensor: torch.Tensor, recording: "Recording | None" = None) -> None:
-        self.recording = recording
-        self.tensor = None if recording else detached(tensor)
-        self.watch = Watch(tensor, keep=False) if self.tensor is None else Watch(self.tensor)
+    def __init__(self, tensor: torch.Tensor, tape: "Tape | None" = None) -> None:
+        self.tape = tape
+        self.tensor = None if tape else detached(tensor)
+        self.check = VersionCheck(tensor, keep=False) if self.tensor is None else VersionCheck(self.tensor)
         self.layout = _layout(tensor)
-        self.sample = Sample(tensor) if recording and recording.checked else None
+        self.fingerprint = Fingerprint(tensor) if tape and tape.checked else None
 
     def unpack(self) -> torch.Tensor:
         # Autograd skips this check of its own for every tensor that goes through a hook.
-        if self.watch.changed():
+        if self.check.changed():
             raise RecomputeError(
                 f"A tensor needed for the gradient ({self.layout[1]}, shape {list(self.layout[0])}) has "
                 "been modified by an inplace operation. This fails without a plan too: make it out of place."
             )
-        if self.recording:
-            self.recording.rebuild()
+        if self.tape:
+            self.tape.rebuild()
         assert self.tensor is not None
         return self.tensor
 
     def fill(self, tensor: torch.Tensor) -> bool:
         """Take the rebuilt tensor, unless it is seen to differ from the one that was dropped."""
-        if _layout(tensor) != self.layout or (self.sample and not self.sample.matches(Sample(tensor))):
+        if _layout(tensor) != self.layout or (
+            self.fingerprint and not self.fingerprint.matches(Fingerprint(tensor))
+        ):
             return False
-        self.tensor, self.recording, self.sample = detached(tensor), None, None
+        self.tensor, self.tape, self.fingerprint = detached(tensor), None, None
         return True
 
 
@@ -53,8 +57,8 @@ def _layout(tensor: torch.Tensor) -> tuple[tuple[int, ...], torch.dtype]:
         return () if tensor.is_nested else tuple(tensor.shape), tensor.dtype
 
 
-class Recording(ABC):
-    """One span in one forward pass. Only its slots keep it alive, so it goes when the graph does."""
+class Tape(ABC):
+    """The record of one span in one forward pass. Only its slots keep it alive."""
 
     def __init__(self, label: str, *, checked: bool) -> None:
         self.label = label

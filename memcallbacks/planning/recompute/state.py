@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from memcallbacks.planning.recompute.tensors import Watch, unobserved
+from memcallbacks.planning.recompute.tensors import VersionCheck, unobserved
 
 _ATTENTION = {
     SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
@@ -57,7 +57,7 @@ class RandomState:
             np.random.set_state(self._python[1])
 
     @contextmanager
-    def revisited(self) -> Iterator[None]:
+    def restored(self) -> Iterator[None]:
         present = RandomState(self._generators, python=self._python is not None)
         self.restore()
         try:
@@ -87,7 +87,7 @@ class KernelState:
         ]
 
     @contextmanager
-    def revisited(self) -> Iterator[None]:
+    def restored(self) -> Iterator[None]:
         with ExitStack() as stack:
             if vars(self) != vars(KernelState(self._devices)):
                 stack.enter_context(sdpa_kernel(self._attention))
@@ -113,7 +113,7 @@ class ModuleState:
 
     def __init__(self, module: nn.Module) -> None:
         self._modules = [(inner, attributes_of(inner)) for inner in module.modules()]
-        self.watches: list[Watch] = []
+        self.version_checks: list[VersionCheck] = []
         self.devices: set[torch.device] = set()
         self.generators: list[torch.Generator] = []
         copies: dict[int, torch.Tensor] = {}
@@ -126,13 +126,13 @@ class ModuleState:
                     buffers[name] = copies[id(buffer)]
             for value in (*attributes["_parameters"].values(), *attributes.values()):
                 if issubclass(type(value), torch.Tensor):
-                    self.watches.append(Watch(value))
+                    self.version_checks.append(VersionCheck(value))
                     self.devices.add(value.device)
                 elif type(value) is torch.Generator:
                     self.generators.append(value)
 
     @contextmanager
-    def revisited(self) -> Iterator[None]:
+    def restored(self) -> Iterator[None]:
         present = [(module, vars(module)) for module, _ in self._modules]
         _install(self._modules)
         try:

@@ -11,7 +11,7 @@ _SAMPLE_SIZE = 32
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """For our own calls on plain tensors."""
+    """Hide our own calls on plain tensors from subclasses and dispatch modes."""
     # A dispatch mode runs below the layer that makes a detached tensor share its version counter.
     with (
         torch._C.DisableTorchFunction(),
@@ -46,7 +46,7 @@ def version_of(tensor: torch.Tensor) -> int:
         return 0 if tensor.is_inference() else tensor._version
 
 
-class Watch:
+class VersionCheck:
     """Tells whether a tensor was changed in place since now."""
 
     __slots__ = ("_counter", "_version")
@@ -65,7 +65,7 @@ class Watch:
         return version_of(self._counter) != self._version
 
 
-class Sample:
+class Fingerprint:
     """A few of a tensor's numbers, to recognise it by when it is rebuilt."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -79,6 +79,6 @@ class Sample:
                 places = torch.arange(0, tensor.numel(), stride, device=tensor.device)
                 self._values = np.nan_to_num(tensor.detach().take(places).tolist(), posinf=0, neginf=0)
 
-    def matches(self, other: "Sample") -> bool:
+    def matches(self, other: "Fingerprint") -> bool:
         scale = np.abs(self._values).max(initial=0)
         return bool(np.all(np.abs(self._values - other._values) <= self._tolerance * scale))

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from memcallbacks.errors import PlanError
-from memcallbacks.planning.search.step import Step
+from memcallbacks.planning.search.step import StepProfile
 
 
-def extrapolate(small: Step, large: Step, sizes: tuple[int, int, int]) -> Step:
+def extrapolate(small: StepProfile, large: StepProfile, sizes: tuple[int, int, int]) -> StepProfile:
     """`sizes` are those of the small batch, the large one and the one wanted, in any one unit."""
     if len(small.marks) != len(large.marks) or len(small.saves) != len(large.saves):
         raise PlanError(
@@ -28,11 +28,11 @@ def extrapolate(small: Step, large: Step, sizes: tuple[int, int, int]) -> Step:
     return replace(large, size=size, seconds=large.seconds * (wanted_size / large_size))
 
 
-def _by_lifetime(step: Step) -> dict[tuple[int, int], list[int]]:
+def _by_lifetime(step: StepProfile) -> dict[tuple[int, int], list[int]]:
     """Blocks by the marks that they are born and die between, which do not depend on the batch size."""
     blocks = np.flatnonzero(step.size)
-    born, died = np.searchsorted(step.marks, (blocks, step.death[blocks])).tolist()
+    born, freed_at = np.searchsorted(step.marks, (blocks, step.freed[blocks])).tolist()
     groups = defaultdict(list)
-    for block, *lifetime in zip(blocks.tolist(), born, died, strict=True):
+    for block, *lifetime in zip(blocks.tolist(), born, freed_at, strict=True):
         groups[lifetime[0], lifetime[1]].append(block)
     return groups

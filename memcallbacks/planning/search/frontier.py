@@ -1,8 +1,8 @@
 """The dynamic programme that finds, for every peak, the cheapest plan.
 
-Backward visits pieces in reverse, so those before a border affect those after it only by the bytes that
+Backward visits segments in reverse, so those before a border affect those after it only by the bytes that
 they hold. Most of these bytes just lift all that follows. The rest are blocks that Python still uses at the
-border, which a later piece may hold too at no further cost: that set is the *state*.
+border, which a later segment may hold too at no further cost: that set is the *state*.
 
 A pass from the start lists the states that can be reached. A pass from the end then gives each state its
 frontier: the plans for the rest of the step that no other beats on both peak and time.
@@ -14,21 +14,25 @@ from typing import NamedTuple
 import numpy as np
 
 from memcallbacks import progress
-from memcallbacks.planning.search.problem import Piece, Problem
+from memcallbacks.planning.search.problem import Problem, Segment
 
 _MAX_MOVES = 600_000  # about this many moves are explored, which sets the most states at a border
 _MAX_WORK = 30_000_000  # moves times frontier points, which sets the most points on a frontier
 
 
 class _Move(NamedTuple):
-    piece: Piece
-    need: int  # the highest level while the piece is at work, forward or backward
+    """One segment, taken from one state to the next."""
+
+    segment: Segment
+    need: int  # the highest level while the segment is at work, forward or backward
     lift: int  # what it adds beneath all that follows
     target: "_State"
 
 
 @dataclass(eq=False)
 class _State:
+    """The blocks shared at a border, with the best plans for the rest of the step."""
+
     least_bytes: float = np.inf  # over the ways to get here; these two rank states when there are too many
     least_seconds: float = np.inf
     moves: list[_Move] = field(default_factory=list)
@@ -47,8 +51,8 @@ class Frontier:
     ) -> None:
         self.problem = problem
         self.approximate = problem.capped
-        n_pieces = sum(map(len, problem.pieces.values()))
-        self._max_states = max_states or max(16, _MAX_MOVES // n_pieces)
+        n_segments = sum(map(len, problem.segments.values()))
+        self._max_states = max_states or max(16, _MAX_MOVES // n_segments)
         self._states: dict[int, dict[frozenset[int], _State]] = {border: {} for border in problem.borders}
         self._root = self._states[0][frozenset()] = _State(0, 0)
 
@@ -68,55 +72,55 @@ class Frontier:
                     self._join(state)
         self.peaks, self.seconds = self._root.peaks, self._root.seconds
 
-    def plan(self, point: int) -> list[Piece]:
-        state, pieces = self._root, []
+    def plan(self, point: int) -> list[Segment]:
+        state, segments = self._root, []
         while state.moves:
             point = int(state.origins[point])
             for move in state.moves:
                 if point < len(move.target.peaks):
                     break
                 point -= len(move.target.peaks)
-            pieces.append(move.piece)
+            segments.append(move.segment)
             state = move.target
-        return pieces
+        return segments
 
-    def cheapest(self, budget: int) -> list[Piece] | None:
-        """The simulation has the last word, in case backward does not visit the pieces in reverse."""
+    def cheapest(self, budget: int) -> list[Segment] | None:
+        """The quickest plan within a budget, checked by simulation in case backward takes another order."""
         for point in reversed(range(np.searchsorted(self.peaks, budget, side="right"))):
-            if self.problem.peak(pieces := self.plan(point)) <= budget:
-                return pieces
+            if self.problem.peak(segments := self.plan(point)) <= budget:
+                return segments
         return None
 
     def _explore(self, border: int) -> None:
-        problem, size, death = self.problem, self.problem.size, self.problem.death
+        problem, size, freed = self.problem, self.problem.size, self.problem.freed
         states = self._states[border] = self._most_promising(self._states[border])
         totals = {shared: sum(size[block] for block in shared) for shared in states}
-        for piece in problem.pieces[border]:
-            end, holds = piece.end, piece.holds
+        for segment in problem.segments[border]:
+            end, holds = segment.end, segment.holds
             carried = [block for block, until in holds.items() if until > problem.step.forward_end]
-            in_use = frozenset(block for block in carried if death[block] > end)
-            own_lift = sum(size[block] for block in carried if death[block] <= end)
+            in_use = frozenset(block for block in carried if freed[block] > end)
+            own_lift = sum(size[block] for block in carried if freed[block] <= end)
             own_lift += sum(
-                n for since, until, n in piece.own if since < end <= problem.step.forward_end < until
+                n for since, until, n in segment.own if since < end <= problem.step.forward_end < until
             )
-            levels = _Levels(problem, piece)
+            levels = _SegmentLevels(problem, segment)
             known: dict[frozenset[int], tuple[int, int, int, frozenset[int]]] = {}
             for shared, state in states.items():
-                touched = frozenset([block for block in shared if death[block] <= end or block in holds])
+                touched = frozenset([block for block in shared if freed[block] <= end or block in holds])
                 if touched not in known:
-                    gone = frozenset(block for block in touched if death[block] <= end)
+                    gone = frozenset(block for block in touched if freed[block] <= end)
                     lift = own_lift + sum(size[block] for block in gone.difference(carried))
                     known[touched] = (*levels.peaks(touched), lift, gone)
                 forward, backward, lift, gone = known[touched]
                 following = (shared - gone) | in_use
                 target = self._states[end].get(following) or self._states[end].setdefault(following, _State())
                 target.least_bytes = min(target.least_bytes, state.least_bytes + lift)
-                target.least_seconds = min(target.least_seconds, state.least_seconds + piece.seconds)
+                target.least_seconds = min(target.least_seconds, state.least_seconds + segment.seconds)
                 need = max(forward, backward + totals[shared]) if backward else forward
-                state.moves.append(_Move(piece, need, lift, target))
+                state.moves.append(_Move(segment, need, lift, target))
 
     def _most_promising(self, states: dict[frozenset[int], _State]) -> dict[frozenset[int], _State]:
-        """Half for the least memory and half for the least time. The rest stay behind as dead ends."""
+        """The states to go on from: half of them for the least time, and half for the least memory."""
         if len(states) <= self._max_states:
             return states
         self.approximate = True
@@ -138,7 +142,7 @@ class Frontier:
             return
         peaks += np.repeat([move.lift for move in moves], counts)
         np.maximum(peaks, np.repeat([move.need for move in moves], counts), out=peaks)
-        seconds += np.repeat([move.piece.seconds for move in moves], counts)
+        seconds += np.repeat([move.segment.seconds for move in moves], counts)
 
         points = np.argsort(peaks, kind="stable")
         best = np.minimum.accumulate(seconds[points])
@@ -150,21 +154,21 @@ class Frontier:
         state.peaks, state.seconds, state.origins = peaks[points], seconds[points], points.astype(np.int32)
 
 
-class _Levels:
-    """A piece's levels during its forward and its backward ticks."""
+class _SegmentLevels:
+    """A segment's levels during its forward and its backward ticks."""
 
-    def __init__(self, problem: Problem, piece: Piece) -> None:
-        self.problem, self.piece = problem, piece
-        self.backward_start = problem.done[piece.end]
-        self.forward = problem.levels([piece], piece.start, piece.end)
-        self.backward = problem.levels([piece], self.backward_start, problem.done[piece.start])
+    def __init__(self, problem: Problem, segment: Segment) -> None:
+        self.problem, self.segment = problem, segment
+        self.backward_start = problem.done[segment.end]
+        self.forward = problem.levels([segment], segment.start, segment.end)
+        self.backward = problem.levels([segment], self.backward_start, problem.done[segment.start])
 
     def peaks(self, shared: frozenset[int]) -> tuple[int, int]:
-        """Both peaks if earlier pieces hold these blocks. The backward one leaves them out altogether."""
+        """Both peaks if earlier segments hold these blocks. The backward one leaves them out altogether."""
         forward, backward = self.forward.copy(), self.backward.copy()
         for block in shared:
-            size, until = self.problem.size[block], self.piece.holds.get(block, 0)
-            forward[max(self.problem.death[block], until) - self.piece.start :] += size
+            size, until = self.problem.size[block], self.segment.holds.get(block, 0)
+            forward[max(self.problem.freed[block], until) - self.segment.start :] += size
             backward[: max(until - self.backward_start, 0)] -= size
         return int(forward.max()), int(backward.max()) if len(backward) else 0
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import combinations
 from math import isqrt
 
-from memcallbacks.planning.search.problem import ModuleSpan, Piece, Problem, first_unpack
-from memcallbacks.planning.search.step import ModuleCall, Step
+from memcallbacks.planning.search.problem import ModuleSpan, Problem, Segment, first_unpack
+from memcallbacks.planning.search.step import ModuleCall, StepProfile
 
 _CALL_SECONDS = 3e-4  # about what it costs to record a call and to put its state back
 _MAX_SPANS = 5000  # per run of calls; a longer run gets its long spans on a coarser grid
@@ -15,13 +15,13 @@ _MAX_SPANS = 5000  # per run of calls; a longer run gets its long spans on a coa
 _Member = tuple[ModuleCall, ...]
 
 
-def module_problem(step: Step) -> Problem:
+def module_problem(step: StepProfile) -> Problem:
     runs = list(_runs(step, step.calls))
-    spans = [piece for run in runs for calls in _spans(run) if (piece := _piece(step, calls))]
+    spans = [segment for run in runs for calls in _spans(run) if (segment := _segment(step, calls))]
     return Problem(step, spans, capped=any(_grid(len(run)) > 1 for run in runs))
 
 
-def _runs(step: Step, calls: list[ModuleCall]) -> Iterator[list[_Member]]:
+def _runs(step: StepProfile, calls: list[ModuleCall]) -> Iterator[list[_Member]]:
     """At every depth, the longest runs of calls that have no loose operator between them."""
     run: list[_Member] = []
     for member in _members(step, calls):
@@ -36,7 +36,7 @@ def _runs(step: Step, calls: list[ModuleCall]) -> Iterator[list[_Member]]:
         yield run
 
 
-def _members(step: Step, calls: list[ModuleCall]) -> Iterator[_Member]:
+def _members(step: StepProfile, calls: list[ModuleCall]) -> Iterator[_Member]:
     """Put its children in the place of a mere container, so that a span may begin or end inside it."""
     for call in calls:
         ends = [_start(call), *map(_end, call.children)]
@@ -57,7 +57,7 @@ def _end(call: ModuleCall) -> tuple[int, int]:
     return call.end, call.nodes[1]
 
 
-def _adjoin(step: Step, before: tuple[int, int], after: tuple[int, int]) -> bool:
+def _adjoin(step: StepProfile, before: tuple[int, int], after: tuple[int, int]) -> bool:
     """Whether no block and no autograd node is made between two moments."""
     return before[1] == after[1] and not step.size[before[0] : after[0]].any()
 
@@ -97,7 +97,7 @@ def _kept_blocks(calls: list[ModuleCall]) -> set[int] | None:
     return kept
 
 
-def _piece(step: Step, calls: list[ModuleCall]) -> Piece | None:
+def _segment(step: StepProfile, calls: list[ModuleCall]) -> Segment | None:
     start, end = calls[0].start, calls[-1].end
     saves = step.saves_in(start, end)
     replayed = first_unpack(saves)
@@ -108,23 +108,23 @@ def _piece(step: Step, calls: list[ModuleCall]) -> Piece | None:
     if kept is None or any(start <= tick < end for tick in step.fixed_saves):
         return None
 
-    piece = Piece(start, end, span=ModuleSpan(tuple((call.name, call.occurrence) for call in calls)))
+    segment = Segment(start, end, span=ModuleSpan(tuple((call.name, call.occurrence) for call in calls)))
     for block in kept:
-        piece.hold(step, block, replayed + 1)
+        segment.hold(step, block, replayed + 1)
     for save in saves:
         if save.block < start:
-            piece.hold(step, save.block, max(save.released, replayed + 1))
+            segment.hold(step, save.block, max(save.released, replayed + 1))
     if copied_bytes := sum(call.copied_bytes for call in calls):
-        piece.own.append((start, max(save.released for save in saves), copied_bytes))
+        segment.own.append((start, max(save.released for save in saves), copied_bytes))
 
     # The replay stops at the last saved tensor, and drops a call's result after the last call that takes it.
     stop = saves[-1].packed + 1
-    death = step.death[start:stop].copy()
+    freed = step.freed[start:stop].copy()
     last_use = {value.block: call.end for call in calls for value in (*call.inputs, *call.outputs)}
     for block, tick in last_use.items():
         if start <= block < stop:
-            death[block - start] = min(death[block - start], tick + 1)
-    death[[save.block - start for save in rebuilt]] = stop
-    piece.rebuild(step, rebuilt, replayed, int(step.levels(start, stop, death).max()))
-    piece.seconds = float(step.seconds[stop - 1] - step.seconds[start]) + _CALL_SECONDS * len(calls)
-    return piece
+            freed[block - start] = min(freed[block - start], tick + 1)
+    freed[[save.block - start for save in rebuilt]] = stop
+    segment.rebuild(step, rebuilt, replayed, int(step.levels(start, stop, freed).max()))
+    segment.seconds = float(step.seconds[stop - 1] - step.seconds[start]) + _CALL_SECONDS * len(calls)
+    return segment

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
-from memcallbacks.planning.search.problem import OpSpan, Piece, Problem, first_unpack
-from memcallbacks.planning.search.step import NO_BLOCK, OpCall, Scope, Step
+from memcallbacks.planning.search.problem import OpSpan, Problem, Segment, first_unpack
+from memcallbacks.planning.search.step import NO_BLOCK, OpCall, Scope, StepProfile
 
 _OP_SECONDS = 1e-4  # about what it costs to record an operator
 # A span is as many nodes long as keeps their number down, but may always reach across a transformer block.
@@ -12,6 +12,8 @@ _MAX_SPANS, _MIN_REACH = 8000, 32
 
 
 class _Effects(Protocol):
+    """The storages that an operator touches."""
+
     reads: list[int]
     writes: list[int]
     creates: list[int]
@@ -32,14 +34,16 @@ def ops_that_rebuild(ops: Sequence[Op], storages: Iterable[int]) -> list[Op]:
     return needed[::-1]
 
 
-def op_problem(step: Step) -> Problem:
+def op_problem(step: StepProfile) -> Problem:
     builder = _Builder(step)
-    spans = [piece for scope in step.scopes for piece in builder.spans(scope)]
+    spans = [segment for scope in step.scopes for segment in builder.spans(scope)]
     return Problem(step, spans, capped=builder.capped)
 
 
 class _Builder:
-    def __init__(self, step: Step) -> None:
+    """Finds and prices the spans of one step."""
+
+    def __init__(self, step: StepProfile) -> None:
         self.step = step
         self.capped = False
         ops = [op for scope in step.scopes for node in scope.nodes for op in node.ops]
@@ -49,7 +53,7 @@ class _Builder:
         self.op_seconds = {op.start: float(step.seconds[op.end] - step.seconds[op.start]) for op in ops}
         self.size = [0 if block == NO_BLOCK else int(step.size[block]) for block in step.storage_blocks]
 
-    def spans(self, scope: Scope) -> Iterator[Piece]:
+    def spans(self, scope: Scope) -> Iterator[Segment]:
         step = self.step
         ticks = [*(node.start for node in scope.nodes), scope.end]
         for first, first_node in enumerate(scope.nodes):
@@ -73,16 +77,16 @@ class _Builder:
                 made.pop(NO_BLOCK, None)
                 # A span that ends after its last dropped tensor only adds to a shorter one.
                 drops = any(save.block in made for save in step.saves_in(node.start, end))
-                if drops and (found := self._piece(ops, made, first_node.start, end)):
-                    piece, redone = found
+                if drops and (found := self._segment(ops, made, first_node.start, end)):
+                    segment, redone = found
                     names = tuple(op.name for op in ops)
                     call = scope.name, scope.occurrence
-                    piece.span = OpSpan(call, first, last, names, redone, node.module)
-                    yield piece
+                    segment.span = OpSpan(call, first, last, names, redone, node.module)
+                    yield segment
 
-    def _piece(
+    def _segment(
         self, ops: list[OpCall], made: dict[int, int], start: int, end: int
-    ) -> tuple[Piece, tuple[str, ...]] | None:
+    ) -> tuple[Segment, tuple[str, ...]] | None:
         step = self.step
         saves = step.saves_in(start, end)
         dropped = [save for save in saves if save.block in made]
@@ -92,11 +96,11 @@ class _Builder:
         if replayed is None or any(self.last_write.get(storage, 0) >= end for storage in targets):
             return None
 
-        piece = Piece(start, end, seconds=_OP_SECONDS * len(ops))
+        segment = Segment(start, end, seconds=_OP_SECONDS * len(ops))
         inner = {storage for op in ops for storage in op.creates}
         for save in saves:
             if save.block not in made:
-                piece.hold(step, save.block, save.released)
+                segment.hold(step, save.block, save.released)
         redone_at = {op.start for op in redone}
         for op in ops:
             # Which operators a replay needs is only known once the span has ended.
@@ -106,15 +110,17 @@ class _Builder:
                 if storage in inner:
                     continue
                 if storage in op.writes and (op.creates or not inner.isdisjoint(op.writes)):
-                    piece.own.append((start, until, op.written_bytes // len(op.writes)))  # a copy to write on
+                    segment.own.append(
+                        (start, until, op.written_bytes // len(op.writes))
+                    )  # a copy to write on
                 elif is_redone and self.last_write.get(storage, 0) > op.start:
                     return None
                 else:
-                    piece.hold(step, step.storage_blocks[storage], until)
+                    segment.hold(step, step.storage_blocks[storage], until)
 
-        piece.rebuild(step, dropped, replayed, self._replay_peak(redone, targets))
-        piece.seconds += sum(self.op_seconds[op.start] for op in redone)
-        return piece, tuple(op.name for op in redone)
+        segment.rebuild(step, dropped, replayed, self._replay_peak(redone, targets))
+        segment.seconds += sum(self.op_seconds[op.start] for op in redone)
+        return segment, tuple(op.name for op in redone)
 
     def _replay_peak(self, ops: list[OpCall], targets: set[int]) -> int:
         last_use = {storage: op for op in ops for storage in (*op.reads, *op.creates)}

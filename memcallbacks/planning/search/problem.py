@@ -1,9 +1,9 @@
-"""The memory model: a forward pass is cut into pieces, each either kept as it is or recomputed.
+"""The memory model: a forward pass is cut into segments, each either kept as it is or recomputed.
 
     level = floor + held + own
 
 `floor` is what is alive whatever the plan. A block is `held` from the moment Python lets go of it until the
-last piece that needs it is done, and counts once however many do. `own` is what a recomputed piece makes.
+last segment that needs it is done, and counts once however many do. `own` is what a recomputed segment makes.
 """
 
 from collections import Counter
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memcallbacks.planning.search.step import Save, Step
+from memcallbacks.planning.search.step import Save, StepProfile
 
 _RANDOM_STATE_BYTES = 5056  # a span reads the CPU generator's state, which comes as a passing tensor
 
@@ -53,11 +53,11 @@ def _call_name(name: str, occurrence: int) -> str:
     return f"{name} (call {occurrence + 1})" if occurrence else name
 
 
-Span = ModuleSpan | OpSpan
+PlanSpan = ModuleSpan | OpSpan
 
 
 @dataclass(eq=False)
-class Piece:
+class Segment:
     """The forward ticks from `start` to `end`, and what they cost. Without a span, nothing is redone."""
 
     start: int
@@ -65,13 +65,13 @@ class Piece:
     holds: dict[int, int] = field(default_factory=dict)  # block: the tick at which it is let go
     own: list[tuple[int, int, int]] = field(default_factory=list)  # from, until, bytes
     seconds: float = 0.0
-    span: Span | None = None
+    span: PlanSpan | None = None
 
-    def hold(self, step: Step, block: int, until: int) -> None:
+    def hold(self, step: StepProfile, block: int, until: int) -> None:
         if step.can_hold(block):
             self.holds[block] = max(until, self.holds.get(block, 0))
 
-    def rebuild(self, step: Step, saves: Iterable[Save], at: int, peak_bytes: int) -> None:
+    def rebuild(self, step: StepProfile, saves: Iterable[Save], at: int, peak_bytes: int) -> None:
         """Count a replay at that tick, and the saved blocks that it leaves behind."""
         released: dict[int, int] = {}
         for save in saves:
@@ -88,47 +88,47 @@ def first_unpack(saves: Iterable[Save]) -> int | None:
 
 
 class Problem:
-    """A step and the pieces that a plan may be put together from: the given spans, and plain ones between."""
+    """A step and the segments that a plan may be put together from: the given spans, and plain ones between."""
 
-    def __init__(self, step: Step, spans: Iterable[Piece], *, capped: bool = False) -> None:
+    def __init__(self, step: StepProfile, spans: Iterable[Segment], *, capped: bool = False) -> None:
         self.step = step
         self.capped = capped  # whether longer spans were left out
         self.floor = step.base_bytes + step.levels(0, len(step.size))
         self.size: list[int] = step.size.tolist()
-        self.death: list[int] = step.death.tolist()
+        self.freed: list[int] = step.freed.tolist()
 
         # Moving a border past ticks at which nothing is made or saved changes no peak, and merges borders.
         busy = np.union1d(np.flatnonzero(step.size[: step.forward_end]), [*step.packed, step.forward_end])
         next_busy = busy[np.searchsorted(busy, np.arange(step.forward_end + 1))].astype(int).tolist()
         spans = list(spans)
-        for piece in spans:
-            piece.start, piece.end = next_busy[piece.start], next_busy[piece.end]
-            piece.own = [(max(since, piece.start), until, size) for since, until, size in piece.own]
+        for segment in spans:
+            segment.start, segment.end = next_busy[segment.start], next_busy[segment.end]
+            segment.own = [(max(since, segment.start), until, size) for since, until, size in segment.own]
         self.borders = sorted({0, step.forward_end, *(tick for p in spans for tick in (p.start, p.end))})
 
-        self.pieces: dict[int, list[Piece]] = {}  # by start; the plain one comes first
+        self.segments: dict[int, list[Segment]] = {}  # by start; the plain one comes first
         for start, end in pairwise(self.borders):
-            self.pieces[start] = [plain := Piece(start, end)]
+            self.segments[start] = [plain := Segment(start, end)]
             for save in step.saves_in(start, end):
                 plain.hold(step, save.block, save.released)
-        for piece in spans:
-            self.pieces[piece.start].append(piece)
+        for segment in spans:
+            self.segments[segment.start].append(segment)
 
-        # Backward visits pieces in reverse. It is done with all that follows a border when it first needs
+        # Backward visits segments in reverse. It is done with all that follows a border when it first needs
         # something that was saved before it.
         needed = [save.released if save.unpacked is None else save.unpacked for save in step.saves]
         first_needed = np.minimum.accumulate([len(step.size), *needed])
         self.done = {tick: int(first_needed[np.searchsorted(step.packed, tick)]) for tick in self.borders}
         self.done[step.forward_end] = step.forward_end
 
-    def plain(self) -> list[Piece]:
-        return [pieces[0] for pieces in self.pieces.values()]
+    def plain(self) -> list[Segment]:
+        return [segments[0] for segments in self.segments.values()]
 
-    def levels(self, pieces: Sequence[Piece], start: int, end: int) -> np.ndarray:
-        """The level at each of these ticks if nothing but these pieces held memory."""
-        holds = pieces[0].holds if len(pieces) == 1 else _merged_holds(pieces)
-        stretches = [(self.death[block], until, self.size[block]) for block, until in holds.items()]
-        stretches += [stretch for piece in pieces for stretch in piece.own]
+    def levels(self, segments: Sequence[Segment], start: int, end: int) -> np.ndarray:
+        """The level at each of these ticks if nothing but these segments held memory."""
+        holds = segments[0].holds if len(segments) == 1 else _merged_holds(segments)
+        stretches = [(self.freed[block], until, self.size[block]) for block, until in holds.items()]
+        stretches += [stretch for segment in segments for stretch in segment.own]
         change = np.zeros(end - start + 1, dtype=np.int64)
         for since, until, size in stretches:
             if since < until and since < end and until > start:
@@ -136,14 +136,14 @@ class Problem:
                 change[min(until, end) - start] -= size
         return self.floor[start:end] + np.cumsum(change[:-1])
 
-    def peak(self, pieces: Sequence[Piece]) -> int:
+    def peak(self, segments: Sequence[Segment]) -> int:
         """Simulate a whole step under a plan."""
-        return int(self.levels(pieces, 0, len(self.floor)).max())
+        return int(self.levels(segments, 0, len(self.floor)).max())
 
 
-def _merged_holds(pieces: Sequence[Piece]) -> dict[int, int]:
+def _merged_holds(segments: Sequence[Segment]) -> dict[int, int]:
     holds: dict[int, int] = {}
-    for piece in pieces:
-        for block, until in piece.holds.items():
+    for segment in segments:
+        for block, until in segment.holds.items():
             holds[block] = max(until, holds.get(block, 0))
     return holds

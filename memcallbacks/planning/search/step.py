@@ -81,12 +81,12 @@ class Scope:
 
 
 @dataclass
-class Step:
-    """The arrays have one entry per tick."""
+class StepProfile:
+    """The allocations and saves of one step. The arrays have one entry per tick."""
 
     base_bytes: int  # alive throughout
     size: np.ndarray  # 0 at a mark
-    death: np.ndarray  # the first tick at which the block would be gone if autograd saved nothing
+    freed: np.ndarray  # the first tick at which the block would be gone if autograd saved nothing
     seconds: np.ndarray  # the time spent so far
     marks: np.ndarray  # the ticks that are marks
     forward_end: int
@@ -105,12 +105,12 @@ class Step:
 
     def can_hold(self, block: int) -> bool:
         """Whether keeping this block costs anything: not if Python keeps it through the backward pass."""
-        return block != NO_BLOCK and self.death[block] <= self.forward_end
+        return block != NO_BLOCK and self.freed[block] <= self.forward_end
 
-    def levels(self, start: int, end: int, death: np.ndarray | None = None) -> np.ndarray:
+    def levels(self, start: int, end: int, freed: np.ndarray | None = None) -> np.ndarray:
         """The bytes alive at each of these ticks, of the blocks that are born in them."""
         size = self.size[start:end]
-        death = self.death[start:end] if death is None else death
+        freed = self.freed[start:end] if freed is None else freed
         change = np.append(size, 0)
-        np.subtract.at(change, np.minimum(death, end) - start, size)
+        np.subtract.at(change, np.minimum(freed, end) - start, size)
         return np.cumsum(change[:-1])

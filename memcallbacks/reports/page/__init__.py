@@ -13,21 +13,21 @@ from memcallbacks.reports.formatting import counted, path_parts
 from memcallbacks.reports.output import replacing
 from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.page.data import page_data
-from memcallbacks.store.run_data import Records, Where
+from memcallbacks.store.run_data import Filter, RunData
 from memcallbacks.terminal import printable
 
 _FINDINGS_AT_FIRST = 4  # any more would push the timeline off the first screen
 _MOST_FINDINGS = 200
 
 
-def write_page(records: Records, path: Path, where: Where, step: int | None) -> None:
+def write_page(run: RunData, path: Path, where: Filter, step: int | None) -> None:
     from plotly.offline import get_plotlyjs
 
-    with replacing(path, records) as target:
-        overview = Overview(records)
+    with replacing(path, run) as target:
+        overview = Overview(run)
         data = json.dumps(page_data(overview, where, step), separators=(",", ":"), allow_nan=False)
         page = Template(_asset("report.html")).substitute(
-            name=_text("/".join(path_parts(records.path)[-2:])),
+            name=_text("/".join(path_parts(run.path)[-2:])),
             opening=_opening(overview),
             data=data.replace("<", "\\u003c"),  # or a name could end the script element
             style=_asset("report.css"),

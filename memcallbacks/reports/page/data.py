@@ -20,7 +20,7 @@ from memcallbacks.reports.formatting import plain_rows
 from memcallbacks.reports.history import History, histories
 from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.step_tables import known_modules, op_levels, quantity
-from memcallbacks.store.run_data import ANYWHERE, Records, Where
+from memcallbacks.store.run_data import NO_FILTER, Filter, RunData
 from memcallbacks.terminal import printable
 from memcallbacks.units import short_source
 
@@ -37,21 +37,21 @@ _MODULES = "module parameter_bytes gradient_bytes optimizer_bytes activation_byt
 _TENSORS = "size_bytes category tensor tensor_shape dtype module op source born_op freed_op"
 
 
-def page_data(overview: Overview, where: Where, step: int | None) -> dict[str, Any]:
-    records, runs = overview.records, []
-    wanted = highest(traced_steps(records, where, step))
+def page_data(overview: Overview, where: Filter, step: int | None) -> dict[str, Any]:
+    run, runs = overview.run, []
+    wanted = highest(traced_steps(run, where, step))
     for rank in progress.track(overview.ranks, "Reading ranks"):
-        of_rank, status = histories(records, rank), records.status(rank)
+        of_rank, status = histories(run, rank), run.status(rank)
         share = len(overview.ranks) * max(len(of_rank), 1)
-        rank_epochs, regions = epochs(records, Where(rank)), records.frame("regions", Where(rank))
+        rank_epochs, regions = epochs(run, Filter(rank)), run.frame("regions", Filter(rank))
         for history in of_rank:
             runs.append(
                 _history(history, overview, min(max(_POINTS_OF_HISTORIES // share, 8), 4000))
                 | _history_tables(history.device, rank_epochs, regions, _ROWS_OF_HISTORIES // 2 // share)
                 | {"status": status}
             )
-    steps, count = _steps(records, wanted)
-    opening = overview.where if where == ANYWHERE and step is None else where
+    steps, count = _steps(run, wanted)
+    opening = overview.where if where == NO_FILTER and step is None else where
     first: dict[str, Any] = steps[0] if wanted else {"rank": opening.global_rank}
     if not wanted and opening.device is not None:
         first["device"] = opening.device_name
@@ -98,9 +98,9 @@ def _history_tables(device: str, epochs: pd.DataFrame, regions: pd.DataFrame, mo
     }
 
 
-def _steps(records: Records, wanted: TracedStep | None) -> tuple[list[dict[str, Any]], int]:
+def _steps(run: RunData, wanted: TracedStep | None) -> tuple[list[dict[str, Any]], int]:
     """As many traced steps as there is room for, and how many the run has."""
-    traced = _by_interest(traced_steps(records, ANYWHERE), wanted)
+    traced = _by_interest(traced_steps(run, NO_FILTER), wanted)
     steps: list[dict[str, Any]] = []
     room = _BYTES_OF_STEPS
     for step in map(_step, progress.track(traced[:_MOST_STEPS], "Reading traced steps")):

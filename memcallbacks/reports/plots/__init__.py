@@ -9,12 +9,12 @@ from memcallbacks.reports.formatting import path_parts
 from memcallbacks.reports.plots.figures import literal
 from memcallbacks.reports.plots.one_step import overlay_steps, plot_step
 from memcallbacks.reports.plots.whole_run import plot_run
-from memcallbacks.store.run_data import Records, Where
+from memcallbacks.store.run_data import Filter, RunData
 
 KINDS = ("step", "categories", "run")
 
 
-def plot(runs: list[Records], kind: str | None, where: Where, step: int | None, ax: Axes | None) -> Figure:
+def plot(runs: list[RunData], kind: str | None, where: Filter, step: int | None, ax: Axes | None) -> Figure:
     """One run, or two overlaid."""
     if kind is not None and kind not in KINDS:
         raise UsageError(f"kind={kind!r} is not one of {', '.join(KINDS)}. A second run goes in `other=`.")
@@ -33,7 +33,7 @@ def plot(runs: list[Records], kind: str | None, where: Where, step: int | None, 
     return overlay_steps(steps, _names(runs), ax)
 
 
-def _names(runs: list[Records]) -> list[str]:
+def _names(runs: list[RunData]) -> list[str]:
     """The shortest ends of the runs' paths that tell them apart. Every logger's run is called `memory`."""
     paths = [path_parts(str(run.path or "").removesuffix("/memory")) for run in runs]
     for length in range(1, max(map(len, paths)) + 1):

@@ -15,7 +15,7 @@ POINTS = 4000  # several for each pixel
 _HEADROOM = 1.25  # for the names of phases and the peak's label
 
 
-class Picture(Figure):
+class NotebookFigure(Figure):
     """A figure that a notebook shows even if pyplot was never imported."""
 
     def _repr_png_(self) -> bytes:
@@ -25,12 +25,12 @@ class Picture(Figure):
 
 
 def panels(*heights: float) -> list[Axes]:
-    figure = Picture(figsize=(9, 3.2 + 0.8 * len(heights)), layout="constrained", dpi=130)
+    figure = NotebookFigure(figsize=(9, 3.2 + 0.8 * len(heights)), layout="constrained", dpi=130)
     return list(figure.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[:, 0])
 
 
 def size_axis(ax: Axes, title: str, highest: float) -> float:
-    """Returns the axis' unit, in bytes."""
+    """Set up an axis of sizes, and return its unit in bytes."""
     unit, name = unit_for(highest)
     _value_axis(ax, f"{title} ({name})", highest / unit)
     return unit
@@ -80,5 +80,5 @@ def finish(ax: Axes, title: str) -> Any:
 
 
 def literal(name: Any, width: int) -> str:
-    """Between two dollar signs, matplotlib would read mathematics."""
+    """A name for a label. Between two dollar signs, matplotlib would read mathematics."""
     return shortened(printable(name), width).replace("$", r"\$")

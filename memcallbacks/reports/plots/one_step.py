@@ -20,7 +20,7 @@ from memcallbacks.reports.plots.figures import (
 from memcallbacks.reports.step_tables import op_levels, quantity
 from memcallbacks.units import format_bytes
 
-Levels = dict[str, np.ndarray]
+Curves = dict[str, np.ndarray]
 
 _OF_CACHE = {"active": ":", "reserved": "--"}
 _X_TITLE = "Operators, in the order that they ran"
@@ -69,13 +69,13 @@ def overlay_steps(steps: list[TracedStep], names: list[str], ax: Axes | None) ->
 
 
 def _edges(step: TracedStep) -> np.ndarray:
-    """An op covers x from its `op_index` to the next one's."""
+    """The edges of the ops along x. Each op reaches from its `op_index` to the next one's."""
     indices = floats(step.ops["op_index"])
     return np.append(indices, indices[-1] + 1)
 
 
-def _levels(step: TracedStep) -> tuple[np.ndarray, Levels]:
-    """The last level is there twice, for both edges of its op."""
+def _levels(step: TracedStep) -> tuple[np.ndarray, Curves]:
+    """The edges and levels to draw. The last level is there twice, for both edges of its op."""
     if step.ops.empty:
         raise UsageError(f"Step {step.step} ran no operator on {step.device}. Plot kind='run' instead.")
     sizes = op_levels(step).filter(regex="_bytes$")
@@ -90,7 +90,7 @@ def _peak_position(step: TracedStep) -> float:
     return edges[0] if step.peak_op is None else edges[floats(step.ops["peak_bytes"]).argmax()] + 0.5
 
 
-def _draw_categories(ax: Axes, x: np.ndarray, levels: Levels) -> None:
+def _draw_categories(ax: Axes, x: np.ndarray, levels: Curves) -> None:
     below = np.zeros(len(x))
     for name, colour in palette.CATEGORIES.items():
         band = levels[f"live_{name}"]
@@ -100,7 +100,7 @@ def _draw_categories(ax: Axes, x: np.ndarray, levels: Levels) -> None:
             below = below + band
 
 
-def _draw_spikes(ax: Axes, x: np.ndarray, levels: Levels, colour: str) -> None:
+def _draw_spikes(ax: Axes, x: np.ndarray, levels: Curves, colour: str) -> None:
     low, high = levels["allocated"], levels["spike"]
     if len(some := np.flatnonzero((high > low)[:-1])):
         ax.fill_between(x, low, high, step="post", lw=0, color=colour, label="inside an op", zorder=2.5)

@@ -10,7 +10,7 @@ from memcallbacks.reports import palette
 from memcallbacks.reports.curves import floats
 from memcallbacks.reports.history import Curve, History, curve, histories
 from memcallbacks.reports.plots import figures
-from memcallbacks.store.run_data import Records, Where
+from memcallbacks.store.run_data import Filter, RunData
 
 _PANELS = {
     "Tensors": ("reserved_bytes", "peak_bytes", "allocated_bytes"),
@@ -21,7 +21,7 @@ _LABELS = {"peak_bytes": "peak", "allocated_bytes": "after the step", "reserved_
 _STYLES = {"reserved_bytes": "--", "duration_s": "."}
 
 
-def plot_run(runs: list[Records], names: list[str], where: Where, ax: Axes | None) -> Figure:
+def plot_run(runs: list[RunData], names: list[str], where: Filter, ax: Axes | None) -> Figure:
     peaks = [peak(run, where) for run in runs]
     shown = [_history(run, where, found) for run, found in zip(runs, peaks, strict=True)]
     curves = [history.curves(figures.POINTS) for history in shown]
@@ -43,27 +43,27 @@ def plot_run(runs: list[Records], names: list[str], where: Where, ax: Axes | Non
     if len(runs) > 1:
         return figures.finish(panels[0], "The peak of each step" if "Tensors" in titles else "Each step")
 
-    records, history, found = runs[0], shown[0], peaks[0]
+    run, history, found = runs[0], shown[0], peaks[0]
     _mark_epochs(panels, history)
     if "Tensors" in titles and found.peak_bytes is not None:
-        _draw_lowest_rank(panels[0], records, where, history, units[0])
+        _draw_lowest_rank(panels[0], run, where, history, units[0])
         when = f"{'next to' if found.between_steps else 'in'} step {found.step}"
         figures.mark_peak(panels[0], found.step or 0, found.peak_bytes, units[0], when)
-    _mark_findings(panels[0], records, history)
-    rank = f", rank {history.global_rank}" if len(records.ranks()) > 1 else ""
+    _mark_findings(panels[0], run, history)
+    rank = f", rank {history.global_rank}" if len(run.ranks()) > 1 else ""
     return figures.finish(panels[0], f"The whole run on {history.device}{rank}")
 
 
-def _history(records: Records, where: Where, found: Peak) -> History:
-    for rank in records.ranks_in(where) if found.global_rank is None else [found.global_rank]:
-        for history in histories(records, rank):
+def _history(run: RunData, where: Filter, found: Peak) -> History:
+    for rank in run.ranks_in(where) if found.global_rank is None else [found.global_rank]:
+        for history in histories(run, rank):
             if found.device in (None, history.device):
                 return history
     raise UsageError("This run has no steps, so there is nothing to plot.")
 
 
 def _draw_panel(ax: Axes, title: str, curves: list[dict[str, Curve]], names: list[str], least: int) -> float:
-    """Returns the unit of its axis, which reaches `least` or more."""
+    """Draw one panel, whose axis reaches `least` or more, and return its unit."""
     drawn = [
         (run, name, *each[name]) for run, each in enumerate(curves) for name in _PANELS[title] if name in each
     ]
@@ -86,9 +86,9 @@ def _draw_panel(ax: Axes, title: str, curves: list[dict[str, Curve]], names: lis
     return unit
 
 
-def _draw_lowest_rank(ax: Axes, records: Records, where: Where, history: History, unit: float) -> None:
-    if len(records.ranks_in(where)) > 1:
-        steps = records.frame("steps", where, ["step", "device", "peak_bytes"])
+def _draw_lowest_rank(ax: Axes, run: RunData, where: Filter, history: History, unit: float) -> None:
+    if len(run.ranks_in(where)) > 1:
+        steps = run.frame("steps", where, ["step", "device", "peak_bytes"])
         steps = steps[steps["device"].str.startswith(history.device.partition(":")[0])]
         x, y = curve(steps.groupby("step")["peak_bytes"].min().reset_index(), "peak_bytes", figures.POINTS)
         ax.plot(x, y / unit, ":", lw=1.2, color="0.25", label="lowest rank")
@@ -103,8 +103,8 @@ def _mark_epochs(panels: list[Axes], history: History) -> None:
         figures.top_label(panels[0], step, name, "left")
 
 
-def _mark_findings(ax: Axes, records: Records, history: History) -> None:
-    marks, across = history.marks(findings(records, Where(history.global_rank))), ax.get_xaxis_transform()
+def _mark_findings(ax: Axes, run: RunData, history: History) -> None:
+    marks, across = history.marks(findings(run, Filter(history.global_rank))), ax.get_xaxis_transform()
     for (kind, rows), marker in zip(marks.groupby("kind", sort=False), "^sDvPX*<>", strict=False):
         steps, label = floats(rows["step"]), figures.literal(kind, 30).replace("_", " ")
         ax.vlines(steps, 0, 0.9, transform=across, lw=0.8, color=palette.ALERT, alpha=0.4)

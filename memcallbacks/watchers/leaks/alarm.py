@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from memcallbacks.diagnosis.holders import advice_for, message_for, outlook
-from memcallbacks.store.notes import LEAK, Holder
+from memcallbacks.store.notes import LEAK, Growth
 from memcallbacks.store.schema import StepRow
 from memcallbacks.units import format_bytes
 from memcallbacks.watchers.base import Fit
@@ -13,22 +13,22 @@ _URGENT = 10  # memory would be full before this many times as many steps again
 
 
 class Alarm:
-    """`rows` are those of the last step, and `steps` those over which the growth was seen."""
+    """Stores verdicts and warns. Its methods take the last step's rows, and how many steps grew."""
 
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
-        self._noted: dict[tuple[str, str], Holder] = {}
+        self._noted: dict[tuple[str, str], Growth] = {}
 
-    def report(self, word: Holder, rows: list[StepRow], steps: int, *, is_sure: bool) -> None:
-        is_news = word != self._noted.get((word.holder, word.scope))
-        self._noted[word.holder, word.scope] = word
-        if word.is_leak and word.form != "cycle":
-            word = _with_outlook(word, rows)
+    def report(self, growth: Growth, rows: list[StepRow], steps: int, *, is_sure: bool) -> None:
+        is_news = growth != self._noted.get((growth.holder, growth.scope))
+        self._noted[growth.holder, growth.scope] = growth
+        if growth.is_leak and growth.form != "cycle":
+            growth = _with_outlook(growth, rows)
         if is_news:
-            self._fit.writer.note(word)
-        is_urgent = word.steps_left is not None and word.steps_left < _URGENT * steps
-        if word.is_leak and (is_sure or is_urgent or word.form == "cycle"):
-            self._warn(f"{message_for(word)} {advice_for(word)}")
+            self._fit.writer.note(growth)
+        is_urgent = growth.steps_left is not None and growth.steps_left < _URGENT * steps
+        if growth.is_leak and (is_sure or is_urgent or growth.form == "cycle"):
+            self._warn(f"{message_for(growth)} {advice_for(growth)}")
 
     def report_unheld(self, size: int, steps: int, rows: list[StepRow]) -> None:
         device = rows[-1]["device"]
@@ -37,18 +37,18 @@ class Alarm:
             self._warn(f"{growth}{outlook(room / size * steps, device)} See `results.findings()`.")
 
     def _warn(self, message: str) -> None:
-        self._fit.say(LEAK, f"memory is leaking: {message}")
+        self._fit.warn_once(LEAK, f"memory is leaking: {message}")
 
 
-def _with_outlook(word: Holder, rows: list[StepRow]) -> Holder:
-    device = word.device or "cpu"
-    rates = {"cpu": word.rss_per_step if word.graphs_per_step else word.host_bytes_per_step}
-    rates[device] = max(word.tensor_bytes_per_step + word.saved_bytes_per_step, rates.get(device, 0))
+def _with_outlook(growth: Growth, rows: list[StepRow]) -> Growth:
+    device = growth.device or "cpu"
+    rates = {"cpu": growth.rss_per_step if growth.graphs_per_step else growth.host_bytes_per_step}
+    rates[device] = max(growth.tensor_bytes_per_step + growth.saved_bytes_per_step, rates.get(device, 0))
     left = [(room / rate, name) for name, rate in rates.items() if rate and (room := _room(name, rows))]
     if not left:
-        return word
+        return growth
     steps_left, place = min(left)
-    return replace(word, steps_left=round(steps_left), fills=place)
+    return replace(growth, steps_left=round(steps_left), fills=place)
 
 
 def _room(device: str, rows: list[StepRow]) -> int | None:

@@ -28,7 +28,7 @@ def garbage_tensors() -> list[tuple[str, torch.Tensor]]:
 
 
 def _garbage() -> list[Any]:
-    """The collector's own reckoning: what no reference from outside these objects leads to is garbage."""
+    """The newest objects that no reference from outside them leads to, as the collector reckons it."""
     objects = gc.get_objects(0)[-_NEWEST_OBJECTS:]
     try:
         for generation in (1, 2):
@@ -49,15 +49,15 @@ def _garbage() -> list[Any]:
 
 def _name(tensor: torch.Tensor, holder_of: dict[int, Any]) -> str:
     """`Node.output`, from the nearest holder that is more than a plain container."""
-    way = [tensor]
-    while len(way) < 6 and (holder := holder_of.get(id(way[-1]))) is not None:
+    path = [tensor]
+    while len(path) < 6 and (holder := holder_of.get(id(path[-1]))) is not None:
         kind = type(holder)
         if kind is FrameType or kind is FunctionType:
             return f"a variable of {(holder.f_code if kind is FrameType else holder.__code__).co_name}()"
         if not container_type(kind) and kind.__module__ != "builtins" and (read := attribute_reader(kind)):
             names = [
-                name for name, value in read(holder) if type(name) is str and any(value is w for w in way)
+                name for name, value in read(holder) if type(name) is str and any(value is w for w in path)
             ]
             return ".".join([kind.__name__, *names[:1]])
-        way.append(holder)
-    return f"a {type(way[min(1, len(way) - 1)]).__name__}"
+        path.append(holder)
+    return f"a {type(path[min(1, len(path) - 1)]).__name__}"

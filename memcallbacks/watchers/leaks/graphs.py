@@ -14,6 +14,8 @@ _UNNUMBERED = 2**63  # the nodes that accumulate gradients
 
 
 class Reach(NamedTuple):
+    """How many steps back a graph goes."""
+
     steps: int
     is_cut: bool  # it goes back further than the steps that are remembered
     nodes_seen: int

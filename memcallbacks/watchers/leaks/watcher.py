@@ -1,8 +1,7 @@
-"""Decides when to survey the user's variables, and follows each of them from survey to survey.
+"""Decides when to walk the user's variables, and follows each of them from walk to walk.
 
-A graph that leaks moves no counter, so small surveys come whatever the counters say, further and further
-apart. A counter that keeps rising calls for a deep one, and a variable that has grown is looked at again
-soon.
+A graph that leaks moves no counter, so small walks come whatever the counters say, further and further
+apart. A counter that keeps rising calls for a deep one, and a variable that has grown is revisited soon.
 """
 
 import linecache
@@ -12,24 +11,24 @@ from dataclasses import replace
 
 from memcallbacks.events.decoder import Decoded
 from memcallbacks.options import Stage
-from memcallbacks.store.notes import Holder
+from memcallbacks.store.notes import Growth
 from memcallbacks.store.schema import EpochRow, StepRow
 from memcallbacks.units import KIB, MIB
 from memcallbacks.watchers.base import Fit, Watcher
 from memcallbacks.watchers.leaks.alarm import Alarm
 from memcallbacks.watchers.leaks.graphs import StepMarks
-from memcallbacks.watchers.leaks.trend import Moment, Point, Trend
-from memcallbacks.watchers.leaks.walk import CYCLE, Survey
+from memcallbacks.watchers.leaks.trend import Point, Trend, WalkTime
+from memcallbacks.watchers.leaks.walk import CYCLE, VariableWalk
 
-_FIRST_LOOKS, _THEN_EVERY = frozenset({1, 2, 4, 8, 16, 64, 256}), 1024  # in steps of one stage
-_SMALL, _DEEP = 1000, 40_000  # objects that a survey visits, at a few microseconds each
-_FREE_WORK, _WORK_PER_STEP = 300_000, 10  # what all surveys for cause may visit
+_FIRST_WALKS, _THEN_EVERY = frozenset({1, 2, 4, 8, 16, 64, 256}), 1024  # in steps of one stage
+_SMALL, _DEEP = 1000, 40_000  # objects that a walk visits, at a few microseconds each
+_FREE_WORK, _WORK_PER_STEP = 300_000, 10  # what all walks for cause may visit
 _SURE_AFTER = 32  # steps of growth
 
 Key = tuple[str, str]  # a variable's name and scope
 
 
-class _Climb:
+class _NewHighs:
     """Counts the new highs of a level, and asks for twice as many each time that it has had enough."""
 
     def __init__(self, least: int) -> None:
@@ -48,6 +47,8 @@ class _Climb:
 
 
 class LeakWatcher(Watcher):
+    """Keeps a `Trend` for each variable, and reports the verdicts."""
+
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
         self._rows: list[StepRow] = []
@@ -57,12 +58,12 @@ class LeakWatcher(Watcher):
         self._pass: tuple[str, int] | None = None
         self._marks_epochs = False
         self._marks = StepMarks()
-        self._tensors, self._rss = _Climb(1), _Climb(MIB)
+        self._tensors, self._rss = _NewHighs(1), _NewHighs(MIB)
         self._climbed_from: tuple[int, int] | None = None
         self._trends: dict[Key, Trend] = {}
         self._alarm = Alarm(fit)
         self._sources: dict[Key, str | None] = {}  # of those that a trace was asked for
-        self._next_look: int | None = None
+        self._next_walk: int | None = None
         self._is_deep = self._wants_origin = False
 
     def epoch_began(self) -> None:
@@ -80,27 +81,27 @@ class LeakWatcher(Watcher):
             self._passes[stage] += 1
         self._marks.end_step()
 
-        is_routine = count in _FIRST_LOOKS or count % _THEN_EVERY == 0
+        is_routine = count in _FIRST_WALKS or count % _THEN_EVERY == 0
         tensors_climb = self._tensors.is_due(stage, self._allocated())
         climbs = self._rss.is_due(stage, None if decoded else row["rss_bytes"]) or tensors_climb
-        is_due = self._next_look is not None and (opens_pass or self._count >= self._next_look)
+        is_due = self._next_walk is not None and (opens_pass or self._count >= self._next_walk)
         if (climbs or is_due or (decoded and self._wants_origin)) and self._can_afford():
             self._is_deep |= climbs
-            self._survey(decoded, tensors_climb=tensors_climb)
+            self._walk(decoded, tensors_climb=tensors_climb)
         elif is_routine:
-            self._survey(decoded)
+            self._walk(decoded)
         if tensors_climb and not self._is_explained():
             self._follow_unheld()
         if is_routine:  # an old high must not hide a new climb for ever
             self._tensors.highs[stage] = self._allocated() or 0
 
     def epoch_ended(self, rows: list[EpochRow]) -> None:
-        if self._next_look is not None and self._can_afford():
-            self._survey(None, at_epoch_end=True)
+        if self._next_walk is not None and self._can_afford():
+            self._walk(None, at_epoch_end=True)
 
     def close(self) -> None:
         if self._count > 3:
-            self._survey(None, at_epoch_end=True, is_last=True)
+            self._walk(None, at_epoch_end=True, is_last=True)
         self._trends.clear()
 
     def _allocated(self) -> int | None:
@@ -115,9 +116,9 @@ class LeakWatcher(Watcher):
         return self._work < _FREE_WORK + _WORK_PER_STEP * self._count
 
     def _is_explained(self) -> bool:
-        return any(trend.word and trend.word.tensor_bytes_per_step for trend in self._trends.values())
+        return any(trend.growth and trend.growth.tensor_bytes_per_step for trend in self._trends.values())
 
-    def _survey(
+    def _walk(
         self,
         decoded: Decoded | None,
         *,
@@ -126,26 +127,26 @@ class LeakWatcher(Watcher):
         is_last: bool = False,
     ) -> None:
         has_cycles = any(trend.form == "cycle" for trend in self._trends.values())
-        survey = Survey(
-            self._fit.subjects.named_modules(),
+        walk = VariableWalk(
+            self._fit.tracked.named_modules(),
             _DEEP if self._is_deep else _SMALL,
             self._marks,
             decoded.survivors if decoded else {},
             with_garbage=has_cycles or (tensors_climb and not self._is_explained()),
         )
-        self._work += survey.work
+        self._work += walk.work
         self.used_memory = not is_last
-        self._follow(survey, at_epoch_end, is_last)
+        self._follow(walk, at_epoch_end, is_last)
         for key, trend in self._trends.items():
             if is_last:
                 trend.conclude()
-            if trend.word and not self._is_part_of_a_leak(trend):
-                self._report(key, trend, trend.word, decoded, is_last)
+            if trend.growth and not self._is_part_of_a_leak(trend):
+                self._report(key, trend, trend.growth, decoded, is_last)
         self._plan(is_last)
 
-    def _follow(self, survey: Survey, at_epoch_end: bool, is_last: bool) -> None:
+    def _follow(self, walk: VariableWalk, at_epoch_end: bool, is_last: bool) -> None:
         row = self._rows[0]
-        moment = Moment(
+        time = WalkTime(
             row["step"],
             row["epoch"],
             self._steps.copy(),
@@ -155,52 +156,52 @@ class LeakWatcher(Watcher):
             frozenset(each["device"] for each in self._rows if each["allocated_bytes"] is not None),
         )
         for key, trend in list(self._trends.items()):
-            if key in survey.holdings or (key[1] == CYCLE and CYCLE not in survey.scopes):
+            if key in walk.sizes or (key[1] == CYCLE and CYCLE not in walk.scopes):
                 continue
-            oldest = trend.last.holding.oldest
+            oldest = trend.last.held.oldest
             is_alive = trend.form == "container" and oldest is not None and oldest() is not None
             # A training function that has returned takes its leak with it, but it was a leak all the same.
-            has_returned = is_last and key[1] not in survey.scopes and trend.stage in (None, "train")
+            has_returned = is_last and key[1] not in walk.scopes and trend.stage in (None, "train")
             if trend.is_there and not is_alive and not has_returned:
-                trend.end(moment, at_epoch_end=at_epoch_end)
-            if not trend.word and (is_alive or not trend.is_open):
+                trend.end(time, at_epoch_end=at_epoch_end)
+            if not trend.growth and (is_alive or not trend.is_open):
                 del self._trends[key]
-        for key, holding in survey.holdings.items():
+        for key, held in walk.sizes.items():
             if key in self._trends:
-                self._trends[key].follow(Point(moment, holding))
+                self._trends[key].follow(Point(time, held))
             else:
-                self._trends[key] = Trend(Point(moment, holding), is_new=self._count > 2)
+                self._trends[key] = Trend(Point(time, held), is_new=self._count > 2)
 
     def _is_part_of_a_leak(self, trend: Trend) -> bool:
-        holding = trend.last.holding.parent
-        while holding:
-            outer = self._trends.get((holding.name, holding.scope))
-            if outer and outer.word and outer.word.is_leak:
+        held = trend.last.held.parent
+        while held:
+            outer = self._trends.get((held.name, held.scope))
+            if outer and outer.growth and outer.growth.is_leak:
                 return True
-            holding = holding.parent
+            held = held.parent
         return False
 
-    def _report(self, key: Key, trend: Trend, word: Holder, decoded: Decoded | None, is_last: bool) -> None:
-        if decoded and not trend.origin and word.form == "graph":
-            self._sources[key] = _line_that_names(word.holder, decoded)
+    def _report(self, key: Key, trend: Trend, growth: Growth, decoded: Decoded | None, is_last: bool) -> None:
+        if decoded and not trend.origin and growth.form == "graph":
+            self._sources[key] = _line_that_names(growth.holder, decoded)
         # The level's rise is put down to a variable's graphs only as far as no other variable explains it.
-        others = (other.word for other in self._trends.values() if other is not trend and other.word)
-        saved = word.saved_bytes_per_step - sum(other.tensor_bytes_per_step for other in others)
-        word = replace(
-            word,
+        others = (other.growth for other in self._trends.values() if other is not trend and other.growth)
+        saved = growth.saved_bytes_per_step - sum(other.tensor_bytes_per_step for other in others)
+        growth = replace(
+            growth,
             fit=self._fit.number,
             source=(trend.origin and trend.origin.source) or self._sources.get(key),
             module=trend.origin and trend.origin.module,
             saved_bytes_per_step=saved if saved >= 4 * KIB else 0,
         )
-        self._alarm.report(word, self._rows, trend.steps, is_sure=is_last or self._is_sure(trend))
+        self._alarm.report(growth, self._rows, trend.steps, is_sure=is_last or self._is_sure(trend))
 
     def _is_sure(self, trend: Trend) -> bool:
-        """Until an epoch has ended, its end may yet clear the variable."""
+        """Whether a verdict is safe to warn of. Until an epoch has ended, its end may clear the variable."""
         return trend.span >= _SURE_AFTER and (trend.outlived_an_epoch or not self._marks_epochs)
 
     def _follow_unheld(self) -> None:
-        """Tensor memory climbs and no variable explains it, so a trace may show what is left behind."""
+        """Ask for a trace when tensor memory climbs and no variable explains it."""
         level = self._allocated() or 0
         if self._climbed_from is None or level <= self._climbed_from[1]:
             self._climbed_from = (self._count, level)
@@ -213,15 +214,15 @@ class LeakWatcher(Watcher):
 
     def _plan(self, is_last: bool) -> None:
         watched = {key: trend for key, trend in self._trends.items() if trend.is_open}
-        undecided = [trend for trend in watched.values() if not (trend.word and self._is_sure(trend))]
-        self._next_look = min((self._count + trend.steps_to_next_look for trend in undecided), default=None)
+        undecided = [trend for trend in watched.values() if not (trend.growth and self._is_sure(trend))]
+        self._next_walk = min((self._count + trend.steps_to_next_walk for trend in undecided), default=None)
         self._is_deep &= bool(watched)
         unplaced = [
             key
             for key, trend in self._trends.items()
-            if trend.word
-            and trend.word.is_leak
-            and trend.word.tensors
+            if trend.growth
+            and trend.growth.is_leak
+            and trend.growth.tensors
             and not trend.origin
             and key not in self._sources
         ]
@@ -232,7 +233,7 @@ class LeakWatcher(Watcher):
 
 
 def _line_that_names(holder: str, decoded: Decoded) -> str | None:
-    """`total += loss` makes no new storage, so its line is known only as one with an op and that name."""
+    """The last line with an op that names the variable. `total += loss` makes no storage to tell it."""
     words = re.findall(r"[^\W\d]\w*", holder)[-1:]
     for source in dict.fromkeys(row.source for row in reversed(decoded.ops) if row.source):
         path, _, line = source.rpartition(":")

@@ -35,7 +35,7 @@ _FIGURES = {
 _ALLOWED = rf"{_SIZE} allowed;"  # the share that `set_per_process_memory_fraction` leaves
 
 
-def shortage_in(error: BaseException | None) -> tuple[BaseException, Oom] | None:
+def find_oom(error: BaseException | None) -> tuple[BaseException, Oom] | None:
     """The out-of-memory error that `error` is or was raised from, and what its message says."""
     for _ in range(4):
         if error is None:

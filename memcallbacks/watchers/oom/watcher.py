@@ -21,7 +21,7 @@ from memcallbacks.store.notes import LiveStorage, Oom
 from memcallbacks.store.schema import StepRow
 from memcallbacks.watchers.base import Fit, Watcher
 from memcallbacks.watchers.host import host_capacity, host_room
-from memcallbacks.watchers.oom.exception import Site, shortage_in, site_of
+from memcallbacks.watchers.oom.exception import Site, find_oom, site_of
 
 SNAPSHOT = "oom_snapshot.pickle"
 
@@ -31,6 +31,8 @@ _SCANNED = 16  # later errors are noted without their tensors, which take a scan
 
 
 class OutOfMemoryWatcher(Watcher):
+    """Notes each out-of-memory error, and prints the first few and the last."""
+
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
         self._rows: list[StepRow] = []
@@ -47,11 +49,11 @@ class OutOfMemoryWatcher(Watcher):
             self._built_graph = nodes_made() > self._nodes_at
 
     def failed(self, error: BaseException, step: StepRow | None) -> None:
-        if (found := shortage_in(error)) is None:
+        if (found := find_oom(error)) is None:
             return
         self._errors += 1
-        shortage, note = found
-        site = site_of(shortage, self._fit.subjects.names().modules)
+        oom_error, note = found
+        site = site_of(oom_error, self._fit.tracked.names().modules)
         note = replace(self._with_levels(note), phase=site.phase, module=site.module, source=site.source)
         if step:
             note = replace(note, step=step["step"], stage=step["stage"], builds_graph=self._built_graph)
@@ -73,7 +75,7 @@ class OutOfMemoryWatcher(Watcher):
     def _print(self) -> None:
         note, self._unprinted = self._unprinted, None
         if note:
-            notes = self._fit.location.records().notes(self._fit.rank)
+            notes = self._fit.directory.data().notes(self._fit.rank)
             print(f"memcallbacks:\n{explain(note, self._fit.rank, notes)}", file=sys.stderr)
 
     def _with_levels(self, stated: Oom) -> Oom:
@@ -83,7 +85,7 @@ class OutOfMemoryWatcher(Watcher):
         device, last = row.get("device", stated.device), self._rows[0] if self._rows else StepRow()
         measured = Oom(
             fit=self._fit.number,
-            next_step=last["step"] + 1 if last else self._fit.location.next_step,
+            next_step=last["step"] + 1 if last else self._fit.directory.next_step,
             allocated_bytes=row.get("allocated_bytes"),
             reserved_bytes=row.get("reserved_bytes"),
             rss_bytes=last.get("rss_bytes"),
@@ -95,7 +97,7 @@ class OutOfMemoryWatcher(Watcher):
 
     def _with_trace(self, note: Oom, step: StepRow) -> Oom | None:
         """Adds the op that asked, which is the step's last, and what was alive. None if there is no op."""
-        run = self._fit.location.records()
+        run = self._fit.directory.data()
         traced = TracedStep(run, self._fit.rank, step["step"], str(note.device), step["stage"], 0, 0)
         if not len(calls := np.flatnonzero(~traced.ops["op"].str.startswith("("))):
             return None
@@ -114,7 +116,7 @@ class OutOfMemoryWatcher(Watcher):
     def _with_heap(self, note: Oom, site: Site) -> Oom:
         alive = [
             seen._replace(name=seen.name or site.variables.get((seen.device, seen.address)))
-            for seen in live_storages(self._fit.subjects, in_a_graph="activation")
+            for seen in live_storages(self._fit.tracked, in_a_graph="activation")
             if seen.device.startswith(str(note.device))
         ]
         # Python cannot see what autograd has saved, so where a graph was built the rest is taken for that.
