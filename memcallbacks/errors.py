@@ -2,8 +2,10 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
+WarnOnce = Callable[[str, str], None]  # given a topic and a message, it warns the first time
 _shown: dict[Any, Any] = {}
 
 
@@ -27,9 +29,8 @@ def warn(message: str) -> None:
     """Warn without ever raising: under `-W error` a warning would end the user's training."""
     try:
         # No line of ours or of the user's is at fault, so none is quoted.
-        warnings.warn_explicit(
-            f"memcallbacks: {message}", MemcallbacksWarning, __package__, 0, registry=_shown
-        )
+        text = f"memcallbacks: {message}"
+        warnings.warn_explicit(text, MemcallbacksWarning, __package__, 0, registry=_shown)
     except MemcallbacksWarning as warning:
         print(warning, file=sys.stderr)
 

@@ -44,7 +44,13 @@ def _op_spans_state(old: State) -> State:
     return old | {"spans": spans, "model": None}
 
 
+def _memory_state(old: State) -> State:
+    message = resolve_name("memcallbacks.store.notes:Message")
+    return old | {"facts": [message(topic=note["topic"], message=note["message"]) for note in old["facts"]]}
+
+
 _UPGRADES = {"Plan": _plan_state, "ModuleRecomputer": _module_spans_state, "OpRecomputer": _op_spans_state}
+_UPGRADES["MemoryRecords"] = _memory_state
 
 
 def adapter_state(old: State) -> State:
@@ -63,7 +69,7 @@ def _upgrading(cls: type, upgrade: Callable[[State], State]) -> type:
 
     def set_state(self: Any, old: State) -> None:
         object.__setattr__(self, "__class__", cls)
-        self.__setstate__(upgrade(old))
+        getattr(self, "__setstate__", vars(self).update)(upgrade(old))
 
     return type(cls.__name__, (cls,), {"__setstate__": set_state})
 

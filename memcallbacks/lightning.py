@@ -82,9 +82,7 @@ class MemoryTrackerCallback(Adapter, Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._tracker.directory.resume(state_dict)
 
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """Resume the run even into another `dirpath`, where the state key differs."""
         for key, state in checkpoint.get("callbacks", {}).items():
             if str(key).startswith(type(self).__qualname__):
@@ -107,13 +105,8 @@ class MemoryTrackerCallback(Adapter, Callback):
 
     def _begin_epoch(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not in `setup`: the Tuner calls that and hides its batches, and the model is not on its device yet.
-        self._tracker.ensure_started(
-            [pl_module],
-            trainer.optimizers,
-            log_dir=self._log_dir,
-            root_dir=trainer.default_root_dir,
-            logger=_Loggers(trainer),
-        )
+        root_dir, loggers = trainer.default_root_dir, _Loggers(trainer)
+        self._tracker.ensure_started([pl_module], trainer.optimizers, root_dir, self._log_dir, loggers)
         self._tracker.begin_epoch(trainer.current_epoch)
 
     # A fit that resumes in the middle of an epoch has no `on_train_epoch_start` for it.
@@ -121,7 +114,7 @@ class MemoryTrackerCallback(Adapter, Callback):
     on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _begin_epoch
 
     def _begin_step(
-        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, *_: Any, **__: Any
+        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         self._tracker.begin_step(_stage(trainer), batch, batch_idx, trainer.global_step)
 
@@ -139,16 +132,9 @@ class MemoryTrackerCallback(Adapter, Callback):
     on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _end_epoch
 
 
-_STAGES: dict[str, Stage] = {
-    "validate": "val",
-    "sanity_check": "sanity",
-    "test": "test",
-    "predict": "predict",
-}
-
-
 def _stage(trainer: Trainer) -> Stage:
-    return _STAGES.get(getattr(trainer.state.stage, "value", ""), "train")
+    stage: Any = getattr(trainer.state.stage, "value", "train")
+    return "val" if stage == "validate" else "sanity" if stage == "sanity_check" else stage
 
 
 def _log_dir(trainer: Trainer) -> str | None:
@@ -190,9 +176,8 @@ class _Loggers(MetricLogger):
     def is_due(self) -> bool:
         trainer: Any = self._trainer
         try:
-            mid_window = (
-                trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate()
-            )
+            automatic = trainer.lightning_module.automatic_optimization
+            mid_window = automatic and trainer.fit_loop._should_accumulate()
             return trainer._logger_connector.should_update_logs and not mid_window
         except AttributeError:
             every: int = getattr(trainer, "log_every_n_steps", 1)

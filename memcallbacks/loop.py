@@ -165,9 +165,8 @@ def live_tensors(model: Models = None, optimizer: Any = None, *, device: Any = N
     """
     wanted = None if device is None else device_label(device)
     given = everything() if model is None and optimizer is None else _listed(model, optimizer)
-    return storage_table(
-        [each for each in live_storages(TrackedModels(*given)) if wanted in (None, each.device)]
-    )
+    storages = live_storages(TrackedModels(*given))
+    return storage_table([each for each in storages if wanted in (None, each.device)])
 
 
 def _checked_name(name: Any) -> str:
@@ -183,12 +182,8 @@ def _listed(model: Any, optimizer: Any) -> tuple[list[torch.nn.Module], list[Any
     )
     for each in models:
         if not isinstance(each, torch.nn.Module):
-            raise UsageError(
-                f"`model` got a {type(each).__name__}. Pass a torch.nn.Module, or a list of them."
-            )
+            raise UsageError(f"`model` got a {type(each).__name__}. Pass a torch.nn.Module, or a list.")
     for each in optimizers:
         if not hasattr(each, "param_groups"):
-            raise UsageError(
-                f"`optimizer` got a {type(each).__name__}. Pass an optimizer, or a list of them."
-            )
+            raise UsageError(f"`optimizer` got a {type(each).__name__}. Pass an optimizer, or a list.")
     return models, optimizers

@@ -44,6 +44,9 @@ class Run:
     def __init__(self, data: RunData) -> None:
         self._data = data
 
+    def __setstate__(self, state: dict[str, RunData]) -> None:
+        (self._data,) = state.values()  # release 0.1.0 had another name for it
+
     @property
     def path(self) -> Path | str | None:
         """The run's folder or URL, or the file that it was imported from. None before the first fit."""
@@ -97,9 +100,8 @@ class Run:
         Allocations and frees outside any op have rows too. `categories=True` adds each category's level after
         the op, as `live_activation_bytes` and so on.
         """
-        return ops.ops(
-            traced_steps(self._data, Filter(global_rank, device), step, epoch), categories=categories
-        )
+        steps = traced_steps(self._data, Filter(global_rank, device), step, epoch)
+        return ops.ops(steps, categories=categories)
 
     def top_ops(
         self,
@@ -118,10 +120,9 @@ class Run:
         "workspace" ranks by `workspace_bytes`. With `epoch`, each label's highest in its traced steps.
         """
         where = Filter(global_rank, device)
-        steps = (
-            select(self._data, where, step) if epoch is None else traced_steps(self._data, where, step, epoch)
-        )
-        return ops.top_ops(steps, n, by, category)
+        if epoch is None:
+            return ops.top_ops(select(self._data, where, step), n, by, category)
+        return ops.top_ops(traced_steps(self._data, where, step, epoch), n, by, category)
 
     def modules(
         self,

@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import sys
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -9,6 +10,7 @@ import torch
 from hypothesis import settings
 
 import memcallbacks
+from memcallbacks.watchers.variables import user_modules
 from tests.clock import FakeClock
 from tests.reports.runs import write_run
 from tests.support import HAS_CPU_FSDP2, HAS_TORCHSCRIPT, no_warning_of_ours
@@ -34,6 +36,17 @@ def small_heap():
     """Each fit and plan scans the heap. Frozen, the imported libraries are left out of those scans."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_other_test_modules(request):
+    """The leak search would spend its budget on the globals of whatever else was collected."""
+    others = {name for name in sys.modules if re.match(r"tests\..*test_", name)} - {request.module.__name__}
+    with pytest.MonkeyPatch.context() as patch:
+        for name in others:
+            patch.delitem(sys.modules, name)
+        user_modules.cache_clear()
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -20,9 +20,7 @@ _PEAKS = {
 
 def modules(devices: Sequence[TracedStep], depth: int | None = None) -> pd.DataFrame:
     if depth is not None and not is_index(depth):
-        raise UsageError(
-            f"depth={depth!r} is not valid. Pass 0 for the root alone, 1 for its children, and so on."
-        )
+        raise UsageError(f"depth={depth!r} is not valid. Pass 0 for the root, 1 for its children, and so on.")
     table = pd.concat(each.labelled(_of_device(each.ops, each.storages)) for each in devices)
     if "imported_from" in devices[0].run.manifest:  # such a file does not say which blocks are weights
         for column in table.filter(regex="parameter|buffer"):
@@ -35,17 +33,15 @@ def _of_device(ops: pd.DataFrame, storages: pd.DataFrame) -> pd.DataFrame:
     ops, storages = (table.assign(module=table["module"].fillna("")) for table in (ops, storages))
     columns = {f"{name}_bytes": _held(storages, name).groupby("module")["size_bytes"].sum() for name in _SUMS}
     for name, phases in _PEAKS.items():
-        columns[name] = (
-            (ops[ops["phase"].isin(phases)] if phases else ops).groupby("module")["peak_bytes"].max()
-        )
+        of_phases = ops[ops["phase"].isin(phases)] if phases else ops
+        columns[name] = of_phases.groupby("module")["peak_bytes"].max()
 
     names = _in_tree_order([*ops["module"].unique(), *storages["module"].unique()])
     own = pd.DataFrame({name: column.reindex(names).astype("Int64") for name, column in columns.items()})
     own = own.fillna({f"{name}_bytes": 0 for name in _SUMS})
     family = pd.DataFrame([(name, a) for name in names for a in _lineage(name)], columns=["own", "module"])
-    total = (
-        family.join(own, on="own").groupby("module").agg({c: "max" if c in _PEAKS else "sum" for c in own})
-    )
+    how = {column: "max" if column in _PEAKS else "sum" for column in own}
+    total = family.join(own, on="own").groupby("module").agg(how)
     table = total.reindex(names).join(own.add_prefix("self_")).rename_axis("module").reset_index()
     table.insert(1, "depth", pd.array([len(_lineage(name)) - 1 for name in names], dtype="Int64"))
     return table

@@ -58,9 +58,8 @@ class Peak:
             return ", at its start"
         phase = "outside forward and backward" if self.phase == "other" else f"during {self.phase}"
         module = f" of {self.module}" if self.module else ""
-        return f", {phase}, in {self.op}{module}" + (
-            f" at {short_source(self.source)}" if self.source else ""
-        )
+        source = f" at {short_source(self.source)}" if self.source else ""
+        return f", {phase}, in {self.op}{module}{source}"
 
 
 def peak(run: RunData, where: Filter) -> Peak:
@@ -90,9 +89,7 @@ def _contenders(steps: pa.Table) -> pa.Table:
     traced = steps.filter(steps["traced"])
     searches = [(steps, "peak_bytes"), (steps, "gap_peak_bytes"), (traced, "peak_bytes")]
     firsts = [(table, pc.index(table[name], pc.max(table[name])).as_py()) for table, name in searches]
-    return pa.concat_tables(
-        [steps.schema.empty_table(), *(table.take([at]) for table, at in firsts if at >= 0)]
-    )
+    return pa.concat_tables([steps.schema.empty_table(), *(t.take([at]) for t, at in firsts if at >= 0)])
 
 
 def _highest_row(table: pd.DataFrame, *, between_steps: bool) -> Peak | None:

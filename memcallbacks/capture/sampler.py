@@ -16,6 +16,7 @@ from memcallbacks.capture.profiler.slot import ProfilerSlot
 from memcallbacks.capture.readings import UNKNOWN, Reading, Sample
 from memcallbacks.capture.tensors.models import Named, TrackedModels
 from memcallbacks.capture.tensors.scan import tensors_in
+from memcallbacks.errors import WarnOnce
 from memcallbacks.events.model import Levels, Trace
 from memcallbacks.options import Options
 from memcallbacks.units import MIB
@@ -35,16 +36,12 @@ class Sampler:
         options: Options,
         tracked: TrackedModels,
         on_sample: Callable[[Sample], None],
-        warn_once: Callable[[str, str], None],
+        warn_once: WarnOnce,
     ) -> None:
         self.latest: Sample = {}
         self._can_trace = True
-        self._options, self._tracked, self._on_sample, self._warn_once = (
-            options,
-            tracked,
-            on_sample,
-            warn_once,
-        )
+        self._options, self._tracked = options, tracked
+        self._on_sample, self._warn_once = on_sample, warn_once
         self._pending: list[tuple[int, Sample, Callable[[], None]]] = []
         self._opened_at = 0
         self._cpu_is_current = False
@@ -160,9 +157,7 @@ class Sampler:
         for device, start in trace.start.items():
             reading = sample.get((device, "allocated"))
             if reading and not reading.exact and not was_sampled:
-                levels = [
-                    event.levels.allocated or 0 for event in trace.allocations if event.device == device
-                ]
+                levels = [each.levels.allocated or 0 for each in trace.allocations if each.device == device]
                 sample[device, "allocated"] = Reading(reading.level, max([start.allocated or 0, *levels]))
 
     def prepare_step(self, batch: Any, traced: bool) -> None:

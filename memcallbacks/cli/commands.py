@@ -66,11 +66,8 @@ def _compare(arguments: Namespace) -> int:
     a, b = _open(arguments.a), _open(arguments.b)
     with _STDERR.status("Comparing"):
         comparison = compare(a, b)
-    print(
-        _json(comparison)
-        if arguments.json
-        else PrintedText("\n".join(map(printable, str(comparison).split("\n"))))
-    )
+    lines = map(printable, str(comparison).split("\n"))
+    print(_json(comparison) if arguments.json else PrintedText("\n".join(lines)))
     return 0
 
 
@@ -79,10 +76,7 @@ def _check(arguments: Namespace) -> int:
     with _STDERR.status("Checking"):
         checks = run_checks(run, arguments.max_peak, arguments.no_leaks, baseline, arguments.tolerance)
     passed = all(check.passed for check in checks)
-    lines = [
-        printable(f"{'ok    ' if check.passed else 'FAILED'} {check.name}: {check.detail}")
-        for check in checks
-    ]
+    lines = [printable(f"{'ok    ' if c.passed else 'FAILED'} {c.name}: {c.detail}") for c in checks]
     print(_json({"passed": passed, "checks": checks}) if arguments.json else PrintedText("\n".join(lines)))
     return 0 if passed else 1
 

@@ -11,15 +11,7 @@ from memcallbacks.store.notes import Note
 from memcallbacks.store.run_data import Filter, RunData
 
 _LEAKS = (leaks.unheld_tensors, leaks.unheld_host, leaks.in_workers)
-_OTHERS = (
-    patterns.jumps,
-    patterns.retries,
-    patterns.spikes,
-    patterns.surge,
-    patterns.reserved_growth,
-    patterns.outside_training,
-    savings.savings,
-)
+_OTHERS = (*patterns.DETECTORS, savings.savings)
 _LAST_FITS = 8  # the other detectors read traces, so they look at these alone
 
 

@@ -36,9 +36,8 @@ def message_for(growth: Growth) -> str:
         sentences += f" Each is a {view} view that keeps its whole {storage} storage alive."
     if growth.graphs_per_step:
         sentences += f" Each keeps its step's autograd graph, with its {cost}."
-    total = format_bytes(growth.total_bytes) + (
-        f" and {growth.graphs:,} graphs" if growth.graphs_per_step else ""
-    )
+    graphs = f" and {growth.graphs:,} graphs" if growth.graphs_per_step else ""
+    total = format_bytes(growth.total_bytes) + graphs
     if growth.is_leak:
         return f"{sentences} It holds {total} so far.{outlook(growth.steps_left, growth.fills)}"
     return f"{sentences} It reaches about {total} in one pass."
@@ -84,6 +83,4 @@ def outlook(steps_left: float | None, device: str | None) -> str:
 
 def growths(notes: list[Note]) -> list[Growth]:
     """The last verdict on each variable in each fit, from one rank's notes."""
-    return list(
-        {(growth.fit, growth.holder, growth.scope): growth for growth in only(Growth, notes)}.values()
-    )
+    return list({(each.fit, each.holder, each.scope): each for each in only(Growth, notes)}.values())

@@ -172,9 +172,7 @@ def _advice(error: Oom, cause: str, largest_first: list[str], notes: list[Note])
     if error.builds_graph and error.stage not in (None, "train"):
         tips.append("This stage builds a graph for a backward pass. Run it under `torch.no_grad()`.")
     if error.phase == "optimizer":
-        tips.append(
-            "Pass `foreach=False` or `fused=True` to the optimizer, so that it makes fewer temporaries."
-        )
+        tips.append("Pass `foreach=False` or `fused=True` to the optimizer, for fewer temporaries.")
     if (error.requested_bytes or 0) > (error.allocated_bytes or float("inf")):
         tips.append("The request is larger than all that was alive. Check its shapes, or work in chunks.")
     tips += [_CATEGORY_ADVICE[name] for name in largest_first[:2] if name in _CATEGORY_ADVICE]

@@ -7,7 +7,7 @@ import pandas as pd
 
 from memcallbacks.diagnosis.finding import Finding
 from memcallbacks.diagnosis.series import WARM_UP, StepColumns, StepSeries
-from memcallbacks.store.notes import Opened, only
+from memcallbacks.store.notes import Growth, Opened, only
 from memcallbacks.units import MIB, format_bytes, short_source
 
 _CLEARLY, _SOMEWHAT = 1.2, 1.05
@@ -33,11 +33,8 @@ def jumps(series: StepSeries) -> Iterator[Finding]:
         steps = series.steady.knowing(column)
         if column == "rss_bytes":
             steps = steps.where((steps["traced"] != 1) & series.has_process)
-        found = [
-            jump
-            for jump in _lasting_jumps(steps[column], share, least)
-            if _is_theirs(series, steps, jump[0], column)
-        ]
+        lasting = _lasting_jumps(steps[column], share, least)
+        found = [jump for jump in lasting if _is_theirs(series, steps, jump[0], column)]
         if not found:
             continue
         index, size = max(found, key=lambda jump: jump[1])
@@ -60,8 +57,9 @@ def jumps(series: StepSeries) -> Iterator[Finding]:
             f"See what changes at step {step}: layers that are unfrozen, larger batches, a cache or a copy "
             f"of the model. Track with `trace=[{step - 1}, {step}]` and compare `tensors(step=...)` of both."
         )
+        message += place
         yield series.finding(
-            "jump", "warning", message + place, advice, size, step=step, source=source, subject=column
+            "jump", "warning", message, advice, size, step=step, source=source, subject=column
         )
         yield from _slower_after(series, step, size)
         return  # the later levels include the earlier ones
@@ -87,21 +85,22 @@ def _lasting_jumps(levels: np.ndarray, share: float, least: float) -> list[tuple
 
 
 def _is_theirs(series: StepSeries, steps: StepColumns, index: int, column: str) -> bool:
-    """Whether a jump is worth a finding: not after a trace or another stage, nor if a variable explains it."""
+    """Whether a jump is worth a finding: not after a trace or another stage, nor if a variable made it."""
     if column == "rss_bytes":
         return steps.number(index) == steps.number(index - 1) + 1
     size = steps[column][index] - steps[column][index - 1]
-    return not any(
-        growth.verdict != "bounded" and growth.total_bytes >= size / 2 for growth in series.growths
-    )
+    return not any(each.total_bytes >= size / 2 for each in _unbounded(series))
+
+
+def _unbounded(series: StepSeries) -> list[Growth]:
+    return [growth for growth in series.growths if growth.verdict != "bounded"]
 
 
 def _what_grew(series: StepSeries, step: int) -> pd.Series | None:
     """The change in what each category leaves at a step's end, between the traces around `step`."""
     traced = series.traced(series.stages[series.stage])
-    around = [each for each in traced if each.step < step][-1:] + [
-        each for each in traced if each.step >= step
-    ][:1]
+    before = [each for each in traced if each.step < step]
+    around = before[-1:] + traced[len(before) :][:1]
     if len(around) < 2:
         return None
     left = (each.storages[each.storages["freed_op"].isna()] for each in around)
@@ -205,9 +204,7 @@ def surge(series: StepSeries) -> Iterator[Finding]:
     advice = "Move what runs only once, such as initialising from data or compiling, before training."
     if series.device.startswith("cuda") and any(note.cudnn_benchmark for note in only(Opened, series.notes)):
         message += " `cudnn.benchmark` was on: it tries the largest workspace that fits for each new shape."
-        advice = (
-            "It adapts to the free memory. To be rid of it, set `torch.backends.cudnn.benchmark = False`."
-        )
+        advice = "It adapts to the free memory. `torch.backends.cudnn.benchmark = False` turns it off."
     yield series.finding("surge", "info", message, advice, early - rest, step=step, source=source)
 
 
@@ -217,9 +214,7 @@ def reserved_growth(series: StepSeries) -> Iterator[Finding]:
         return
     reserved, early = steps["reserved_bytes"], len(steps) // 8
     start, size = reserved[:early].max(), reserved[-early:].min() - reserved[:early].max()
-    needed = max(
-        _nanmax(each["peak_bytes"]) for each in series.stages.values() if len(each.knowing("peak_bytes"))
-    )
+    needed = _nanmax(series.of_all_stages("peak_bytes"))
     if size < max(64 * MIB, 0.2 * start) or needed - steps["peak_bytes"][:early].max() > size / 4:
         return
     step = steps.number((reserved > start).argmax())
@@ -240,31 +235,24 @@ def outside_training(series: StepSeries) -> Iterator[Finding]:
     if "train" not in series.stages:
         return
     level = _nanmax(series.stages["train"]["peak_bytes"])
-    is_growing = any(
-        growth.verdict != "bounded" and growth.total_bytes > level / 20 for growth in series.growths
-    )
+    is_growing = any(each.total_bytes > level / 20 for each in _unbounded(series))
     val = series.stages.get("val")
     if val and not is_growing and _exceeds(peak := _nanmax(val["peak_bytes"]), level, _SOMEWHAT):
         step = val.number(np.nanargmax(val["peak_bytes"]))
         place, source = series.place_of_peak(val)
-        message = (
-            f"Validation peaks at {format_bytes(peak)}, in step {step}; training needs {format_bytes(level)}."
-        )
+        message = f"Validation peaks at {format_bytes(peak)}, in step {step}; "
+        message += f"training needs {format_bytes(level)}.{place}"
         advice = "Use a smaller validation batch, and run validation under `torch.no_grad()`."
         yield series.finding(
-            "validation_peak", "info", message + place, advice, peak - level, step=step, source=source
+            "validation_peak", "info", message, advice, peak - level, step=step, source=source
         )
 
-    level = _nanmax(np.concatenate([steps["peak_bytes"] for steps in series.stages.values()]))
-    numbers, gaps = (
-        np.concatenate([steps[name] for steps in series.stages.values()])
-        for name in ("step", "gap_peak_bytes")
-    )
+    level = _nanmax(series.of_all_stages("peak_bytes"))
+    numbers, gaps = series.of_all_stages("step"), series.of_all_stages("gap_peak_bytes")
     gaps[numbers.argmin()] = np.nan  # what comes before the first step is set-up
     peak, step = _nanmax(gaps), numbers[np.nan_to_num(gaps).argmax()]
-    for row in series.run.log(
-        "epochs", series.rank, ["fit", "device", "peak_bytes", "peak_step"]
-    ).to_pylist():
+    epochs = series.run.log("epochs", series.rank, ["fit", "device", "peak_bytes", "peak_step"])
+    for row in epochs.to_pylist():
         is_ours = (row["fit"], row["device"]) == (series.fit, series.device)
         if is_ours and (row["peak_step"] or 0) > numbers.min() and not (row["peak_bytes"] or 0) <= peak:
             peak, step = row["peak_bytes"] or 0, row["peak_step"]
@@ -278,3 +266,6 @@ def outside_training(series: StepSeries) -> Iterator[Finding]:
             peak - level,
             step=int(step),
         )
+
+
+DETECTORS = (jumps, retries, spikes, surge, reserved_growth, outside_training)

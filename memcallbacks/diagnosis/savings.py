@@ -34,9 +34,8 @@ class _LevelsByMoment:
         return saving >= max(share * self.peak, _WORTH_BYTES)
 
     def outcome(self, saving: int) -> str:
-        return (
-            f"the peak of step {self.number} would fall by {format_bytes(saving)} ({saving / self.peak:.0%})"
-        )
+        share = saving / self.peak
+        return f"the peak of step {self.number} would fall by {format_bytes(saving)} ({share:.0%})"
 
 
 def savings(series: StepSeries) -> Iterator[Finding]:

@@ -62,9 +62,7 @@ class StepSeries:
 
     @property
     def stage(self) -> str:
-        return (
-            "train" if "train" in self.stages else max(self.stages, key=lambda name: len(self.stages[name]))
-        )
+        return max(self.stages, key=lambda name: (name == "train", len(self.stages[name])))
 
     @cached_property
     def steady(self) -> StepColumns:
@@ -77,21 +75,21 @@ class StepSeries:
     def growths(self) -> list[Growth]:
         return [holder for holder in growths(self.notes) if holder.fit == self.fit]
 
+    def of_all_stages(self, column: str) -> np.ndarray:
+        return np.concatenate([steps[column] for steps in self.stages.values()])
+
     def finding(
         self, kind: str, severity: str, message: str, advice: str, size: float | None, **rest: Any
     ) -> Finding:
         rest = {"global_rank": self.rank, "device": self.device, **rest}
-        return Finding(
-            kind, severity, message, advice, size_bytes=None if size is None else round(size), **rest
-        )
+        size_bytes = None if size is None else round(size)
+        return Finding(kind, severity, message, advice, size_bytes=size_bytes, **rest)
 
     def traced(self, steps: StepColumns) -> list[TracedStep]:
         """The traced ones among some of its steps, in order."""
         steps = steps.where(steps["traced"] == 1).knowing("peak_bytes")
         rows = np.nan_to_num([steps[name] for name in ("step", "start_bytes", "peak_bytes")]).astype(int).T
-        return [
-            TracedStep(self.run, self.rank, n, self.device, None, *levels) for n, *levels in rows.tolist()
-        ]
+        return [TracedStep(self.run, self.rank, n, self.device, None, *sizes) for n, *sizes in rows.tolist()]
 
     def place_of_peak(self, steps: StepColumns) -> tuple[str, str | None]:
         """A sentence on where the highest traced one of these steps peaked, and that source line."""

@@ -107,9 +107,7 @@ def _categorize(blocks: list[Block], calls: list[Call]) -> None:
     forward_end = None  # set only where no backward comes to show what the graph had saved
     if not any(call.phase == "backward" for call in calls):
         forward_end = max((call.index for call in calls if call.place.phase == "forward"), default=None)
-    has_names = any(
-        block.readers or (block.identity and block.identity.category == "parameter") for block in blocks
-    )
+    has_names = any(b.readers or (b.identity and b.identity.category == "parameter") for b in blocks)
     for block in blocks:
         block.category = _category(block, forward_end)
         if not has_names and block.category == "temporary":
@@ -120,12 +118,8 @@ def _category_by_lifetime(block: Block) -> Category:
     """A block's category from its life around backward, as an imported file has no tensors' addresses."""
     born_in, freed_in = block.born_in, block.freed_in
     dies_in_backward = freed_in is not None and freed_in.phase in ("backward", "recompute")
-    if (
-        born_in
-        and born_in.phase == "backward"
-        and not dies_in_backward
-        and (born_in.place.node or not born_in.is_op)
-    ):
+    born_in_backward = born_in and born_in.phase == "backward" and (born_in.place.node or not born_in.is_op)
+    if born_in_backward and not dies_in_backward:
         return "gradient"
     return "activation" if born_in and born_in.phase == "other" and dies_in_backward else "temporary"
 
@@ -137,19 +131,15 @@ def _category(block: Block, forward_end: int | None) -> Category:
     read_in = {reader.phase for reader in block.readers}
     if born_in and born_in.place.category:
         # What FSDP reduces into and then hands to the optimizer is the gradient's shard.
-        return (
-            "gradient" if born_in.phase == "backward" and "optimizer" in read_in else born_in.place.category
-        )
+        is_shard = born_in.phase == "backward" and "optimizer" in read_in
+        return "gradient" if is_shard else born_in.place.category
     if block.is_workspace:
         return "workspace"
     if born_in and born_in.phase in ("forward", "recompute"):
         if "backward" in read_in or (freed_in and freed_in.phase == "backward"):
             return "activation"
-        if (
-            forward_end is not None
-            and born_in.records_graph
-            and (not freed_in or freed_in.index > forward_end)
-        ):
+        outlives_forward = forward_end is not None and (not freed_in or freed_in.index > forward_end)
+        if born_in.records_graph and outlives_forward:
             return "activation"
     if any(reader.op.startswith(_COLLECTIVES) for reader in block.readers):
         return "communication"

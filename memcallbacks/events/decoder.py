@@ -98,9 +98,8 @@ def decode(trace: Trace) -> Decoded:
             decoded.storages.append(row := _storage_row(device, block))
             if block.born_in and block.freed is None:
                 decoded.survivors[device, events[block.born - 1][0].address] = row
-        decoded.extents[device] = Extent(
-            start, levels[-1], Levels(*map(max_known, zip(*levels, strict=True)))
-        )
+        peak = Levels(*map(max_known, zip(*levels, strict=True)))
+        decoded.extents[device] = Extent(start, levels[-1], peak)
     decoded.ops.sort(key=attrgetter("op_index"))
     return decoded
 

@@ -28,15 +28,9 @@ def held_blocks(segments: Sequence[Entry]) -> Iterator[HeldBlock]:
         for block in segment["blocks"]:
             size, state = block["size"], block["state"]
             if state != "inactive":
-                yield HeldBlock(
-                    segment["device"],
-                    address,
-                    size,
-                    block.get("requested_size", size),
-                    segment.get("stream"),
-                    state != "active_allocated",
-                    block.get("frames", ()),
-                )
+                requested, is_waiting = block.get("requested_size", size), state != "active_allocated"
+                stream, frames = segment.get("stream"), block.get("frames", ())
+                yield HeldBlock(segment["device"], address, size, requested, stream, is_waiting, frames)
             address += size
 
 

@@ -68,5 +68,5 @@ class BaseCallback(Adapter):
     state_key, on_exception = NAME, None  # it reads these around that hook
 
 
-def optimizers_of(learn: Any) -> list[Any]:
-    return [] if getattr(learn, "opt", None) is None else [learn.opt]
+def trained_by(learn: Any) -> tuple[list[Any], list[Any]]:
+    return [learn.model], [] if getattr(learn, "opt", None) is None else [learn.opt]

@@ -8,7 +8,7 @@ from typing import Any
 from fastai.basic_train import LearnerCallback
 
 from memcallbacks.errors import UsageError
-from memcallbacks.fastai.base import NAME, BaseCallback, optimizers_of
+from memcallbacks.fastai.base import NAME, BaseCallback, trained_by
 from memcallbacks.fastai.table import Table
 from memcallbacks.options import Stage
 
@@ -54,9 +54,7 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
         self._table = self._stage = None
         if self._learn is None:
             name = type(self).__name__
-            raise UsageError(
-                f"{name} has no learner. Pass it in `callback_fns=`, or make it as {name}(learn)."
-            )
+            raise UsageError(f"{name} has no learner. Pass it in `callback_fns=`, or as {name}(learn).")
         learn = self.learn
         with self._tracker.catch_faults():
             self._recorder, self._handled_before = learn.recorder, id(sys.exc_info()[1])
@@ -73,9 +71,7 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
         # Not in `on_train_begin`: if another callback fails there, no `on_train_end` follows.
         with self._tracker.catch_faults():
             self._table.clear()
-            self._tracker.ensure_started(
-                [self.learn.model], optimizers_of(self.learn), root_dir=str(self.learn.path)
-            )
+            self._tracker.ensure_started(*trained_by(self.learn), str(self.learn.path))
             self._tracker.begin_epoch(epoch)
 
     def on_batch_begin(

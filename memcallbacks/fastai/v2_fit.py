@@ -11,7 +11,7 @@ from typing import Any
 
 from fastai.callback import core
 
-from memcallbacks.fastai.base import optimizers_of
+from memcallbacks.fastai.base import trained_by
 from memcallbacks.fastai.loggers import Loggers, log_dir
 from memcallbacks.fastai.table import Table
 from memcallbacks.options import Stage
@@ -117,13 +117,7 @@ class FollowedFit:
         learn, tracker = self.learn, self._tracker
         with tracker.catch_faults():
             logger = Loggers(learn) if self.is_training else None
-            tracker.ensure_started(
-                [learn.model],
-                optimizers_of(learn),
-                log_dir=log_dir(learn),
-                root_dir=str(learn.path),
-                logger=logger,
-            )
+            tracker.ensure_started(*trained_by(learn), str(learn.path), log_dir(learn), logger)
             tracker.begin_epoch(learn.epoch)
 
     def _epoch(self, run: Body) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from memcallbacks.errors import FormatError
 from memcallbacks.units import GIB, MIB, format_bytes
 
+MAX_STEPS, MAX_DEVICES, MAX_SIZE = 10_000, 128, 2**56
 MAX_BYTES = 4 * GIB
 MAX_DEPTH = 100  # of modules, and of the user's calls
 MAX_RATIO, _RATIO_FROM = 200, 64 * MIB  # real traces unpack to about 20 times their size
@@ -66,9 +67,7 @@ def parse_json(data: bytes) -> Any:
     try:
         return json.loads(text, strict=False, parse_constant=_refuse_constant)
     except RecursionError:
-        raise FormatError(
-            f"is nested past Python's recursion limit, unlike any trace. {WHAT_OPENS}"
-        ) from None
+        raise FormatError(f"is nested past Python's recursion limit. {WHAT_OPENS}") from None
     except json.JSONDecodeError as error:
         never_closes = error.msg != "Extra data" and not re.search(r"[{}\]]", text[error.pos :])
         if never_closes or error.msg.startswith("Unterminated"):
@@ -78,3 +77,12 @@ def parse_json(data: bytes) -> Any:
 
 def _refuse_constant(_: str) -> None:
     """NaN and Infinity occur in fields that we do not read, and must not pass for numbers in those we do."""
+
+
+def whole(value: Any, what: str, lowest: int = 0, highest: int = MAX_SIZE) -> int:
+    if type(value) is float and value.is_integer():
+        value = int(value)
+    if type(value) is not int or not lowest <= value <= highest:
+        shown = repr(value)[:40] if isinstance(value, int | float | str | None) else type(value).__name__
+        raise FormatError(f"is damaged: {what} is {shown}, not a number from {lowest} to {highest}.")
+    return value

@@ -82,10 +82,8 @@ def _check_opcodes(data: bytes) -> None:
         if run and run.end() > position:
             position = run.end()
             continue
-        opcode, number = (
-            data[position : position + 1],
-            int.from_bytes(data[position + 1 : position + 5], "little"),
-        )
+        opcode = data[position : position + 1]
+        number = int.from_bytes(data[position + 1 : position + 5], "little")
         if opcode in (pickle.STOP, pickle.GLOBAL, pickle.STACK_GLOBAL):  # the unpickler goes no further
             return
         if opcode == pickle.BINUNICODE:

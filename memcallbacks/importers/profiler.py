@@ -10,18 +10,9 @@ from typing import Any
 
 from memcallbacks.errors import FormatError
 from memcallbacks.events.model import Allocation, Kind, Levels, Trace
-from memcallbacks.importers.files import MAX_DEPTH, WHAT_OPENS
+from memcallbacks.importers.files import MAX_DEPTH, MAX_DEVICES, MAX_SIZE, MAX_STEPS, WHAT_OPENS, whole
 from memcallbacks.importers.profiler_spans import STEP_MARK, Clock, Event, SpanReader
-from memcallbacks.importers.tables import (
-    MAX_DEVICES,
-    MAX_SIZE,
-    MAX_STEPS,
-    Annotation,
-    Imported,
-    ImportedStep,
-    out_of_memory_message,
-    whole,
-)
+from memcallbacks.importers.tables import Annotation, Imported, ImportedStep, out_of_memory_message
 from memcallbacks.store.schema import StepRow
 from memcallbacks.units import MIB
 
@@ -50,9 +41,7 @@ def read_profiler_trace(document: Any) -> Imported:
         raise FormatError("has memory events only of devices other than the CPU, CUDA, ROCm, XPU and MPS.")
     reader.read((e for e in events if e.get("cat") in _HOST_CATEGORIES and e.get("ph") == "X"), trace)
     if failed := [event["args"]["Bytes"] for event in events if event.get("name") == "[OutOfMemory]"]:
-        messages["out of memory"] = out_of_memory_message(
-            [whole(size, "a size", 0, 2**64) for size in failed]
-        )
+        messages["out of memory"] = out_of_memory_message(failed)
 
     steps = _steps(trace, reader.annotations)
     totals = {

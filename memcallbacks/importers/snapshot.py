@@ -6,16 +6,9 @@ from typing import Any
 from memcallbacks.errors import FormatError
 from memcallbacks.events.history import Entry, HeldBlock, held_blocks, waiting_bytes
 from memcallbacks.events.model import Allocation, Levels, TensorInfo, Trace
-from memcallbacks.importers.files import WHAT_OPENS
+from memcallbacks.importers.files import MAX_DEVICES, WHAT_OPENS, whole
 from memcallbacks.importers.snapshot_stacks import TICK, Stacks
-from memcallbacks.importers.tables import (
-    MAX_DEVICES,
-    Annotation,
-    Imported,
-    ImportedStep,
-    out_of_memory_message,
-    whole,
-)
+from memcallbacks.importers.tables import Annotation, Imported, ImportedStep, out_of_memory_message
 from memcallbacks.store.schema import StepRow
 
 _ALLOCATED = {"alloc": 1, "free_requested": -1}
@@ -29,15 +22,11 @@ def read_snapshot(document: Any, file_size: int) -> Imported:
     if not isinstance(segments, list) or not all(isinstance(s, dict) and "blocks" in s for s in segments):
         raise FormatError(f"is a pickle, but not an allocator snapshot: it has no `segments`. {WHAT_OPENS}")
     histories = dict(enumerate(snapshot.get("device_traces") or ()))
-    if (
-        sum(map(len, histories.values())) + sum(len(s["blocks"]) for s in segments)
-        > file_size // _LEAST_BYTES
-    ):
+    entry_count = sum(map(len, histories.values())) + sum(len(s["blocks"]) for s in segments)
+    if entry_count > file_size // _LEAST_BYTES:
         raise FormatError("refers to the same entries over and over, which is past the limit for its size.")
     indices = {whole(segment["device"], "a device's index", 0, MAX_DEVICES - 1) for segment in segments}
-    indices |= {
-        whole(index, "a device's index", 0, MAX_DEVICES - 1) for index in histories if histories[index]
-    }
+    indices |= {whole(n, "a device's index", 0, MAX_DEVICES - 1) for n in histories if histories[n]}
     if not indices:
         raise FormatError("is an empty snapshot. Dump it after the model has run on a GPU.")
 
@@ -63,9 +52,7 @@ def read_snapshot(document: Any, file_size: int) -> Imported:
             "Call `torch.cuda.memory._record_memory_history()` before the steps that you want to see."
         )
     if failed := [e["size"] for entries in histories.values() for e in entries if e["action"] == "oom"]:
-        messages["out of memory"] = out_of_memory_message(
-            [whole(size, "a size", 0, 2**64) for size in failed]
-        )
+        messages["out of memory"] = out_of_memory_message(failed)
     facts = {"imported_from": "allocator snapshot", "sizes": "requested"}
     return Imported(facts, [step], messages, origin_us * 1000 if times else None)
 
@@ -113,9 +100,7 @@ class _Device:
 
         def levels(index: int) -> Levels:
             if allocated < 0:
-                raise FormatError(
-                    "is damaged, or was recorded with `skip_actions`: its history does not add up."
-                )
+                raise FormatError("is damaged, or was made with `skip_actions`: its history does not add up.")
             active = allocated + (waiting[index] or 0) if knows_active else None
             return Levels(allocated, active, reserved if reserved >= allocated else None)
 
@@ -128,9 +113,8 @@ class _Device:
                 # Many entries share a microsecond, and each needs room for the spans around it.
                 time = max(time + TICK, (entry.get("time_us", origin_us) - origin_us) * 1000)
                 address = whole(entry["addr"], "an address", -(2**63), 2**64)
-                event = Allocation(
-                    time, self._index, self.name, address, size, levels(index), entry.get("stream")
-                )
+                stream = entry.get("stream")
+                event = Allocation(time, self._index, self.name, address, size, levels(index), stream)
                 events.append((event, entry.get("frames", ())))
         if events:  # the cache may have been emptied after the last of them
             events[-1] = (events[-1][0]._replace(levels=levels(len(entries))), events[-1][1])

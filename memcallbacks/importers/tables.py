@@ -6,17 +6,15 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from memcallbacks.errors import FormatError
 from memcallbacks.events.decoder import Decoded, Extent, decode
 from memcallbacks.events.model import TensorInfo, Trace
 from memcallbacks.events.workspaces import Workspaces
+from memcallbacks.importers.files import whole
 from memcallbacks.store.folders import new_manifest
 from memcallbacks.store.notes import Message
 from memcallbacks.store.run_data import MemoryData
 from memcallbacks.store.schema import RegionRow, StepRow, log_table, trace_tables
 from memcallbacks.units import format_bytes
-
-MAX_STEPS, MAX_DEVICES, MAX_SIZE = 10_000, 128, 2**56
 
 # Ranges that torch opens itself, as opposed to the user's `record_function`.
 _TORCHS_OWN = (
@@ -58,16 +56,8 @@ class Imported:
     rank: int = 0
 
 
-def whole(value: Any, what: str, lowest: int = 0, highest: int = MAX_SIZE) -> int:
-    if type(value) is float and value.is_integer():
-        value = int(value)
-    if type(value) is not int or not lowest <= value <= highest:
-        shown = repr(value)[:40] if isinstance(value, int | float | str | None) else type(value).__name__
-        raise FormatError(f"is damaged: {what} is {shown}, not a number from {lowest} to {highest}.")
-    return value
-
-
-def out_of_memory_message(sizes: list[int]) -> str:
+def out_of_memory_message(failed: list[Any]) -> str:
+    sizes = [whole(size, "a size", 0, 2**64) for size in failed]
     return (
         f"the recording holds {len(sizes)} failed allocation{'s' * (len(sizes) > 1)}; the last asked for "
         f"{format_bytes(sizes[-1])}. The program may have caught the error and gone on."
@@ -85,12 +75,10 @@ def assemble(imported: Imported, path: Path) -> MemoryData:
         lasting.mark(step.trace)
         decoded = decode(step.trace)
         lasting.follow(step.trace, decoded)
-        identity = StepRow(
-            step=number, global_rank=imported.rank, fit=0, epoch=0, batch_idx=number, traced=True
-        )
+        identity = StepRow(step=number, global_rank=imported.rank, fit=0, epoch=0, batch_idx=number)
         run.traces[number] = trace_tables(decoded, identity)
         trains = any(op.phase in ("backward", "optimizer") for op in decoded.ops)
-        identity["stage"] = "train" if trains else "predict"
+        identity["stage"], identity["traced"] = "train" if trains else "predict", True
         if imported.origin is not None:
             identity["time_s"], identity["duration_s"] = _times(step.start, step.end, imported.origin)
         for device, extent in decoded.extents.items():

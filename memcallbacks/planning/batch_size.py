@@ -62,9 +62,7 @@ def _have_it_saved_as_an_int() -> None:
             dumper.add_representer(BatchSize, lambda dumper, size: dumper.represent_int(int(size)))
     with suppress(KeyError, AttributeError):
         torch_io = sys.modules["torch.serialization"]
-        intercept(
-            torch_io, "_save", lambda save, value, *args, **kwargs: save(_plain(value), *args, **kwargs)
-        )
+        intercept(torch_io, "_save", lambda save, value, *rest, **named: save(_plain(value), *rest, **named))
 
 
 def _plain(value: Any, depth: int = 6) -> Any:
@@ -126,10 +124,8 @@ def max_batch_size(
     if not per_sample.any():
         raise UsageError(f"The run at batch size {large} took no more memory than the one at {small}.")
     if (lowest := round((fixed + per_sample).max())) > budget_bytes:
-        raise BudgetError(
-            f"Not even a batch of 1 fits {format_bytes(budget_bytes)}: it needs {format_bytes(lowest)}.",
-            lowest,
-        )
+        message = f"Not even a batch of 1 fits {format_bytes(budget_bytes)}: it needs {format_bytes(lowest)}."
+        raise BudgetError(message, lowest)
     grows = per_sample > 0
     size = BatchSize(max(1, ((budget_bytes + 0.25 - fixed[grows]) // per_sample[grows]).min()))
     size._lines = fixed, per_sample

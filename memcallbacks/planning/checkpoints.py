@@ -94,9 +94,7 @@ def make_probe(model: nn.Module, loss: Any, optimizer: Any, level: Any, zero_gra
     devices = {tensor.device for tensor in tensors if tensor.device.type != "cpu"} or {torch.device("cpu")}
     if len(devices) > 1 or next(iter(devices)).type not in ("cpu", "cuda"):
         names = ", ".join(sorted(map(str, devices)))
-        raise PlanError(
-            f"A plan is for a model on the CPU or on one CUDA device, and this one is on {names}."
-        )
+        raise PlanError(f"A plan is for a model on the CPU or on one CUDA device. This one is on {names}.")
     return Probe(model, loss, optimizers, devices.pop(), level, zero_grad)
 
 
@@ -113,9 +111,7 @@ def _optimizers(given: Any) -> list[Any]:
     optimizers = [getattr(optimizer, "optimizer", optimizer) for optimizer in listed]
     for optimizer in optimizers:
         if not all(hasattr(optimizer, name) for name in ("step", "state", "param_groups")):
-            raise UsageError(
-                f"`optimizer` must be an optimizer or a list of them, not {type(optimizer).__name__}."
-            )
+            raise UsageError(f"`optimizer` must be an optimizer or a list, not {type(optimizer).__name__}.")
         if isinstance(optimizer, torch.optim.LBFGS):
             raise PlanError(
                 "LBFGS runs many passes in a step. Plan without it, and leave room for its history."
@@ -215,9 +211,8 @@ class Search:
         if spans:
             names.add(next(iter(profile.calls)))  # the first module to be called shows where a step begins
         peak, seconds = self._peak(segments), sum(segment.seconds for segment in segments)
-        points = zip(
-            (self.frontier.peaks + _SPARE_BYTES).tolist(), self.frontier.seconds.tolist(), strict=True
-        )
+        peaks = (self.frontier.peaks + _SPARE_BYTES).tolist()
+        points = zip(peaks, self.frontier.seconds.tolist(), strict=True)
         baseline = self.problem.peak(self.problem.plain())
         frontier = {p: s for p, s in points if s and p < baseline} | {baseline: 0.0, peak: seconds}
         return Plan(

@@ -102,9 +102,8 @@ class Plan(Portable):
         axes.plot(peaks[chosen], extra[chosen], "o", color="C3", label="this plan")
         if self.budget_bytes is not None and self.budget_bytes <= 1.5 * frontier["peak_bytes"].max():
             axes.axvline(self.budget_bytes / unit, color="C3", linestyle="--", linewidth=1, label="budget")
-        axes.set(
-            xlabel=f"Predicted peak ({unit_name})", ylabel="Extra time per step", title="Memory against time"
-        )
+        axes.set(xlabel=f"Predicted peak ({unit_name})", ylabel="Extra time per step")
+        axes.set_title("Memory against time")
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0 if extra.max() > 0.1 else None))
         axes.grid(alpha=0.3)
         axes.legend()
@@ -124,11 +123,9 @@ class Plan(Portable):
 
     def __repr__(self) -> str:
         saving = 1 - self.predicted_peak_bytes / self.baseline_peak_bytes
-        budget = (
-            "for the lowest peak" if self.budget_bytes is None else f"for {format_bytes(self.budget_bytes)}"
-        )
+        budget = "the lowest peak" if self.budget_bytes is None else format_bytes(self.budget_bytes)
         lines = [
-            f"Checkpoint plan at {self.level} level, {budget}",
+            f"Checkpoint plan at {self.level} level, for {budget}",
             f"  baseline peak   {format_bytes(self.baseline_peak_bytes)}",
             f"  predicted peak  {format_bytes(self.predicted_peak_bytes)} ({saving:.0%} less)",
             f"  extra time      {self.predicted_extra_time_s * 1000:.1f} ms a step "
@@ -145,10 +142,8 @@ class Plan(Portable):
         else:
             lines.append("Recomputes nothing: the step fits as it is.")
         if self._refusals:
-            lines += [
-                "Cannot be recomputed:",
-                *_listed([f"{name}: {reason}" for name, reason in self._refusals.items()]),
-            ]
+            refusals = [f"{name}: {reason}" for name, reason in self._refusals.items()]
+            lines += ["Cannot be recomputed:", *_listed(refusals)]
         return "\n".join(lines)
 
     def _check_fit(self, model: nn.Module) -> None:

@@ -18,6 +18,7 @@ from memcallbacks.store.schema import TRACES
 from memcallbacks.units import format_bytes
 
 _STATE = ("parameter", "buffer", "gradient", "optimizer")
+_COLUMNS = ["stage", "first_layer", "last_layer", "layers", "predicted_peak_bytes"]
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -91,9 +92,7 @@ def plan_split(
         (stage, names[start], names[end - 1], tuple(names[start:end]), int(peaks[start, end]))
         for stage, (start, end) in enumerate(pairwise(best_partition(peaks, n_devices)))
     ]
-    stages = pd.DataFrame(
-        rows, columns=["stage", "first_layer", "last_layer", "layers", "predicted_peak_bytes"]
-    )
+    stages = pd.DataFrame(rows, columns=_COLUMNS)
     return Split(stages.astype({"predicted_peak_bytes": "Int64"}))
 
 
@@ -117,9 +116,8 @@ def _layers(forward: pd.Series, storages: pd.DataFrame, n_devices: int) -> list[
         inner = children(name)
         # A module with operators of its own is a block, such as a residual one, unless it is a large trunk.
         lists = [child for child in (name, *inner) if f"{child}.1" in children(child)]
-        is_trunk = size(name) * n_devices > sizes.sum() / 2 and any(
-            size(each) > size(name) / 2 for each in lists
-        )
+        is_large = size(name) * n_devices > sizes.sum() / 2
+        is_trunk = is_large and any(size(each) > size(name) / 2 for each in lists)
         if not name or (inner and (name not in called or is_trunk)):
             return [layer for child in inner for layer in opened(child)]
         return [name]
@@ -197,14 +195,11 @@ class _StageModel:
         events = np.unique(np.append(self.born, self.freed))
         is_born = np.isin(events, self.born)
         times = events[is_born & ~np.append(is_born[1:], False)]  # levels peak just before a free
-        below = np.vstack(
-            [np.zeros(len(times), np.int64), self._levels(times, self.is_counted).cumsum(axis=0)]
-        )
+        levels = self._levels(times, self.is_counted).cumsum(axis=0)
+        below = np.vstack([np.zeros(len(times), np.int64), levels])
         stepping = self._levels(times, self.is_stepping).sum(axis=0)
         passed, held = zip(*map(self._border, range(self.n + 1)), strict=True)
-        weights = [
-            self.size[(self.category == "parameter") & (self.layer == layer)] for layer in range(self.n)
-        ]
+        weights = [self.size[(self.category == "parameter") & (self.layer == n)] for n in range(self.n)]
         # A foreach optimizer works on all of a device's parameters at once, and any other on one at a time.
         combine: Any = np.add if self.foreach else np.maximum
         shares = np.array([combine.reduce(sizes, initial=0) for sizes in weights])
@@ -222,9 +217,8 @@ class _StageModel:
     def _levels(self, times: np.ndarray, chosen: np.ndarray) -> np.ndarray:
         change = np.zeros((self.n, len(times) + 1), dtype=np.int64)
         for when, sign in ((self.born, 1), (self.freed, -1)):
-            np.add.at(
-                change, (self.layer[chosen], np.searchsorted(times, when[chosen])), sign * self.size[chosen]
-            )
+            places = self.layer[chosen], np.searchsorted(times, when[chosen])
+            np.add.at(change, places, sign * self.size[chosen])
         return change.cumsum(axis=1)[:, :-1]
 
     def _border(self, border: int) -> tuple[int, int]:
@@ -233,9 +227,8 @@ class _StageModel:
             return 0, 0
         # An output that its own layer saves is not freed by a later one, but its gradient shows its size.
         outputs = self.size[(self.phase == "forward") & (self.layer < border) & (self.freer >= border)].sum()
-        crossing = (
-            (self.layer >= border) & (self.born < self.crossed[border]) & (self.freed > self.crossed[border])
-        )
+        crossed = self.crossed[border]
+        crossing = (self.layer >= border) & (self.born < crossed) & (self.freed > crossed)
         gradients = self.size[crossing & (self.phase == "backward") & (self.category != "gradient")].sum()
         passed = min(outputs or gradients, gradients or outputs)
         return int(passed), int(min(outputs, passed) + min(gradients, passed))

@@ -71,9 +71,8 @@ class _Process:
         for device, rows in steps.groupby("device"):
             series = [floats(rows[name]) for name in ("peak_bytes", "rss_bytes", "duration_s")]
             is_traced = rows["traced"].fillna(False).to_numpy(bool)
-            for row in plain_rows(
-                rows.iloc[np.union1d(thinned(_MOST_STEPS, *series), is_traced.nonzero()[0])]
-            ):
+            kept = np.union1d(thinned(_MOST_STEPS, *series), is_traced.nonzero()[0])
+            for row in plain_rows(rows.iloc[kept]):
                 start, end = row["start"], row["end"]
                 if row["step"] not in seen:
                     seen.add(row["step"])

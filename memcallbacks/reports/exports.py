@@ -42,14 +42,10 @@ def export(
     if table or is_one_table:
         names = [table or "ops"]
         if not is_traced and names[0] in ("ops", *_OF_HIGHEST_STEP):
-            raise UsageError(
-                f"No step of this run was traced, so it has no {names[0]}. Choose the table 'steps'."
-            )
+            raise UsageError(f"No step was traced, so this run has no {names[0]}. Choose the table 'steps'.")
     else:
         names = [name for name in TABLES if is_traced or name not in _OF_HIGHEST_STEP]
-    tables = {
-        name: _parts(run, name, ranks if name in _OF_RANK and ranks else [global_rank]) for name in names
-    }
+    tables = {n: _parts(run, n, ranks if n in _OF_RANK and ranks else [global_rank]) for n in names}
     if format == "json":
         with replacing(path, data) as target:
             _write_json(tables, target)

@@ -25,6 +25,4 @@ def replacing(path: Path, run: RunData) -> Iterator[Path]:
 
 
 def _is_part_of(path: Path, folder: Path) -> bool:
-    return path in (folder, folder / MANIFEST) or any(
-        rank in path.parents for rank in folder.glob("rank[0-9]*")
-    )
+    return path in (folder, folder / MANIFEST) or any(map(path.is_relative_to, folder.glob("rank[0-9]*")))

@@ -55,9 +55,8 @@ class Overview:
         self.findings = findings(self.run, NO_FILTER)
         self.oom = oom(self.run)
         first = self.ranks[0] if self.ranks else None
-        self.where = Filter(
-            first if self.peak.global_rank is None else self.peak.global_rank, self.peak.device
-        )
+        rank = first if self.peak.global_rank is None else self.peak.global_rank
+        self.where = Filter(rank, self.peak.device)
 
     @cached_property
     def other_findings(self) -> pd.DataFrame:

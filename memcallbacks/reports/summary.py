@@ -120,16 +120,10 @@ def _top_ops(ranked: pd.DataFrame, rows: int) -> str:
         top.append(max(rest, key=lambda row: max(row.alloc_bytes, row.workspace_bytes)) if top else rest[0])
     ops = [_name(row.op.removeprefix("aten::"), 31, row.alike) for row in top]
     room = WIDTH - 28 - max([9, *(len(row.phase) for row in top)]) - max([13, *map(len, ops)])
-    cells = [
-        (
-            op,
-            row.phase,
-            _name(row.module or _outside_modules(row), room),
-            _size(row.alloc_bytes),
-            _size(row.workspace_bytes),
-        )
-        for op, row in zip(ops, top, strict=True)
-    ]
+    cells = []
+    for op, row in zip(ops, top, strict=True):
+        place = _name(row.module or _outside_modules(row), room)
+        cells.append((op, row.phase, place, _size(row.alloc_bytes), _size(row.workspace_bytes)))
     headers = ["Top operators", "Phase", "Filter", "Allocates", "Workspace"]
     return _rendered(_table(headers, cells, names=3)) if cells else ""
 
@@ -189,14 +183,9 @@ def _listed(items: list[str], most: int, noun: str) -> str:
 
 
 def _paragraph(text: Any, most_lines: int) -> str:
-    lines = textwrap.wrap(
-        printable(text),
-        WIDTH,
-        subsequent_indent="  ",
-        max_lines=most_lines,
-        placeholder=" ...",
-        break_on_hyphens=False,
-    )
+    wrapper = textwrap.TextWrapper(WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+    wrapper.max_lines, wrapper.placeholder = most_lines, " ..."
+    lines = wrapper.wrap(printable(text))
     return "\n".join(lines)
 
 
@@ -213,9 +202,8 @@ def _table(headers: list[str], rows: Iterable[Sequence[str]], names: int = 1) ->
     """A table whose first `names` columns hold words, and the others numbers."""
     table = Table(box=None, pad_edge=False)
     for position, header in enumerate(headers):
-        table.add_column(
-            header, justify="left" if position < names else "right", overflow="crop", no_wrap=True
-        )
+        side: Any = "left" if position < names else "right"
+        table.add_column(header, justify=side, overflow="crop", no_wrap=True)
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))  # as `Text`, "[bold]" is not markup
     return table

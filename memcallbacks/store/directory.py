@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,16 +14,8 @@ from typing import Any, NamedTuple
 from memcallbacks.errors import FormatError, warn
 from memcallbacks.store.child_path import ChildRunPath
 from memcallbacks.store.folder_data import FolderData
-from memcallbacks.store.folders import (
-    MANIFEST,
-    Address,
-    Folder,
-    address_of,
-    encode_manifest,
-    new_manifest,
-    read_manifest,
-)
-from memcallbacks.store.notes import Opened, only
+from memcallbacks.store.folders import MANIFEST, Address, Folder, address_of, encode_manifest, new_manifest
+from memcallbacks.store.notes import Note, Opened, only
 from memcallbacks.store.reserve import candidates, reserve
 from memcallbacks.store.run_data import MemoryData, RunData
 from memcallbacks.store.upload import UploadingWriter
@@ -86,9 +78,8 @@ class RunDirectory:
         opened = replace(opened, start=start.number)
         ours = [Folder(self._folder)] if history and self._folder == history.path and self._folder else []
         try:
-            folder = reserve(
-                itertools.chain(ours, candidates(wanted, root)), manifest, start.number, start.start_id
-            )
+            folders = itertools.chain(ours, candidates(wanted, root))
+            folder = reserve(folders, manifest, start.number, start.start_id)
             writer = self._writer(folder, history, rank, opened)
         except Exception as error:  # each storage client has errors of its own
             spare = candidates(f"{tempfile.gettempdir()}/memcallbacks-{start.start_id}")
@@ -124,8 +115,10 @@ class RunDirectory:
         self._staged = {rank: staging}
         return UploadingWriter(staging, folder, rank, is_behind, opened)
 
-    def data(self) -> RunData:
-        return self._data_at(self.folder or self._earlier) or MemoryData(new_manifest(), self.folder)
+    def data(self, warnings: Iterable[Note] = ()) -> RunData:
+        """The stored run, or else an empty one that has only the tracker's warnings."""
+        stored = self._data_at(self.folder or self._earlier)
+        return stored or MemoryData(new_manifest(), self.folder, facts=list(warnings))
 
     def _data_at(self, address: Address | None) -> FolderData | None:
         """Our run, if it is at this address. Of a remote one that cannot be reached, what is still local."""
@@ -171,10 +164,8 @@ def open_run(place: str | os.PathLike[str]) -> RunData:
     if len(found) == 1:
         return FolderData(found[0].address)
     homes = [(rank, each) for each in found for rank in each.ranks()]
-    if (
-        len(dict(homes)) == len(homes)
-        and len({str(read_manifest(each).get("run_id")) for each in found}) == 1
-    ):
+    run_ids = {str(FolderData(each.address).manifest.get("run_id")) for each in found}
+    if len(dict(homes)) == len(homes) and len(run_ids) == 1:
         run = FolderData(found[0].address, dict(homes))
         run.path = folder.address
         return run

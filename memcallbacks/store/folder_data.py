@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from memcallbacks.errors import warn
 from memcallbacks.store.folders import Address, Folder, rank_name, read_manifest
-from memcallbacks.store.notes import FAULT, KINDS, STORE, Closed, Message, Note, Opened, Status, only
+from memcallbacks.store.notes import KINDS, Note, Opened
 from memcallbacks.store.run_data import RunData, empty, listing
 from memcallbacks.store.schema import LOGS, conform, log_table
 from memcallbacks.store.writer import NOTES, part_name
@@ -115,20 +115,8 @@ class FolderData(RunData):
         fits, steps = [-1.0], [-1.0]
         for rank in ranks:
             fits += [fit for fit in [self._last(rank, "fit")] if fit is not None]
-            steps += [
-                step for step in (self._last(rank, "step"), *self.traced_steps(rank)) if step is not None
-            ]
+            steps += [n for n in (self._last(rank, "step"), *self.traced_steps(rank)) if n is not None]
         return int(max(fits)) + 1, int(max(steps)) + 1
-
-    def status(self, rank: int) -> Status:
-        notes = self.notes(rank)
-        last = next((note for note in reversed(notes) if isinstance(note, Opened | Closed)), Closed())
-        if isinstance(last, Opened):
-            return "running" if self._is_alive(rank, last) else "killed"
-        # No later fit makes up for steps that were lost. Release 0.1.0 told of those only in a message.
-        has_gap = any(note.status == "stopped" for note in only(Closed, notes))
-        has_gap |= any(note.topic in (FAULT, STORE) for note in only(Message, notes))
-        return "stopped" if has_gap and last.status == "finished" else last.status
 
     def _is_alive(self, rank: int, opened: Opened) -> bool:
         with suppress(psutil.Error, OSError, OverflowError, ValueError):

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from memcallbacks.errors import UsageError
 from memcallbacks.options import device_label, is_index
 from memcallbacks.store.folders import MANIFEST, Address, Folder, encode_manifest, rank_name
-from memcallbacks.store.notes import Closed, Note, Opened, Status, only
+from memcallbacks.store.notes import FAULT, STORE, Closed, Message, Note, Opened, Status, only
 from memcallbacks.store.schema import LOGS, SCHEMAS, TRACES, conform
 from memcallbacks.store.writer import NOTES, encode_note, encode_parquet, part_name
 
@@ -60,7 +60,17 @@ class RunData(ABC):
     def notes(self, rank: int) -> list[Note]: ...
 
     def status(self, rank: int) -> Status:
-        return "finished"
+        notes = self.notes(rank)
+        last = next((note for note in reversed(notes) if isinstance(note, Opened | Closed)), Closed())
+        if isinstance(last, Opened):
+            return "running" if self._is_alive(rank, last) else "killed"
+        # No later fit makes up for steps that were lost. Release 0.1.0 told of those only in a message.
+        has_gap = any(note.status == "stopped" for note in only(Closed, notes))
+        has_gap |= any(note.topic in (FAULT, STORE) for note in only(Message, notes))
+        return "stopped" if has_gap and last.status == "finished" else last.status
+
+    def _is_alive(self, rank: int, opened: Opened) -> bool:
+        return False
 
     @property
     def sizes_are_requested(self) -> bool:
@@ -80,7 +90,7 @@ class RunData(ABC):
             return ranks
         if not is_index(where.global_rank) or where.global_rank not in ranks:
             raise UsageError(
-                f"global_rank={where.global_rank!r} is not in this run. It has {listing(ranks)}."
+                f"global_rank={where.global_rank!r} is not in this run: it has {listing(ranks)}."
             )
         return [int(where.global_rank)]
 

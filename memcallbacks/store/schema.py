@@ -141,7 +141,5 @@ def trace_tables(decoded: Decoded, step: Mapping[str, Any]) -> dict[str, pa.Tabl
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """The table with just the schema's columns, in its types."""
     present = set(table.column_names)
-    columns = [
-        table[field.name] if field.name in present else pa.nulls(len(table), field.type) for field in schema
-    ]
+    columns = [table[f.name] if f.name in present else pa.nulls(len(table), f.type) for f in schema]
     return pa.table(columns, schema=schema)

@@ -42,9 +42,8 @@ def encode_parquet(table: pa.Table) -> bytes:
 
 def encode_note(note: Note) -> bytes:
     # Unlike msgspec, json takes the lone surrogates that a path may hold.
-    return json.dumps(
-        {"kind": note.kind, **vars(note), "time_s": time.time()}, separators=(",", ":")
-    ).encode()
+    fields = {"kind": note.kind, **vars(note), "time_s": time.time()}
+    return json.dumps(fields, separators=(",", ":")).encode()
 
 
 def _write_parquet(table: pa.Table, path: Path) -> None:
@@ -110,10 +109,8 @@ class Writer:
             if self._notes.tell():
                 self._notes.write(b"\n")  # a killed process may have left half a line
             self._logs = {name: _Log(self._own_path, name) for name in LOGS}
-        process = psutil.Process()
-        self.note(
-            replace(opened, host=socket.gethostname(), pid=process.pid, pid_since=process.create_time())
-        )
+        me = psutil.Process()
+        self.note(replace(opened, host=socket.gethostname(), pid=me.pid, pid_since=me.create_time()))
 
     def _own_path(self) -> Path:
         """The rank's folder, or an error if it was deleted or replaced, which an open file would not show."""

@@ -17,9 +17,7 @@ class Adapter:
     """Translates one framework's events into calls of a `Tracker`."""
 
     _positional_error = "Pass the options by keyword, as in trace='all'."
-    _not_pickled: tuple[str, ...] = (
-        "_tracker",
-    )  # attributes; each but the first needs a default in its class
+    _not_pickled: tuple[str, ...] = ("_tracker",)  # any other needs a default in its class
 
     def __init__(
         self,

@@ -84,9 +84,7 @@ class Timeline:
 
     @property
     def _devices(self) -> list[str]:
-        return self.sampler.devices or [
-            "cpu"
-        ]  # with no device watched, the process's figures still need a row
+        return self.sampler.devices or ["cpu"]  # the process's figures need a row even with no device
 
     @property
     def in_step(self) -> bool:

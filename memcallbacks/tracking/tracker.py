@@ -65,7 +65,7 @@ class Tracker:
         self.options = options
         self.directory = RunDirectory()
         self.rank = 0
-        self._warned: set[str] = set()
+        self._warned: dict[str, Message] = {}
         self._timeline: Timeline | None = None
         self._fit: Fit | None = None
         self._logger: MetricLogger | None = None
@@ -76,15 +76,14 @@ class Tracker:
 
     @property
     def results(self) -> Run:
-        return Run(self.directory.data())
+        return Run(self.directory.data(self._warned.values()))
 
     def ensure_started(
         self,
         models: Iterable[torch.nn.Module],
         optimizers: Iterable[Any],
-        *,
-        log_dir: str | None = None,
         root_dir: str = ".",
+        log_dir: str | None = None,
         logger: MetricLogger | None = None,
     ) -> None:
         """Begin a fit, stored in `dirpath`, else `log_dir/memory`, else `root_dir/memory_logs/version_N`.
@@ -169,11 +168,11 @@ class Tracker:
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
-            self._warned.add(topic)
+            self._warned[topic] = Message(topic=topic, message=message)
             warn(message)
             with suppress(Exception):
                 if self._fit:
-                    self._fit.writer.note(Message(topic=topic, message=message))
+                    self._fit.writer.note(self._warned[topic])
 
     @_while_running
     def begin_epoch(self, timeline: Timeline, number: int) -> None:

@@ -1,10 +1,10 @@
 """The parts that follow a fit without being needed to measure it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from memcallbacks.capture.schedule import Schedule
 from memcallbacks.capture.tensors.models import TrackedModels
+from memcallbacks.errors import WarnOnce
 from memcallbacks.events.decoder import Decoded
 from memcallbacks.options import Options
 from memcallbacks.store.directory import RunDirectory
@@ -23,7 +23,7 @@ class Fit:
     schedule: Schedule
     directory: RunDirectory
     writer: Writer
-    warn_once: Callable[[str, str], None]
+    warn_once: WarnOnce
 
 
 class Watcher:

@@ -61,9 +61,7 @@ class HostWatcher(Watcher):
         # Pages of mapped files count as RSS, but the kernel takes them back at need.
         mapped = getattr(psutil.Process().memory_info(), "shared", None)
         sample = HostSample(fit=self._fit.number, step=self._step, mapped_bytes=mapped)
-        workers = sorted(
-            child.pid for child in multiprocessing.active_children() if child.daemon and child.pid
-        )
+        workers = sorted(each.pid for each in multiprocessing.active_children() if each.daemon and each.pid)
         if workers and self._spent < _FREE_S + _TIME_SHARE * (time.monotonic() - self._began):
             with suppress(psutil.Error):
                 size = _own_bytes(workers[0])

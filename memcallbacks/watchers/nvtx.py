@@ -52,7 +52,7 @@ class NvtxRanges(Watcher):
             except RuntimeError:
                 self._works = False
                 self._warn_once(
-                    "nvtx", "nvtx=True needs a build of torch for CUDA or ROCm, so nothing is marked."
+                    "nvtx", "nvtx=True needs a build of torch for CUDA or ROCm. Nothing is marked."
                 )
         return None
 
@@ -72,9 +72,7 @@ class NvtxRanges(Watcher):
     def _around_enter(self, enter: Callable[..., Any], scope: record_function) -> Any:
         if scope.name.startswith(_OPTIMIZER_STEP):
             self._is_optimizing = True
-            if (
-                self._phase is None
-            ):  # or else a closure is about to run forward and backward, as Lightning's does
+            if self._phase is None:  # or else a closure is about to run forward and backward
                 self._switch("optimizer")
         return enter(scope)
 

@@ -57,9 +57,8 @@ def user_scopes() -> Iterator[Namespace]:
     namespaces = [*(frame.f_globals for frame in frames), *map(_namespace, filter(_is_module, modules))]
     for namespace in {id(each): each for each in namespaces}.values():
         file = namespace.get("__file__")
-        yield Namespace(
-            f"a global of {short_source(file)}" if type(file) is str else "a global", dict(namespace)
-        )
+        title = f"a global of {short_source(file)}" if type(file) is str else "a global"
+        yield Namespace(title, dict(namespace))
     for frame in reversed(frames):
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
             yield Namespace(f"a local of {frame.f_code.co_name}()", locals_of(frame))
@@ -74,7 +73,5 @@ def user_modules(module_count: int) -> tuple[str, ...]:
     """The names of the user's own modules. `module_count` only makes an import renew the answer."""
     modules = [(name, module) for name, module in list(sys.modules.items()) if _is_module(module)]
     files = {name: _namespace(module).get("__file__") for name, module in modules}
-    return (
-        "__main__",
-        *(name for name, file in files.items() if type(file) is str and is_users(file) and user_path(file)),
-    )
+    own = (name for name, file in files.items() if type(file) is str and is_users(file) and user_path(file))
+    return ("__main__", *own)

@@ -92,7 +92,7 @@ def test_a_build_without_nvtx_gets_one_message(nvtx):
 
     nvtx.rangeStartA = missing
     run, (message,) = track_with_messages(lambda: None, steps=2, nvtx=True, trace="none")
-    assert "nothing is marked" in message
+    assert "Nothing is marked" in message
     assert len(run.steps()) == 2
 
 

@@ -117,7 +117,7 @@ def test_runs_with_little_in_them(bare_run):
         ("out", {}, "does not tell the format"),
         ("out", {"format": "xlsx"}, "'xlsx' is not one of"),
         ("out.csv", {"table": "op"}, "'op' is not one of"),
-        ("out.csv", {}, "No step of this run was traced"),
+        ("out.csv", {}, "No step was traced"),
         ("out.json", {"format": "chrome", "table": "ops"}, "has no tables"),
         ("out.json", {"global_rank": 4}, "global_rank=4"),
         ("memory://out.json", {}, "is a URL"),

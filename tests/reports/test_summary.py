@@ -90,7 +90,8 @@ def test_prints_in_any_encoding_and_cannot_drive_the_terminal(made, monkeypatch,
     run = made("dossier_é層", module=ODD_NAMES[4])
     stdout = io.TextIOWrapper(io.BytesIO(), encoding=encoding, write_through=True)
     monkeypatch.setattr(sys, "stdout", stdout)
-    print(run.summary())
+    print(summary := run.summary())
+    assert "dossier_é層" in summary  # only what is printed depends on stdout
     printed = stdout.buffer.getvalue().decode(encoding)
     assert "\x1b" not in printed
     assert ("層" if encoding == "utf-8" else r"\u5c64") in printed

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import memcallbacks
 from memcallbacks.errors import FormatError, MemcallbacksWarning
+from memcallbacks.store.notes import Oom
 from tests.store.rows import steps_of, write_run
 
 MIDDLE, JOURNAL = Path("run/rank0/steps/000000001.parquet"), Path("run/rank0/steps/000000003.jsonl")
@@ -107,6 +108,13 @@ def test_a_note_and_a_field_from_a_later_release_are_passed_over_and_copied():
     run = memcallbacks.load("run")
     assert "Note: hello" in run.summary()
     assert lines in (run.save("copy") / "rank0/notes.jsonl").read_text()
+
+
+def test_a_path_that_is_not_unicode_survives_in_a_note():
+    _, writer = write_run("other", close=False)
+    writer.note(Oom(source="caf\udce9.py:3", next_step=5))
+    writer.close("failed")
+    assert memcallbacks.load("other").oom.source == "caf\udce9.py:3"
 
 
 def test_whole_numbers_that_pandas_wrote_with_a_point():

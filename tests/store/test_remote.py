@@ -72,7 +72,7 @@ def test_uploads_come_at_epoch_ends_and_results_do_not_wait_for_them(bucket):
     directory, writer = write_run("memory://bucket/run", steps=2, close=False)
     remote = memcallbacks.load("memory://bucket/run")
     assert (steps_of(remote), remote.status) == ([], {0: "running"})
-    own = directory.records()
+    own = directory.data()
     assert len(own.log("steps", 0)) == 2
     writer.end_epoch()
     assert steps_of(remote) == [0, 1]
@@ -100,7 +100,7 @@ def test_an_outage_warns_once_and_loses_nothing(monkeypatch):
         writer.end_epoch()
         writer.append("steps", [step_row(2)])
         writer.close("finished")
-        assert len(directory.records().log("steps", 0)) == 3
+        assert len(directory.data().log("steps", 0)) == 3
     assert len(caught) == 1
     assert steps_of(memcallbacks.load(writer.path.parent)) == [0, 1, 2]
     write_run("memory://bucket/run", steps=1, directory=directory)

@@ -15,7 +15,7 @@ from torch.profiler import profile, schedule
 
 import memcallbacks
 from memcallbacks import MemcallbacksWarning, MemoryTracker
-from memcallbacks.capture import sampler
+from memcallbacks.capture import ranks, sampler
 from memcallbacks.capture.cpu import level
 from memcallbacks.capture.profiler import event_tree, recordings
 from memcallbacks.capture.tensors import models
@@ -373,6 +373,12 @@ def test_a_fault_in_the_leak_search_costs_no_step_and_proves_no_absence_of_leaks
     run = watching.results
     assert (len(run.steps()), run.status) == (20, {0: "finished"})
     assert (check(run, "--max-peak=1TiB"), check(run, "--no-leaks")) == (0, 1)
+
+
+def test_a_fault_before_anything_is_stored_is_told_too(monkeypatch):
+    run = watch_with_a_fault(ranks, "agreement", monkeypatch)
+    assert (run.path, run.status) == (None, {0: "stopped"})
+    assert "injected" in run.summary()
 
 
 def test_a_later_fit_does_not_hide_that_tracking_stopped(monkeypatch):

@@ -13,6 +13,7 @@ from memcallbacks.capture.counters.cuda_history import AllocatorHistory, add_his
 from memcallbacks.capture.counters.nvml import Driver
 from memcallbacks.capture.patch import intercept
 from memcallbacks.capture.readings import PROCESS, UNKNOWN, HighWater, Reading, Sample
+from memcallbacks.errors import WarnOnce
 from memcallbacks.events.history import held_blocks
 from memcallbacks.events.model import Levels, Trace
 from memcallbacks.events.workspaces import DEFAULT_SIZE, Workspaces
@@ -49,7 +50,7 @@ class _Device:
 class AcceleratorMeter:
     """Reads the allocated, active and reserved bytes of each device, and the driver's figures."""
 
-    def __init__(self, options: Options, *, reset_peaks: bool, warn_once: Callable[[str, str], None]) -> None:
+    def __init__(self, options: Options, *, reset_peaks: bool, warn_once: WarnOnce) -> None:
         self.devices: list[str] = []  # those seen in use so far
         self._wanted, self._wants_driver_peak = options.devices, options.driver_peak
         self._reset_peaks, self._warn_once = reset_peaks, warn_once

@@ -44,11 +44,11 @@ class Backend(ABC):
     @abstractmethod
     def counters(self, index: int) -> Counters: ...
 
-    @abstractmethod
-    def reset_peaks(self, index: int) -> None: ...
+    def reset_peaks(self, index: int) -> None:
+        getattr(torch, self.kind).reset_peak_memory_stats(index)
 
-    @abstractmethod
-    def total_bytes(self, index: int) -> int: ...
+    def total_bytes(self, index: int) -> int:
+        return int(getattr(torch, self.kind).get_device_properties(index).total_memory)
 
 
 def _counters(stats: dict[str, Any], levels: Iterable[str]) -> Counters:
@@ -99,12 +99,6 @@ class Cuda(Backend):
             counters.extras["inactive_split"] = stats["inactive_split_bytes"]["all"]["current"]
         return counters
 
-    def reset_peaks(self, index: int) -> None:
-        torch.cuda.reset_peak_memory_stats(index)
-
-    def total_bytes(self, index: int) -> int:
-        return int(torch.cuda.get_device_properties(index).total_memory)
-
     def pinned_bytes(self) -> int | None:
         """All that the host allocator holds, its cache included. Torch 2.6 does not count it."""
         stats: dict[str, Any] = getattr(torch.cuda, "host_memory_stats_as_nested_dict", dict)()
@@ -122,12 +116,6 @@ class Xpu(Backend):
 
     def counters(self, index: int) -> Counters:
         return _counters(torch.xpu.memory_stats_as_nested_dict(index), ("allocated", "active", "reserved"))
-
-    def reset_peaks(self, index: int) -> None:
-        torch.xpu.reset_peak_memory_stats(index)
-
-    def total_bytes(self, index: int) -> int:
-        return int(torch.xpu.get_device_properties(index).total_memory)
 
 
 class Mps(Backend):

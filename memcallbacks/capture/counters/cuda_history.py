@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from memcallbacks.capture.patch import intercept
+from memcallbacks.errors import WarnOnce
 from memcallbacks.events.history import Entry, HeldBlock, waiting_bytes
 from memcallbacks.events.model import Allocation, TensorInfo, Trace
 
@@ -19,7 +20,7 @@ _SLOW_READ_S = 1.0  # the user's history may be of any length, with stacks whose
 class AllocatorHistory:
     """The process's one history. We only read it if the user has it on, and let go if they ask for it."""
 
-    def __init__(self, warn_once: Callable[[str, str], None]) -> None:
+    def __init__(self, warn_once: WarnOnce) -> None:
         self._warn_once = warn_once
         self._undo: list[Callable[[], None]] = []  # not empty while the history is ours
         self._reads_theirs = True
@@ -60,11 +61,8 @@ def add_history(trace: Trace, device: str, entries: Sequence[Entry], blocks: lis
     """Give a device's events their streams and active levels, and add the `blocks` held at the end."""
     events = sorted((event for event in trace.allocations if event.device == device), key=lambda e: e.time)
     end = max((event.time for event in events), default=0) + 1
-    trace.tensors += [
-        TensorInfo(end, device, block.address, block.size, stream=block.stream)
-        for block in blocks
-        if not block.waiting
-    ]
+    held = (block for block in blocks if not block.waiting)
+    trace.tensors += [TensorInfo(end, device, each.address, each.size, stream=each.stream) for each in held]
     positions = _positions(events, entries)
     if not positions:
         return
@@ -88,11 +86,9 @@ def _positions(events: list[Allocation], entries: Sequence[Entry]) -> list[int]:
     positions = []
     position = len(entries)
     for event in reversed(events):
-        action = "alloc" if event.size > 0 else "free_requested"
         position -= 1
-        while position >= 0 and (
-            entries[position]["action"] != action or entries[position]["addr"] != event.address
-        ):
+        wanted = {"action": "alloc" if event.size > 0 else "free_requested", "addr": event.address}.items()
+        while position >= 0 and not wanted <= entries[position].items():
             position -= 1
         if position < 0:
             return []

@@ -85,16 +85,12 @@ class CpuLevel:
                 size, shared = storage.nbytes(), storage.is_shared()
                 if self._other_threads and storage.resizable() and not shared:
                     continue  # the allocator made it, so it is in the total
-                maybe_recorded = bool(
-                    self._recorded.get(size) or (shared and self._recorded.get(size + _SHARED_HEADER))
-                )
+                sizes = (size, size + _SHARED_HEADER) if shared else (size,)
+                maybe_recorded = any(map(self._recorded.get, sizes))
                 if not (maybe_recorded and (shared or storage.resizable())):
                     counted = _Counted(storage, self._on_free)
-                    counted.address, counted.size, counted.maybe_recorded = (
-                        storage.data_ptr(),
-                        size,
-                        maybe_recorded,
-                    )
+                    counted.address, counted.size = storage.data_ptr(), size
+                    counted.maybe_recorded = maybe_recorded
                     self._counted[counted.address] = counted
                     self.level += size
 
@@ -103,10 +99,9 @@ class CpuLevel:
 
     def _resized(self) -> list[_Event]:
         """The frees of storages that were resized in place, as FSDP's are. The allocator reports none."""
+        storages = [(each, each()) for each in list(self._counted.values())]
         moved = [
-            counted
-            for counted in list(self._counted.values())
-            if (storage := counted()) is not None and storage.data_ptr() != counted.address
+            each for each, storage in storages if storage is not None and storage.data_ptr() != each.address
         ]
         return [_Event(time.time_ns(), -self._counted.pop(each.address).size, each.address) for each in moved]
 
@@ -124,9 +119,8 @@ class CpuLevel:
         """One reading for each of the `sample_times`, and one for the end of the recording."""
         sizes = recording.sizes()
         if sample_times or self._frees:
-            events = [
-                _Event(*pair) for pair in zip(recording.times(opened_at), sizes, strict=True) if pair[1]
-            ]
+            timed = zip(recording.times(opened_at), sizes, strict=True)
+            events = [_Event(moment, size) for moment, size in timed if size]
             return self._readings(self._with_frees(events), sample_times)
         # The same as above, for the plain step that most are.
         level = peak = self.level
@@ -148,9 +142,7 @@ class CpuLevel:
 
     def follow_trace(self, trace: Trace, sample_times: list[int]) -> list[Reading]:
         """The readings from a trace, whose CPU events also get their absolute levels."""
-        reported = sorted(
-            (event for event in trace.allocations if event.device == "cpu"), key=lambda e: e.time
-        )
+        reported = sorted((each for each in trace.allocations if each.device == "cpu"), key=lambda e: e.time)
         events = self._followed(reported, trace.tensors)
         trace.allocations = [event for event in trace.allocations if event.device != "cpu"]
         level, main_thread = self.level, trace.spans[0].thread if trace.spans else 0
@@ -230,13 +222,10 @@ class CpuLevel:
         self._exact = True
         self._mute.off()
         if len(self._recorded) > 10_000:  # varying shapes would make it grow for ever
-            self._recorded = defaultdict(
-                int, {size: count for size, count in self._recorded.items() if count}
-            )
+            self._recorded = defaultdict(int, {size: n for size, n in self._recorded.items() if n})
 
 
 def _is_free_of(event: _Event, freed_at: int, counted: _Counted) -> bool:
     """Whether an event with no address is a scanned block's free, judged by its size and its time."""
-    return (
-        not counted.maybe_recorded and event.size == -counted.size and event.time - freed_at < _SAME_FREE_NS
-    )
+    is_alike = event.size == -counted.size and event.time - freed_at < _SAME_FREE_NS
+    return is_alike and not counted.maybe_recorded

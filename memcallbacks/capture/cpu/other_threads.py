@@ -46,11 +46,7 @@ class AllocationRecording(DetailedRecording):
         events = super().cpu_allocations()
         # The probe is no part of the user's level, and its total counts as it was before.
         probe = [event for event in events if abs(event.size) == 1][-2:]
-        return [
-            event._replace(size=0) if event in probe[1:] else event
-            for event in events
-            if event not in probe[:1]
-        ]
+        return [e._replace(size=0) if e in probe[1:] else e for e in events if e not in probe[:1]]
 
 
 @dataclass(slots=True)
@@ -158,9 +154,8 @@ def _unfreed_blocks(events: list[Allocation], tensors: list[TensorInfo]) -> dict
         if event.size > 0 and (after is None or after.size >= 0):
             times = seen_at.get(event.address, [])
             last = bisect_left(times, after.time if after else math.inf)
-            unfreed[index] = _UnfreedBlock(
-                event.address, event.size, max([event.time, *times[last - 1 : last]])
-            )
+            used_until = max([event.time, *times[last - 1 : last]])
+            unfreed[index] = _UnfreedBlock(event.address, event.size, used_until)
         following[event.address] = event
     return unfreed
 

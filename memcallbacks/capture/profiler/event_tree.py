@@ -33,10 +33,7 @@ def read_tree(roots: list[Any], names: Names, *, tracer_evicted: bool = False) -
     if tracer_evicted:
         # The calls that were open at that moment never returned, so they would claim all that follows.
         cut = reader.last_call
-        trace.spans = [
-            span._replace(end=min(span.end, cut)) if span.kind in _FROM_CALLS else span
-            for span in trace.spans
-        ]
+        trace.spans = [s._replace(end=min(s.end, cut)) if s.kind in _FROM_CALLS else s for s in trace.spans]
     return trace
 
 
@@ -168,9 +165,8 @@ class _Reader:
     def _inner_sequence(self, node: Any) -> int:
         """A node's number from its own event. The engine's lacks it if a hook ran an op first."""
         inner = (child.extra_fields for child in node.children)
-        return next(
-            (f.sequence_number for f in inner if type(f) is self._op and f.scope == self._inner_node), -1
-        )
+        numbers = (f.sequence_number for f in inner if type(f) is self._op and f.scope == self._inner_node)
+        return next(numbers, -1)
 
     def _add_inputs(self, time: int, inputs: list[Any]) -> None:
         for value in inputs:

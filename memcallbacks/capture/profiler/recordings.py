@@ -20,13 +20,14 @@ from memcallbacks.events.model import Allocation, Trace
 
 _profiler: Any = torch._C._profiler
 _autograd: Any = torch._C._autograd
-_NEEDED = ["_prepare_profiler", "_enable_profiler", "_disable_profiler", "_profiler_enabled"]
-_NEEDED += [
-    "_enable_profiler_legacy",
-    "_disable_profiler_legacy",
-    "_enable_record_function",
+_NEEDED = [
+    "_prepare_profiler",
+    "_enable_profiler",
+    "_disable_profiler",
+    "_profiler_enabled",
     "_profiler_type",
 ]
+_NEEDED += ["_enable_profiler_legacy", "_disable_profiler_legacy", "_enable_record_function"]
 # The Python tracer reads `.grad` of each module's parameters, and FSDP's are no leaves.
 _NOISE = re.compile("The .grad attribute of a Tensor")
 _NOISY_MODULE = re.compile(r"torch\.nn\.modules\.module")
@@ -70,15 +71,9 @@ def absorb_first_complaint() -> None:
 
 @cache
 def _config(state: str, *, shapes: bool = False, stacks: bool = False) -> Any:
-    return _profiler.ProfilerConfig(
-        getattr(_profiler.ProfilerState, state),
-        shapes,
-        True,  # profile_memory
-        stacks,
-        False,  # with_flops
-        False,  # with_modules
-        _profiler._ExperimentalConfig(),
-    )
+    memory, flops, modules = True, False, False
+    kind, extras = getattr(_profiler.ProfilerState, state), _profiler._ExperimentalConfig()
+    return _profiler.ProfilerConfig(kind, shapes, memory, stacks, flops, modules, extras)
 
 
 class LightRecording:

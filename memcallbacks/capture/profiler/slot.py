@@ -14,13 +14,9 @@ import torch.autograd.profiler as kineto
 import torch.autograd.profiler_legacy as legacy
 
 from memcallbacks.capture.patch import intercept
+from memcallbacks.capture.profiler import recordings
 from memcallbacks.capture.profiler.log_levels import UnknownFreeMute
-from memcallbacks.capture.profiler.recordings import (
-    DetailedRecording,
-    LightRecording,
-    close_whatever_is_open,
-    profiler_is_on,
-)
+from memcallbacks.capture.profiler.recordings import DetailedRecording, LightRecording, profiler_is_on
 from memcallbacks.capture.torch_private import in_backward
 from memcallbacks.errors import UsageError
 from memcallbacks.events.model import Trace
@@ -82,7 +78,7 @@ class ProfilerSlot:
         if recording:
             recording.close()
         else:
-            close_whatever_is_open()
+            recordings.close_whatever_is_open()
         self._may_be_on = False
         return recording
 

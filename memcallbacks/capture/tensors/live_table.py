@@ -29,12 +29,10 @@ def everything() -> tuple[list[nn.Module], list[Any]]:
     )
 
 
-def live_storages(tracked: TrackedModels, in_a_graph: Category = "other") -> list[TensorInfo]:
-    """Each storage that Python can reach, largest first. It scans the heap."""
+def live_storages(tracked: TrackedModels, graphed: Category = "other") -> list[TensorInfo]:
+    """Each storage that Python can reach, largest first. Unnamed ones with a graph are `graphed`."""
     with torch._C.DisableTorchFunction():
-        others = [
-            seen for t in all_tensors() for seen in describe(0, t, in_a_graph if node_of(t) else "other")
-        ]
+        others = [info for t in all_tensors() for info in describe(0, t, graphed if node_of(t) else "other")]
     storages: dict[tuple[str, int], TensorInfo] = {}
     for seen in (*tracked.describe_all(), *others):
         storages.setdefault((seen.device, seen.address), seen)

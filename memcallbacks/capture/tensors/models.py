@@ -56,9 +56,7 @@ class TrackedModels:
         """Track these from now on. Where none are given, those that traced steps call are found."""
         if given := [weakref.ref(model) for model in models]:
             self._models, self._models_are_given = given, True
-        self._optimizers = [
-            weakref.ref(optimizer) for optimizer in unwrap_optimizers(optimizers)
-        ] or self._optimizers
+        self._optimizers = list(map(weakref.ref, unwrap_optimizers(optimizers))) or self._optimizers
 
     @property
     def models(self) -> list[nn.Module]:
@@ -107,9 +105,8 @@ class TrackedModels:
             for category, tensors in (("parameter", module._parameters), ("buffer", module._buffers)):
                 for key, tensor in tensors.items():
                     if tensor is not None and not nn.parameter.is_lazy(tensor):
-                        owners.setdefault(
-                            id(tensor), Named(tensor, category, _join(module_name, key), module_name)
-                        )
+                        named = Named(tensor, category, _join(module_name, key), module_name)
+                        owners.setdefault(id(tensor), named)
         for optimizer in self.optimizers:
             for group in getattr(optimizer, "param_groups", ()):
                 for parameter in group["params"]:
@@ -153,14 +150,11 @@ class TrackedModels:
         self._searched |= wanted
         self._searches += 1
         found = [each for each in instances((nn.Module, torch.optim.Optimizer)) if id(each) in wanted]
-        self._optimizers += map(
-            weakref.ref, unwrap_optimizers(each for each in found if not isinstance(each, nn.Module))
-        )
+        optimizers = unwrap_optimizers(each for each in found if not isinstance(each, nn.Module))
+        self._optimizers += map(weakref.ref, optimizers)
         modules = [*self.models, *(each for each in found if isinstance(each, nn.Module))]
         inner = {id(child) for module in modules for child in module.modules() if child is not module}
-        roots = [
-            module for module in modules if id(module) not in inner and any(True for _ in module.parameters())
-        ]
+        roots = [module for module in modules if id(module) not in inner and list(module.parameters())]
         self._models = self._models if self._models_are_given else list(map(weakref.ref, roots))
 
     def resolve(self, trace: Trace) -> None:
@@ -171,9 +165,7 @@ class TrackedModels:
             for span in trace.spans
             if span.kind is not Kind.MODULE or span.name in modules or not span.name.startswith(UNRESOLVED)
         ]
-        parameters = {
-            f"{UNRESOLVED}{seen.address}": seen for seen in trace.tensors if seen.category == "parameter"
-        }
+        parameters = {f"{UNRESOLVED}{t.address}": t for t in trace.tensors if t.category == "parameter"}
         for index, seen in enumerate(trace.tensors):
             if seen.name and seen.name.startswith(UNRESOLVED):
                 owner = parameters.get(seen.name)

@@ -11,9 +11,7 @@ _WRAPPED_BY_FABRIC = ("_forward_module", "_original_module")
 
 def has_base(kind: type, *names: str) -> bool:
     """Whether a class is or derives from one of these, each named with its module or without."""
-    return any(
-        base.__name__ in names or f"{base.__module__}.{base.__name__}" in names for base in kind.__mro__
-    )
+    return any(c.__name__ in names or f"{c.__module__}.{c.__name__}" in names for c in kind.__mro__)
 
 
 def wraps(module: nn.Module, key: str) -> bool:

@@ -41,9 +41,8 @@ class Marker:
         self.device = device
         self.marks: list[Mark] = []
         # A thread's own time leaves out what other programs take, but Windows counts it too coarsely.
-        self._clock = (
-            time.thread_time if device.type == "cpu" and sys.platform != "win32" else time.perf_counter
-        )
+        has_thread_time = device.type == "cpu" and sys.platform != "win32"
+        self._clock = time.thread_time if has_thread_time else time.perf_counter
         self._resumed = self._clock()
 
     @contextmanager
@@ -64,11 +63,8 @@ class Marker:
 
     def _address(self, tensor: torch.Tensor) -> int | None:
         with torch._C.DisableTorchFunction():
-            return (
-                tensor.untyped_storage().data_ptr()
-                if is_plain(tensor) and tensor.device == self.device
-                else None
-            )
+            is_ours = is_plain(tensor) and tensor.device == self.device
+            return tensor.untyped_storage().data_ptr() if is_ours else None
 
     def place(self, allocations: list[Allocation]) -> tuple[np.ndarray, np.ndarray]:
         """Number the ticks, and return each one's size and the tick at which its block was freed."""
@@ -77,11 +73,8 @@ class Marker:
         freed: list[int] = []
         alive: dict[int | None, int] = {}
         for event in sorted(allocations, key=lambda event: event.time):
-            if waiting and (event.device, event.size, event.address) == (
-                "cpu",
-                _MARK_BYTES,
-                waiting[-1].address,
-            ):
+            is_mark = event.device == "cpu" and event.size == _MARK_BYTES
+            if is_mark and waiting and event.address == waiting[-1].address:
                 mark = waiting.pop()
                 mark.time, mark.tick = event.time, len(size)
                 mark.blocks = [alive.get(address, NO_BLOCK) for address in mark.tensor_addresses]
@@ -97,6 +90,6 @@ class Marker:
                     freed.append(sys.maxsize)
         if waiting or not any(size):
             raise PlanError(
-                f"The profiler did not report the allocations on {device}, so there is nothing to plan by."
+                f"The profiler reported no allocations on {device}, so there is nothing to plan by."
             )
         return np.array(size, dtype=np.int64), np.array(freed, dtype=np.int64)

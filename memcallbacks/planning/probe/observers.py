@@ -53,17 +53,13 @@ class Inspector(Observer):
         if reason := refusal_of(module):
             self.refusals[call] = reason
         inputs = [VersionCheck(leaf, keep=False) for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        objects = [ObjectSnapshot(leaf) for leaf in leaves if ObjectSnapshot.apply_to(leaf)]
+        objects = ObjectSnapshot.of(leaves)
         values = [value for name, value in vars(module).items() if name not in _MODULE_INTERNALS and call[0]]
         values += module._parameters.values()
         state: list[VersionCheck | ObjectSnapshot] = [
             VersionCheck(value) for value in values if isinstance(value, torch.Tensor)
         ]
-        state += [
-            ObjectSnapshot(v)
-            for v in values
-            if ObjectSnapshot.apply_to(v) and type(v) not in (dict, list, set)
-        ]
+        state += ObjectSnapshot.of(value for value in values if type(value) not in (dict, list, set))
         calls = [call, *(caller for caller, _ in self._stack)]
 
         def check() -> None:
@@ -144,12 +140,7 @@ class CallObserver(Observer):
 
     def _begin(self, call: CallId, module: nn.Module, leaves: list[Any]) -> SeenCall:
         inputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        hidden = [
-            tensor
-            for leaf in leaves
-            if ObjectSnapshot.apply_to(leaf)
-            for tensor in ObjectSnapshot(leaf).tensors()
-        ]
+        hidden = [tensor for snapshot in ObjectSnapshot.of(leaves) for tensor in snapshot.tensors()]
         with self.marker.pause([*inputs, *hidden]) as start:
             tokens = [*map(self._token, inputs), *(None for _ in hidden)]
             copied = sum(self._block_bytes(b) for b in module.buffers() if b.device == self.marker.device)
@@ -159,9 +150,8 @@ class CallObserver(Observer):
     def _tensor_attributes(self, module: nn.Module) -> dict[Any, int]:
         values = [value for inner in module.modules() for value in vars(inner).values()]
         tensors = [value for value in values if issubclass(type(value), torch.Tensor) and is_plain(value)]
-        return {
-            storage_key(t): t.untyped_storage().nbytes() for t in tensors if t.device == self.marker.device
-        }
+        on_device = [tensor for tensor in tensors if tensor.device == self.marker.device]
+        return {storage_key(tensor): tensor.untyped_storage().nbytes() for tensor in on_device}
 
     def _block_bytes(self, tensor: torch.Tensor) -> int:
         grain = 512 if tensor.is_cuda else 1

@@ -52,9 +52,7 @@ class Probe:
             standalone_recording() as trace,
         ):
             passes = self._passes(batch, marker, random)
-            if len(passes.warm_up.saves) != len(
-                passes.measured.saves
-            ):  # the model's very first step is special
+            if len(passes.warm_up.saves) != len(passes.measured.saves):  # its very first step is special
                 passes = self._passes(batch, marker, random)
             # Old gradients and the like are only set aside here, where training would have freed them.
             base_bytes -= sum(before[address] for address in before.keys() - self._state_sizes().keys())
@@ -93,18 +91,14 @@ class Probe:
 
     def _run(self, batch: Any, saver: "_Saver") -> Pass:
         observer, marker = saver.observer, saver.observer.marker
-        modules = {
-            name: m for name, m in self.model.named_modules() if not isinstance(m, torch.jit.ScriptModule)
-        }
+        modules = {n: m for n, m in self.model.named_modules() if not isinstance(m, torch.jit.ScriptModule)}
         self._zero_grad_at("before_forward")
         start = marker.mark()
         with Handle(observer, modules), torch.enable_grad(), saved_tensors_hooks(saver.pack, saver.unpack):
             loss = _checked(self.loss(batch))
         forward_end = marker.mark()
         if not observer.progress.calls:
-            raise PlanError(
-                "`loss` called no module of `model`. Pass the model that it uses, and not a copy."
-            )
+            raise PlanError("`loss` called no module of `model`. Pass the model that it uses, not a copy.")
         observer.after_forward()
         if saver.keep is None:
             self._zero_grad_at("before_backward")
@@ -124,12 +118,8 @@ class Probe:
 
 def _checked(loss: Any) -> torch.Tensor:
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-        found = (
-            f"a tensor of shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
-        )
-        raise PlanError(
-            f"`loss` must run one forward pass and return the loss, a single number, not {found}."
-        )
+        found = f"a tensor of shape {list(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
+        raise PlanError(f"`loss` must run a forward pass and return the loss, a single number, not {found}.")
     if not loss.requires_grad:
         raise PlanError("The loss has no gradient. Do not detach it, and leave some parameters unfrozen.")
     return loss
@@ -155,9 +145,7 @@ class _Saver:
 
     def unpack(self, packed: "_SavedTensor") -> torch.Tensor:
         if packed.tensor is None:
-            raise PlanError(
-                "`loss` takes gradients in some passes and not in others. A plan needs a step that repeats."
-            )
+            raise PlanError("`loss` takes gradients in some passes only. A plan needs a step that repeats.")
         if self.phase == "forward":
             packed.saved.early = True
         elif packed.saved.unpacked is None:

@@ -25,11 +25,7 @@ def state_of(model: nn.Module, optimizers: Sequence[Any]) -> list[torch.Tensor]:
     holders += [value for module in model.modules() for value in vars(module).values()]
     holders += [state for optimizer in unwrap_optimizers(optimizers) for state in optimizer.state.values()]
     holders += [value for optimizer in unwrap_optimizers(optimizers) for value in vars(optimizer).values()]
-    return [
-        *parameters,
-        *model.buffers(),
-        *(tensor for holder in holders for _, tensor in tensors_in(holder, "")),
-    ]
+    return [*parameters, *model.buffers(), *(t for holder in holders for _, t in tensors_in(holder, ""))]
 
 
 def storages_by_address(tensors: Any) -> dict[tuple[torch.device, int], torch.UntypedStorage]:
@@ -48,9 +44,8 @@ def preserved(
 
         tensors = [*state_of(model, optimizers), *(tensor for _, tensor in tensors_in(batch, ""))]
         for storage in storages_by_address(tensors).values():
-            stack.callback(
-                _copy_back, storage, torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
-            )
+            copy = torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
+            stack.callback(_copy_back, storage, copy)
         for parameter in parameters_of(model, optimizers):
             stack.callback(_point_back, parameter, parameter.data)
             # A graph that the user has built already would otherwise take its weights for overwritten.
@@ -69,9 +64,8 @@ def preserved(
         for optimizer in unwrap_optimizers(optimizers):
             for entries in (vars(optimizer), optimizer.state, *optimizer.param_groups):
                 stack.callback(_refill, entries, dict(entries))
-            optimizer.state.update(
-                {key: tree_map(lambda leaf: leaf, state) for key, state in optimizer.state.items()}
-            )
+            copies = {key: tree_map(lambda leaf: leaf, state) for key, state in optimizer.state.items()}
+            optimizer.state.update(copies)
         yield random
 
 

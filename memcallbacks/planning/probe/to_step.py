@@ -8,25 +8,9 @@ from torch import nn
 
 from memcallbacks.events.model import Kind, Trace
 from memcallbacks.planning.probe.marks import Mark, Marker
-from memcallbacks.planning.probe.observers import (
-    CallObserver,
-    Inspector,
-    Observer,
-    OpObserver,
-    SeenCall,
-    SeenOp,
-)
+from memcallbacks.planning.probe.observers import CallObserver, Inspector, Observer, OpObserver, SeenCall
 from memcallbacks.planning.recompute.safety import COMMUNICATES, unit_of
-from memcallbacks.planning.search.step import (
-    NO_BLOCK,
-    ModuleCall,
-    Node,
-    OpCall,
-    Save,
-    Scope,
-    StepProfile,
-    Value,
-)
+from memcallbacks.planning.search.step import NO_BLOCK, ModuleCall, Node, Save, Scope, StepProfile, Value
 
 
 @dataclass
@@ -104,8 +88,10 @@ def assemble(model: nn.Module, passes: Passes, marker: Marker, trace: Trace, bas
     elif isinstance(observer, OpObserver):
         step.storage_blocks = [reader.block(mark.blocks[place]) for mark, place in observer.storage_marks]
         for scope in observer.scopes:
-            nodes = [Node(reader.tick(mark), name, [*map(reader.op, ops)]) for mark, name, ops in scope.nodes]
-            step.scopes.append(Scope(*scope.call, nodes, reader.tick(scope.end)))
+            step.scopes.append(Scope(*scope.call, [], reader.tick(scope.end)))
+            for mark, module, seen_ops in scope.nodes:
+                ops = [replace(op, start=reader.tick(a), end=reader.tick(b)) for op, a, b in seen_ops]
+                step.scopes[-1].nodes.append(Node(reader.tick(mark), module, ops))
     return step
 
 
@@ -136,12 +122,8 @@ class _Reader:
 
     def save(self, saved: Saved, released: Mark) -> Save:
         unpacked = self.tick(saved.unpacked) if saved.unpacked else None
-        return Save(
-            self.block(saved.packed.blocks[0]), self.tick(saved.packed), unpacked, self.tick(released)
-        )
-
-    def op(self, op: SeenOp) -> OpCall:
-        return replace(op.call, start=self.tick(op.start), end=self.tick(op.end))
+        block = self.block(saved.packed.blocks[0])
+        return Save(block, self.tick(saved.packed), unpacked, self.tick(released))
 
     def call(self, seen: SeenCall, model: nn.Module, inspector: Inspector, talks: list[int]) -> ModuleCall:
         name, refusal = seen.call[0], inspector.refusals.get(seen.call)

@@ -39,9 +39,7 @@ class ModuleRecomputer(Recomputer[ModuleSpan]):
         if len({unit_of(self.model, name) for name in names}) > 1:
             reasons.append("it reaches across FSDP units, whose parameters are not there at the same time")
         if reason := next(filter(None, reasons), None):
-            raise PlanError(
-                f"Cannot recompute {span}: {reason}. Make the plan on the model as it is trained."
-            )
+            raise PlanError(f"Cannot recompute {span}: {reason}. Plan on the model as it is trained.")
 
     def intercept(self, call: CallId, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
         progress = self.progress
@@ -100,11 +98,7 @@ class _RecordedCall:
         self.random: RandomState | None = RandomState(generators)
         self.kernels = KernelState(devices)
         self.version_checks = [VersionCheck(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        self.objects = [
-            ObjectSnapshot(leaf)
-            for leaf in leaves
-            if type(leaf) is not _Result and ObjectSnapshot.apply_to(leaf)
-        ]
+        self.objects = ObjectSnapshot.of(leaf for leaf in leaves if type(leaf) is not _Result)
 
     def refusal(self) -> str | None:
         if any(check.changed() for check in self.version_checks):
@@ -197,9 +191,7 @@ def _never_unpacked(_: None) -> torch.Tensor:
 
 
 def _run(calls: list[_RecordedCall]) -> None:
-    last_use = {
-        leaf: index for index, call in enumerate(calls) for leaf in call.leaves if type(leaf) is _Result
-    }
+    last_use = {leaf: n for n, call in enumerate(calls) for leaf in call.leaves if type(leaf) is _Result}
     results: dict[_Result, torch.Tensor] = {}
     for index, call in enumerate(calls):
         results.update(_results(index, call.run(results)))

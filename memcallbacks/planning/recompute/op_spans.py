@@ -220,9 +220,8 @@ class _OpTape(Tape):
         if storage is None:
             return None
         with torch._C.DisableTorchFunction():
-            return _View(
-                storage, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
-            )
+            offset = int(tensor.storage_offset())
+            return _View(storage, tensor.dtype, offset, tuple(tensor.shape), tensor.stride())
 
     def pack(self, tensor: torch.Tensor) -> Slot:
         view = self._view(tensor)

@@ -1,6 +1,6 @@
 """What cannot be recomputed safely, and why. The probe plans around it; a live model refuses it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -37,9 +37,7 @@ def bare_model(model: nn.Module) -> nn.Module:
                 "Use the uncompiled model, or set torch._functorch.config.activation_memory_budget instead."
             )
         if has_base(type(module), "FullyShardedDataParallel"):
-            raise PlanError(
-                "Checkpoint plans work with fully_shard (FSDP2), not with FullyShardedDataParallel."
-            )
+            raise PlanError("Plans work with fully_shard (FSDP2), not with FullyShardedDataParallel.")
     return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
 
@@ -74,9 +72,9 @@ class ObjectSnapshot:
         self.value = value
         self._facts = self._read()
 
-    @staticmethod
-    def apply_to(value: Any) -> bool:
-        return not issubclass(type(value), (torch.Tensor, *_CONSTANTS, *_NOT_SEARCHED))
+    @classmethod
+    def of(cls, values: Iterable[Any]) -> list["ObjectSnapshot"]:
+        return [cls(value) for value in values if _is_object(value)]
 
     def changed(self) -> bool:
         return self._read() != self._facts
@@ -95,6 +93,10 @@ class ObjectSnapshot:
         return [_fact(part) for part in _parts(self.value, _MAX_DEPTH)]
 
 
+def _is_object(value: Any) -> bool:
+    return not issubclass(type(value), (torch.Tensor, *_CONSTANTS, *_NOT_SEARCHED))
+
+
 def _fact(part: Any) -> Any:
     if isinstance(part, torch.Tensor):
         return id(part), version_of(part)
@@ -103,7 +105,7 @@ def _fact(part: Any) -> Any:
 
 def _parts(value: Any, depth: int) -> Iterator[Any]:
     yield value
-    if depth and ObjectSnapshot.apply_to(value):
+    if depth and _is_object(value):
         if isinstance(value, list | tuple | set):
             children = value
         else:

@@ -44,9 +44,8 @@ class Slot:
 
     def fill(self, tensor: torch.Tensor) -> bool:
         """Take the rebuilt tensor, unless it is seen to differ from the one that was dropped."""
-        if _layout(tensor) != self.layout or (
-            self.fingerprint and not self.fingerprint.matches(Fingerprint(tensor))
-        ):
+        before = self.fingerprint
+        if _layout(tensor) != self.layout or (before and not before.matches(Fingerprint(tensor))):
             return False
         self.tensor, self.tape, self.fingerprint = detached(tensor), None, None
         return True

@@ -98,10 +98,7 @@ class KernelState:
 
 def attributes_of(module: nn.Module) -> dict[str, Any]:
     """A copy that later assignments, and changes to the module's own lists and dicts, do not reach."""
-    return {
-        name: value.copy() if type(value) in (dict, list, set) else value
-        for name, value in vars(module).items()
-    }
+    return {name: v.copy() if type(v) in (dict, list, set) else v for name, v in vars(module).items()}
 
 
 class ModuleState:

@@ -38,9 +38,7 @@ class _State:
     moves: list[_Move] = field(default_factory=list)
     peaks: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     seconds: np.ndarray = field(default_factory=lambda: np.empty(0))
-    origins: np.ndarray = field(
-        default_factory=lambda: np.empty(0, np.int32)
-    )  # in its moves' joined frontiers
+    origins: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # in the joined frontiers
 
 
 class Frontier:
@@ -100,9 +98,8 @@ class Frontier:
             carried = [block for block, until in holds.items() if until > problem.step.forward_end]
             in_use = frozenset(block for block in carried if freed[block] > end)
             own_lift = sum(size[block] for block in carried if freed[block] <= end)
-            own_lift += sum(
-                n for since, until, n in segment.own if since < end <= problem.step.forward_end < until
-            )
+            forward_end = problem.step.forward_end
+            own_lift += sum(n for since, until, n in segment.own if since < end <= forward_end < until)
             levels = _SegmentLevels(problem, segment)
             known: dict[frozenset[int], tuple[int, int, int, frozenset[int]]] = {}
             for shared, state in states.items():

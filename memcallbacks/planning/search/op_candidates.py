@@ -110,9 +110,7 @@ class _Builder:
                 if storage in inner:
                     continue
                 if storage in op.writes and (op.creates or not inner.isdisjoint(op.writes)):
-                    segment.own.append(
-                        (start, until, op.written_bytes // len(op.writes))
-                    )  # a copy to write on
+                    segment.own.append((start, until, op.written_bytes // len(op.writes)))  # a copy of it
                 elif is_redone and self.last_write.get(storage, 0) > op.start:
                     return None
                 else:

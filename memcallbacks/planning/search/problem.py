@@ -78,9 +78,7 @@ class Segment:
             released[save.block] = max(save.released, released.get(save.block, 0))
         self.own.append((self.start, self.end, _RANDOM_STATE_BYTES))
         self.own.append((at, at + 1, peak_bytes + _RANDOM_STATE_BYTES))
-        self.own += [
-            (at + 1, until, int(step.size[block])) for block, until in released.items() if until > at
-        ]
+        self.own += [(at + 1, end, int(step.size[block])) for block, end in released.items() if end > at]
 
 
 def first_unpack(saves: Iterable[Save]) -> int | None:
@@ -88,7 +86,7 @@ def first_unpack(saves: Iterable[Save]) -> int | None:
 
 
 class Problem:
-    """A step and the segments that a plan may be put together from: the given spans, and plain ones between."""
+    """A step and the segments that a plan may be made of: the given spans, and plain ones between."""
 
     def __init__(self, step: StepProfile, spans: Iterable[Segment], *, capped: bool = False) -> None:
         self.step = step

@@ -54,9 +54,8 @@ def _opening(overview: Overview) -> str:
     items += [f'<p class="finding info"><b>note</b> {_prose(note)}</p>' for note in overview.notes]
     if len(items) > _FINDINGS_AT_FIRST + 1:
         rest = items[_FINDINGS_AT_FIRST:]
-        items[_FINDINGS_AT_FIRST:] = [
-            f"<details><summary>{len(rest)} more</summary>{''.join(rest)}</details>"
-        ]
+        folded = f"<details><summary>{len(rest)} more</summary>{''.join(rest)}</details>"
+        items[_FINDINGS_AT_FIRST:] = [folded]
     findings = "\n".join(items) or '<p class="quiet">No findings.</p>'
     return "\n".join([*parts, f'<div id="findings">{findings}</div>'])
 

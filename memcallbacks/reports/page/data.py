@@ -117,9 +117,7 @@ def _by_interest(steps: list[TracedStep], wanted: TracedStep | None) -> list[Tra
     for step in by_height(steps):
         by_place.setdefault((step.global_rank, step.device), []).append(step)
     number = attrgetter("step")
-    offers = (
-        dict.fromkeys([own[0], min(own, key=number), max(own, key=number), *own]) for own in by_place.values()
-    )
+    offers = [dict.fromkeys([o[0], min(o, key=number), max(o, key=number), *o]) for o in by_place.values()]
     return list(dict.fromkeys(filter(None, [wanted, *chain.from_iterable(zip_longest(*offers))])))
 
 
@@ -130,9 +128,7 @@ def _step(step: TracedStep) -> dict[str, Any]:
     levels = "allocated_bytes spike_bytes" if step.device == "cpu" else _LEVELS
     shown = ops.iloc[kept]
     weight = all_modules[_MODULES.split()[1:-1]].sum(axis=1)
-    modules = all_modules.loc[
-        weight.sort_values(ascending=False, kind="stable").index[:_MOST_ROWS].sort_values()
-    ]
+    modules = all_modules.loc[weight.nlargest(_MOST_ROWS).index.sort_values()]
     return {
         "rank": step.global_rank,
         "device": step.device,

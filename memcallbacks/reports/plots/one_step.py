@@ -8,15 +8,7 @@ from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.errors import UsageError
 from memcallbacks.reports import palette
 from memcallbacks.reports.curves import floats, stretches, thinned
-from memcallbacks.reports.plots.figures import (
-    POINTS,
-    finish,
-    literal,
-    mark_peak,
-    panels,
-    size_axis,
-    top_label,
-)
+from memcallbacks.reports.plots import figures
 from memcallbacks.reports.step_tables import op_levels, quantity
 from memcallbacks.units import format_bytes
 
@@ -28,12 +20,12 @@ _X_TITLE = "Operators, in the order that they ran"
 
 def plot_step(step: TracedStep, stacked: bool, name_rank: bool, ax: Axes | None) -> Figure:
     x, levels = _levels(step)
-    ax, op = ax or panels(1)[0], step.peak_op
+    ax, op = ax or figures.panels(1)[0], step.peak_op
     known = [] if stacked else [name for name in _OF_CACHE if not np.isnan(levels[name]).all()]
     same = [name for name in known if np.array_equal(levels[name], levels["allocated"])]
     cached = [name for name in known if name not in same]
     highest = max([step.peak_bytes, *(np.nanmax(levels[name]) for name in cached)])
-    unit = size_axis(ax, quantity(step), highest)
+    unit = figures.size_axis(ax, quantity(step), highest)
     levels = {name: values / unit for name, values in levels.items()}
     ax.set(xlabel=_X_TITLE, xlim=(x[0], x[-1]))
 
@@ -49,23 +41,23 @@ def plot_step(step: TracedStep, stacked: bool, name_rank: bool, ax: Axes | None)
         ax.step(x, levels[name], _OF_CACHE[name], where="post", lw=1.2, color=colour, label=name, zorder=4)
     _draw_spikes(ax, x, levels, palette.CATEGORIES["workspace"] if stacked else palette.LEVELS["peak_bytes"])
     _mark_phases(ax, step)
-    place = f"in {literal(op.op, 44)}" if op else "at the start"
-    place += f" of {literal(op.module, 32)}" if op and op.module else ""
-    mark_peak(ax, _peak_position(step), step.peak_bytes, unit, place)
+    place = f"in {figures.literal(op.op, 44)}" if op else "at the start"
+    place += f" of {figures.literal(op.module, 32)}" if op and op.module else ""
+    figures.mark_peak(ax, _peak_position(step), step.peak_bytes, unit, place)
     rank = f", rank {step.global_rank}" if name_rank else ""
-    return finish(ax, f"Step {step.step} on {step.device}{rank}")
+    return figures.finish(ax, f"Step {step.step} on {step.device}{rank}")
 
 
 def overlay_steps(steps: list[TracedStep], names: list[str], ax: Axes | None) -> Figure:
-    ax, peaks = ax or panels(1)[0], [step.peak_bytes for step in steps]
-    unit = size_axis(ax, quantity(steps[0]), max(peaks))
+    ax, peaks = ax or figures.panels(1)[0], [step.peak_bytes for step in steps]
+    unit = figures.size_axis(ax, quantity(steps[0]), max(peaks))
     for step, size, name, colour in zip(steps, peaks, names, palette.RUNS, strict=True):
         x, levels = _levels(step)
         label = f"{name}: peak {format_bytes(size)}"
         ax.step(x, levels["spike"] / unit, where="post", lw=1.2, color=colour, label=label)
         ax.plot(_peak_position(step), size / unit, "o", ms=5, color=colour, mec="white", zorder=5)
     ax.set(xlabel=_X_TITLE, xmargin=0)
-    return finish(ax, f"Step {steps[0].step} against step {steps[1].step}")
+    return figures.finish(ax, f"Step {steps[0].step} against step {steps[1].step}")
 
 
 def _edges(step: TracedStep) -> np.ndarray:
@@ -80,7 +72,7 @@ def _levels(step: TracedStep) -> tuple[np.ndarray, Curves]:
         raise UsageError(f"Step {step.step} ran no operator on {step.device}. Plot kind='run' instead.")
     sizes = op_levels(step).filter(regex="_bytes$")
     levels = {name.removesuffix("_bytes"): floats(sizes[name]) for name in sizes.columns}
-    kept = thinned(POINTS, levels["allocated"], levels["spike"])
+    kept = thinned(figures.POINTS, levels["allocated"], levels["spike"])
     rows = np.append(kept, kept[-1])
     return _edges(step)[np.append(kept, -1)], {name: values[rows] for name, values in levels.items()}
 
@@ -117,4 +109,4 @@ def _mark_phases(ax: Axes, step: TracedStep) -> None:
     # Recomputation cuts backward into pieces, which are named as one.
     for phase, start, end in stretches(step.ops["phase"].replace("recompute", "backward")):
         if phase != "other" and x[end] - x[start] > (x[-1] - x[0]) * 0.009 * len(phase):
-            top_label(ax, (x[start] + x[end]) / 2, phase, "center")
+            figures.top_label(ax, (x[start] + x[end]) / 2, phase, "center")

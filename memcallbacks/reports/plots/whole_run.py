@@ -26,10 +26,8 @@ def plot_run(runs: list[RunData], names: list[str], where: Filter, ax: Axes | No
     shown = [_history(run, where, found) for run, found in zip(runs, peaks, strict=True)]
     curves = [history.curves(figures.POINTS) for history in shown]
     if len(runs) > 1:
-        curves = [
-            {c: each[c] for c in ("peak_bytes", "rss_bytes", *_PANELS["Step time"]) if c in each}
-            for each in curves
-        ]
+        overlaid = ("peak_bytes", "rss_bytes", *_PANELS["Step time"])
+        curves = [{name: each[name] for name in overlaid if name in each} for each in curves]
     titles = [title for title, columns in _PANELS.items() if any(set(columns) & set(each) for each in curves)]
     if not titles:
         raise UsageError("No step of this run has a level or a duration, so there is nothing to plot.")
@@ -65,20 +63,18 @@ def _history(run: RunData, where: Filter, found: Peak) -> History:
 def _draw_panel(ax: Axes, title: str, curves: list[dict[str, Curve]], names: list[str], least: int) -> float:
     """Draw one panel, whose axis reaches `least` or more, and return its unit."""
     drawn = [
-        (run, name, *each[name]) for run, each in enumerate(curves) for name in _PANELS[title] if name in each
+        (n, name, *each[name]) for n, each in enumerate(curves) for name in _PANELS[title] if name in each
     ]
     highest = max(least, *(y.max() for *_, y in drawn))
     unit = (figures.time_axis if title == "Step time" else figures.size_axis)(ax, title, highest)
     for run, name, x, y in drawn:
-        colour, label = (
-            (palette.RUNS[run], names[run]) if names[1:] else (palette.LEVELS[name], _LABELS.get(name))
-        )
+        colour = palette.RUNS[run] if names[1:] else palette.LEVELS[name]
+        label = names[run] if names[1:] else _LABELS.get(name)
         style = _STYLES.get(name, ".-" if len(x) < 30 else "-")
         is_backdrop = name == "duration_s" and "median_s" in curves[run]
         style, alpha = ("-", 0.3) if is_backdrop else (style, 1)
-        ax.plot(
-            x, y / unit, style, alpha=alpha, lw=1.2, ms=4 if len(x) < 500 else 2, color=colour, label=label
-        )
+        size = 4 if len(x) < 500 else 2
+        ax.plot(x, y / unit, style, alpha=alpha, lw=1.2, ms=size, color=colour, label=label)
     if title == "RSS":  # most of it is libraries, so from 0 its growth would not show
         ax.margins(y=0.25)
         ax.autoscale(axis="y")

@@ -55,9 +55,7 @@ def _name(tensor: torch.Tensor, holder_of: dict[int, Any]) -> str:
         if kind is FrameType or kind is FunctionType:
             return f"a variable of {(holder.f_code if kind is FrameType else holder.__code__).co_name}()"
         if not container_type(kind) and kind.__module__ != "builtins" and (read := attribute_reader(kind)):
-            names = [
-                name for name, value in read(holder) if type(name) is str and any(value is w for w in path)
-            ]
+            names = [name for name, value in read(holder) if type(name) is str and id(value) in map(id, path)]
             return ".".join([kind.__name__, *names[:1]])
         path.append(holder)
     return f"a {type(path[min(1, len(path) - 1)]).__name__}"

@@ -27,9 +27,10 @@ Pairs = Iterable[tuple[Any, Any]]
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 NAMED_ITEMS = 32  # a larger container is judged by a sample of this many
 
+_DESCRIPTORS = (GetSetDescriptorType, MemberDescriptorType)
 _OF_NO_INTEREST = (
     *(type(None), int, float, complex, range, ModuleType, CodeType, BuiltinFunctionType, property),
-    *(GetSetDescriptorType, MemberDescriptorType, logging.Logger, nn.Parameter, torch.optim.Optimizer),
+    *(*_DESCRIPTORS, logging.Logger, nn.Parameter, torch.optim.Optimizer),
 )
 _HEAP_TYPE = 1 << 9  # the flag of a class that is not built in
 _FARTHEST = 100_000  # only sequences can be sampled without passing over every item
@@ -67,22 +68,12 @@ def attribute_reader(kind: type) -> Callable[[Any], Pairs] | None:
         return _class_attributes
     classes = [vars(base) for base in kind.__mro__]
     own = [each["__dict__"] for each in classes if "__dict__" in each]
-    namespace = next(
-        (each for each in own if type(each) in (GetSetDescriptorType, MemberDescriptorType)), None
-    )
-    slots = [
-        (name, slot)
-        for members in classes
-        if "__slots__" in members
-        for name, slot in members.items()
-        if type(slot) is MemberDescriptorType
-    ]
+    namespace = next((each for each in own if type(each) in _DESCRIPTORS), None)
+    members = (pair for each in classes if "__slots__" in each for pair in each.items())
+    slots = [(name, slot) for name, slot in members if type(slot) is MemberDescriptorType]
     is_module, is_users = issubclass(kind, nn.Module), _is_users(kind)
-    is_opaque = (
-        (namespace is None and not slots)
-        or not kind.__flags__ & _HEAP_TYPE
-        or issubclass(kind, BaseException)
-    )
+    is_opaque = namespace is None and not slots
+    is_opaque |= not kind.__flags__ & _HEAP_TYPE or issubclass(kind, BaseException)
     is_opaque |= vars(kind).get("__module__") == "functools"  # partial and lru_cache keep their values in C
 
     def read(instance: Any) -> Pairs:
@@ -92,9 +83,7 @@ def attribute_reader(kind: type) -> Callable[[Any], Pairs] | None:
         if is_module:
             registered = [value for name, value in pairs if name in ("_modules", "_buffers")]
             pairs = [pair for pair in pairs if pair[0] not in ("_modules", "_buffers", "_parameters")]
-            pairs += [
-                pair for each in registered if issubclass(type(each), dict) for pair in dict.items(each)
-            ]
+            pairs += [pair for d in registered if issubclass(type(d), dict) for pair in dict.items(d)]
         for name, slot in slots:
             with suppress(AttributeError):
                 pairs.append((name, slot.__get__(instance)))
@@ -108,9 +97,8 @@ def _is_users(kind: type) -> bool:
 
 
 def _class_attributes(kind: type) -> Pairs:
-    return (
-        [pair for pair in vars(kind).items() if not str(pair[0]).startswith("__")] if _is_users(kind) else ()
-    )
+    pairs = vars(kind).items() if _is_users(kind) else ()
+    return [pair for pair in pairs if not str(pair[0]).startswith("__")]
 
 
 def function_variables(function: FunctionType) -> Pairs:

@@ -98,11 +98,8 @@ class Trend:
             return self.rises >= 2 and not self._clearings and not self._has_stalled()
         if not self.is_there or not self.rises:
             return self._is_fresh and self._clearings < 3
-        return (
-            not self._has_stalled()
-            and self._clearings < 3
-            and (not self.steps or self._matters(self._measured()))
-        )
+        may_grow = not self._has_stalled() and self._clearings < 3
+        return may_grow and (not self.steps or self._matters(self._measured()))
 
     def follow(self, point: Point) -> None:
         now, before = point.held, self.last.held
@@ -139,18 +136,14 @@ class Trend:
             self._stages = ran if self._stages is None else self._stages & ran
         then, now = self.risen.time, point.time
         if steps := self._clock(now) - self._clock(then):
-            self._level_rates.append(
-                (_gain(then.allocated, now.allocated) / steps, _gain(then.rss, now.rss) / steps)
-            )
+            gains = _gain(then.allocated, now.allocated), _gain(then.rss, now.rss)
+            self._level_rates.append((gains[0] / steps, gains[1] / steps))
         self.rises, self.risen = self.rises + 1, point
 
     def end(self, time: WalkTime, *, is_queue: bool = False, at_epoch_end: bool = False) -> None:
         """End this life, as the variable has let go of what it held."""
-        if (
-            self.form != "cycle"
-            and self.rises >= _RISES[self.form] - 1
-            and self._matters(growth := self._measured())
-        ):
+        has_risen = self.form != "cycle" and self.rises >= _RISES[self.form] - 1
+        if has_risen and self._matters(growth := self._measured()):
             more = self._clock(time) - self._clock(self.risen.time)
             if at_epoch_end and more <= self.steps_to_next_walk:  # it grew on from the last walk until now
                 grown = {name: getattr(growth, name) + round(more * self._rate(name)) for name in _AMOUNTS}
@@ -170,9 +163,7 @@ class Trend:
     def _settle(self, growth: Growth) -> None:
         """Take a new verdict. Of several accumulations, or heaps of garbage, the largest counts."""
         old = self.growth
-        is_repeat = (
-            old and old.verdict == growth.verdict and (growth.verdict != "leak" or self.form == "cycle")
-        )
+        is_repeat = old and old.verdict == growth.verdict and (not growth.is_leak or self.form == "cycle")
         if not (old and is_repeat and _total(old) > _total(growth)):
             self.growth = growth
 
@@ -180,9 +171,7 @@ class Trend:
         if self.rises < _RISES[self.form]:
             return
         if not self._matters(growth := self._measured()):
-            if (
-                self.form != "cycle" and self.growth and self.growth.is_leak
-            ):  # a trace, or time, has shown better
+            if self.form != "cycle" and self.growth and self.growth.is_leak:  # it no longer looks so
                 self._settle(replace(growth, verdict="bounded"))
             return
         if self.form == "cycle":
@@ -216,12 +205,10 @@ class Trend:
             return growth.tensor_bytes >= 64 * KIB and growth.tensor_bytes_per_step > 64
         if self.form == "tensor" and not self._is_concatenated():
             return False
-        has_tensors = growth.tensor_bytes_per_step > 64 or (
-            growth.tensors >= 10_000 and growth.tensors_per_step > 0
-        )
-        has_host = growth.host_bytes_per_step >= 4 * KIB and (
-            growth.host_bytes >= MIB or self.steps < _FEWEST_STEPS
-        )
+        has_many = growth.tensors >= 10_000 and growth.tensors_per_step > 0
+        has_tensors = growth.tensor_bytes_per_step > 64 or has_many
+        has_host = growth.host_bytes_per_step >= 4 * KIB
+        has_host &= growth.host_bytes >= MIB or self.steps < _FEWEST_STEPS
         return (has_tensors and not self._is_borrowed()) or has_host or growth.graphs_per_step > 0
 
     def _is_borrowed(self) -> bool:

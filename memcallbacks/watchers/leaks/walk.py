@@ -121,7 +121,7 @@ class VariableWalk:
 
     def _follow_variables(self, variables: objects.Pairs, scope: str) -> None:
         named = [
-            pair for pair in variables if type(pair[0]) is str and not pair[0].startswith(("__", "@", "."))
+            (k, value) for k, value in variables if type(k) is str and not k.startswith(("__", "@", "."))
         ]
         self._follow(named, _Path("", scope), str)
 
@@ -129,15 +129,14 @@ class VariableWalk:
         visits = self._visits
         for key, value in pairs:
             kind = type(value)
-            visit = (
-                visits[id(kind)] if id(kind) in visits else visits.setdefault(id(kind), self._visit_of(kind))
-            )
+            if id(kind) not in visits:
+                visits[id(kind)] = self._visit_of(kind)
+            visit = visits[id(kind)]
             if visit is None or (kind in _SIZED and len(value) < _SIZED[kind]):
                 continue
             name = None if path.name is None else path.name + suffix(key)
-            self._waiting.append(
-                (visit, value, _Path(name, path.scope, path.held, path.weight, path.is_metric))
-            )
+            inner = _Path(name, path.scope, path.held, path.weight, path.is_metric)
+            self._waiting.append((visit, value, inner))
 
     def _visit_of(self, kind: type) -> Callable[[Any, _Path], None] | None:
         if base := objects.container_type(kind):

@@ -217,18 +217,12 @@ class LeakWatcher(Watcher):
         undecided = [trend for trend in watched.values() if not (trend.growth and self._is_sure(trend))]
         self._next_walk = min((self._count + trend.steps_to_next_walk for trend in undecided), default=None)
         self._is_deep &= bool(watched)
-        unplaced = [
-            key
-            for key, trend in self._trends.items()
-            if trend.growth
-            and trend.growth.is_leak
-            and trend.growth.tensors
-            and not trend.origin
-            and key not in self._sources
-        ]
-        self._wants_origin = (
-            bool(unplaced) and not is_last and self._fit.schedule.request(1, self._rows[0]["step"])
-        )
+        growths = {
+            key: trend.growth for key, trend in self._trends.items() if trend.growth and not trend.origin
+        }
+        unplaced = [key for key, g in growths.items() if g.is_leak and g.tensors and key not in self._sources]
+        wants_trace = bool(unplaced) and not is_last
+        self._wants_origin = wants_trace and self._fit.schedule.request(1, self._rows[0]["step"])
         self._sources.update(dict.fromkeys(unplaced))
 
 

@@ -44,9 +44,8 @@ def find_oom(error: BaseException | None) -> tuple[BaseException, Oom] | None:
         is_numpys = type(error).__module__.startswith("numpy")
         text = str(error) if is_numpys else " ".join(part for part in error.args if type(part) is str)
         kind = next((kind for kind, sign in _DEVICE_SIGNS.items() if re.search(sign, text)), None)
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-            kind and isinstance(error, RuntimeError)
-        ):
+        is_oom = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if is_oom or (kind and isinstance(error, RuntimeError)):
             kind = kind or ("cpu" if isinstance(error, MemoryError) else "cuda")
             return error, replace(_figures(kind, text), error=f"{type(error).__name__}: {text}"[:2000])
         error = error.__cause__

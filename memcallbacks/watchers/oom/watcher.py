@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from memcallbacks.analysis.traced_step import TracedStep, alive_at
+from memcallbacks.analysis.selection import highest, traced_among
+from memcallbacks.analysis.traced_step import alive_at
 from memcallbacks.capture.tensors.live_table import live_storages, storage_table
 from memcallbacks.capture.torch_private import nodes_made
 from memcallbacks.diagnosis.oom import explain
@@ -18,7 +19,8 @@ from memcallbacks.events.decoder import Decoded
 from memcallbacks.events.model import Category
 from memcallbacks.reports.formatting import plain_rows
 from memcallbacks.store.notes import LiveStorage, Oom
-from memcallbacks.store.schema import StepRow
+from memcallbacks.store.run_data import to_frame
+from memcallbacks.store.schema import StepRow, log_table
 from memcallbacks.watchers.base import Fit, Watcher
 from memcallbacks.watchers.host import host_capacity, host_room
 from memcallbacks.watchers.oom.exception import Site, find_oom, site_of
@@ -59,7 +61,7 @@ class OutOfMemoryWatcher(Watcher):
             note = replace(note, step=step["step"], stage=step["stage"], builds_graph=self._built_graph)
         is_early = self._errors <= _SCANNED
         with suppress(MemoryError):  # the host may have no room for these details
-            from_trace = self._with_trace(note, step) if step and step["traced"] else None
+            from_trace = self._with_trace(note) if step and step["traced"] else None
             note = from_trace or (self._with_heap(note, site) if is_early else note)
         self.used_memory = True
         if str(note.device).startswith("cuda") and is_early:
@@ -95,11 +97,11 @@ class OutOfMemoryWatcher(Watcher):
         figures = {name: size for name, size in vars(stated).items() if "bytes" in name and size is not None}
         return replace(measured, device=device, error=stated.error, **figures)
 
-    def _with_trace(self, note: Oom, step: StepRow) -> Oom | None:
+    def _with_trace(self, note: Oom) -> Oom | None:
         """Adds the op that asked, which is the step's last, and what was alive. None if there is no op."""
-        run = self._fit.directory.data()
-        traced = TracedStep(run, self._fit.rank, step["step"], str(note.device), step["stage"], 0, 0)
-        if not len(calls := np.flatnonzero(~traced.ops["op"].str.startswith("("))):
+        rows = to_frame(log_table("steps", [row for row in self._rows if row["device"] == note.device]))
+        traced = highest(traced_among(self._fit.directory.data(), rows))
+        if not traced or not len(calls := np.flatnonzero(~traced.ops["op"].str.startswith("("))):
             return None
         op = traced.op_at(calls[-1])
         if note.error.startswith(("RuntimeError", "OutOfMemoryError")):  # a MemoryError comes from no op
@@ -116,7 +118,7 @@ class OutOfMemoryWatcher(Watcher):
     def _with_heap(self, note: Oom, site: Site) -> Oom:
         alive = [
             seen._replace(name=seen.name or site.variables.get((seen.device, seen.address)))
-            for seen in live_storages(self._fit.tracked, in_a_graph="activation")
+            for seen in live_storages(self._fit.tracked, graphed="activation")
             if seen.device.startswith(str(note.device))
         ]
         # Python cannot see what autograd has saved, so where a graph was built the rest is taken for that.
@@ -124,7 +126,7 @@ class OutOfMemoryWatcher(Watcher):
         return _with_storages(note, storage_table(alive), note.allocated_bytes or 0, rest)
 
     def _save_snapshot(self) -> str | None:
-        """In torch's own format, since that is what its viewer reads."""
+        """Save the allocator's snapshot in the format of torch's viewer, and return the file's name."""
         with suppress(RuntimeError, AssertionError, OSError):  # cudaMallocAsync has none
             if torch.cuda.is_initialized():
                 torch.cuda.memory._dump_snapshot(str(self._fit.writer.path / SNAPSHOT))
