@@ -23,6 +23,10 @@ PRINTS = {
 }
 
 
+def headings(text):
+    return [line.split() for line in re.findall(r"^(?:Epoch|At the peak|Top operators)  .*", text, re.M)]
+
+
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
 def test_an_example_runs_without_profiler_noise(example):
     result = run_python(example.read_text(), warns="leaking" if example.stem == "leak" else None)
@@ -31,6 +35,6 @@ def test_an_example_runs_without_profiler_noise(example):
     if example.name == "lightning_digits.py":
         assert result.stderr == "" or Version(lightning.__version__) < Version("2.4")  # which talks more
         assert "Stored in lightning_logs" in result.stdout
-        assert (
-            len(EventAccumulator("lightning_logs/version_0").Reload().Scalars("memory/train/peak_mib")) > 10
-        )
+        assert headings(result.stdout) == headings((ROOT / "README.md").read_text()) != []
+        events = EventAccumulator("lightning_logs/version_0").Reload()
+        assert len(events.Scalars("memory/train/peak_mib")) > 10

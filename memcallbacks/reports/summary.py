@@ -124,7 +124,7 @@ def _top_ops(ranked: pd.DataFrame, rows: int) -> str:
     for op, row in zip(ops, top, strict=True):
         place = _name(row.module or _outside_modules(row), room)
         cells.append((op, row.phase, place, _size(row.alloc_bytes), _size(row.workspace_bytes)))
-    headers = ["Top operators", "Phase", "Filter", "Allocates", "Workspace"]
+    headers = ["Top operators", "Phase", "Where", "Allocates", "Workspace"]
     return _rendered(_table(headers, cells, names=3)) if cells else ""
 
 
