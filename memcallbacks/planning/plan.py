@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -171,8 +172,8 @@ def load_plan(path: str | os.PathLike) -> Plan:
     """Read a plan that `Plan.save` wrote. Raises a `ValueError` if the file is anything else."""
     try:
         stored = json.loads(Path(path).read_bytes())
-    except (ValueError, RecursionError):
-        stored = None
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path} is not a checkpoint plan: it is not valid JSON ({error}).") from None
     if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
         raise FormatError(f"{path} is not a checkpoint plan. Plans are written by plan.save(path).")
     return _parse(stored, path)
@@ -184,10 +185,11 @@ def _parse(stored: dict[str, Any], origin: object) -> Plan:
             f"{origin} is a plan of format version {stored.get('version')!r}, and this memcallbacks reads "
             f"version {_VERSION}. Upgrade it, or plan again."
         )
+    convert = partial(msgspec.convert, strict=False)  # other tools may rewrite 1 as 1.0
     try:
-        plan = msgspec.convert({field.name: stored[field.name.lstrip("_")] for field in fields(Plan)}, Plan)
+        plan = convert({field.name: stored[field.name.lstrip("_")] for field in fields(Plan)}, Plan)
         kind = _RECOMPUTERS[plan.level].span_type
-        spans = tuple(msgspec.convert([span[name] for name in kind._fields], kind) for span in plan._spans)
+        spans = tuple(convert([span[name] for name in kind._fields], kind) for span in plan._spans)
         if not (plan._frontier and plan.step_time_s > 0 and all(span.calls for span in spans)):
             raise ValueError("it has no frontier, no step time or an empty span")
         for name, occurrence in (call for span in spans for call in span.calls):

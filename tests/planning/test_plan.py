@@ -105,6 +105,21 @@ def test_a_damaged_file_is_refused(change, message, tmp_path):
         load_plan(tmp_path / "plan.json")
 
 
+@pytest.mark.parametrize("level", ["module", "op"])
+def test_a_file_in_which_another_tool_wrote_whole_numbers_with_a_point(level, tmp_path):
+    original = STORED / f"v1_{level}.json"
+    (tmp_path / "plan.json").write_text(json.dumps(json.loads(original.read_text(), parse_int=float)))
+    load_plan(tmp_path / "plan.json").save(tmp_path / "again.json")
+    load_plan(original).save(tmp_path / "expected.json")
+    assert (tmp_path / "again.json").read_text() == (tmp_path / "expected.json").read_text()
+
+
+def test_broken_json_is_refused_with_its_place(tmp_path):
+    (tmp_path / "plan.json").write_text('{"format": "memcallbacks-plan",\n}')
+    with pytest.raises(FormatError, match=r"not valid JSON .* line \d"):
+        load_plan(tmp_path / "plan.json")
+
+
 @pytest.mark.parametrize("content", [b"", b"[]", b"\x80\x04\xff", b'{"format": "memcallbacks-plan", "ver'])
 def test_another_file_is_refused(content, tmp_path):
     (tmp_path / "plan.json").write_bytes(content)
