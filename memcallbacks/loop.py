@@ -105,6 +105,7 @@ class MemoryTracker(Adapter):
         if global_step is not None and not is_index(global_step):
             raise UsageError(f"global_step={global_step!r} is not valid. Pass a whole number from 0.")
         self._end_set_up("step")
+        stage = STAGES[STAGES.index(stage)]  # a subclass of str, such as NumPy's, could not be stored
         return self._step(stage, [batch], None if global_step is None else int(global_step))
 
     @contextmanager

@@ -9,7 +9,7 @@ import pandas as pd
 
 from memcallbacks.analysis import epochs, modules, ops, tensors
 from memcallbacks.analysis.compare import Comparison
-from memcallbacks.analysis.compare import compare as compare_records
+from memcallbacks.analysis.compare import compare as compare_data
 from memcallbacks.analysis.peak import Peak, peak
 from memcallbacks.analysis.selection import highest, required, select, traced_steps
 from memcallbacks.analysis.traced_step import TracedStep
@@ -262,7 +262,7 @@ def load(path: PathLike) -> Run:
 
 def compare(a: Run | PathLike, b: Run | PathLike) -> Comparison:
     """How run `b` differs from run `a`. Each is a `Run`, or anything that `load` opens."""
-    return compare_records(open_data(a), open_data(b))
+    return compare_data(open_data(a), open_data(b))
 
 
 def overview_of(run: Run) -> Overview:

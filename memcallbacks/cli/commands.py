@@ -31,6 +31,7 @@ def _summary(arguments: Namespace) -> int:
 def _facts(run: Run) -> dict[str, Any]:
     overview = overview_of(run)
     step = overview.traced_step
+    top_ops = run.top_ops(step=step.step, global_rank=step.global_rank, device=step.device) if step else None
     return {
         "path": run.path,
         "peak": overview.peak,
@@ -42,9 +43,7 @@ def _facts(run: Run) -> dict[str, Any]:
         "epochs": overview.epochs,
         "breakdown": largest_categories(step) if step else [],
         "modules": known_modules(step) if step else [],
-        "top_ops": run.top_ops(step=step.step, global_rank=step.global_rank, device=step.device)
-        if step
-        else [],
+        "top_ops": top_ops if step else [],
     }
 
 

@@ -73,7 +73,7 @@ class StepSeries:
 
     @cached_property
     def growths(self) -> list[Growth]:
-        return [holder for holder in growths(self.notes) if holder.fit == self.fit]
+        return [growth for growth in growths(self.notes) if growth.fit == self.fit]
 
     def of_all_stages(self, column: str) -> np.ndarray:
         return np.concatenate([steps[column] for steps in self.stages.values()])

@@ -70,7 +70,7 @@ def full(count):
 
 train("warm", 8)
 gc.collect()
-gc.freeze()  # each child's census then has little to scan
+gc.freeze()  # each child then has little to scan
 report("full", full)
 
 random.seed(0)

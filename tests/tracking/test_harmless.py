@@ -8,6 +8,7 @@ import pstats
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -458,3 +459,14 @@ def test_a_long_run_has_flat_memory_and_small_files():
     assert growth < 4 * MIB
     assert on_disk < 25 * 100_000
     assert len(memcallbacks.load("run").steps()) == 100_000
+
+
+def test_numpys_text_and_numbers_are_stored_as_plain_ones():
+    stage, name = np.array(["val", "loss"])
+    with MemoryTracker() as tracker, tracker.epoch(np.int64(2)):
+        for number in np.arange(3):
+            with tracker.step(stage, global_step=number), tracker.region(name):
+                pass
+    steps = tracker.results.steps()
+    assert steps[["stage", "epoch", "global_step"]].to_numpy().tolist() == [["val", 2, n] for n in range(3)]
+    assert list(tracker.results.regions()["region"]) == 3 * ["loss"]

@@ -358,6 +358,14 @@ def test_the_search_runs_no_code_of_the_user():
     assert leak.holder == "self.outputs"
 
 
+def test_the_search_passes_an_object_whose_class_has_no_module():
+    model = Net()
+    model.generated = eval("type('Generated', (), {})", {})()
+    assert not hasattr(type(model.generated), "__module__")
+    leak = leak_of(lambda model, loss, step: model.outputs.append(model.hidden), model=model)
+    assert leak.holder == "self.outputs"
+
+
 def test_the_search_keeps_no_local_alive():
     model, outlived, kept = Net(), [], []
     with pytest.warns(MemcallbacksWarning, match="`kept`"), MemoryTracker(model, trace="none") as tracker:

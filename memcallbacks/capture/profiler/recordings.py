@@ -20,14 +20,10 @@ from memcallbacks.events.model import Allocation, Trace
 
 _profiler: Any = torch._C._profiler
 _autograd: Any = torch._C._autograd
-_NEEDED = [
-    "_prepare_profiler",
-    "_enable_profiler",
-    "_disable_profiler",
-    "_profiler_enabled",
-    "_profiler_type",
-]
-_NEEDED += ["_enable_profiler_legacy", "_disable_profiler_legacy", "_enable_record_function"]
+_NEEDED = (
+    *("_prepare_profiler", "_enable_profiler", "_disable_profiler", "_profiler_enabled", "_profiler_type"),
+    *("_enable_profiler_legacy", "_disable_profiler_legacy", "_enable_record_function"),
+)
 # The Python tracer reads `.grad` of each module's parameters, and FSDP's are no leaves.
 _NOISE = re.compile("The .grad attribute of a Tensor")
 _NOISY_MODULE = re.compile(r"torch\.nn\.modules\.module")

@@ -11,7 +11,8 @@ _WRAPPED_BY_FABRIC = ("_forward_module", "_original_module")
 
 def has_base(kind: type, *names: str) -> bool:
     """Whether a class is or derives from one of these, each named with its module or without."""
-    return any(c.__name__ in names or f"{c.__module__}.{c.__name__}" in names for c in kind.__mro__)
+    bases = ((vars(base).get("__module__"), base.__name__) for base in kind.__mro__)  # some have no module
+    return any(name in names or f"{module}.{name}" in names for module, name in bases)
 
 
 def wraps(module: nn.Module, key: str) -> bool:

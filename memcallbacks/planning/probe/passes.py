@@ -58,9 +58,8 @@ class Probe:
             base_bytes -= sum(before[address] for address in before.keys() - self._state_sizes().keys())
 
         warm_up, no_save, measured = passes.warm_up, passes.no_save, passes.measured
-        if len(no_save.marks) != len(measured.marks) or not len(warm_up.saves) == len(no_save.saves) == len(
-            measured.saves
-        ):
+        save_counts = {len(each.saves) for each in (warm_up, no_save, measured)}
+        if len(no_save.marks) != len(measured.marks) or len(save_counts) > 1:
             raise PlanError(
                 "Two forward passes over the same batch, with the same random state, took different paths. "
                 "A plan needs a step that repeats: let `loss` use only the batch that it is given."

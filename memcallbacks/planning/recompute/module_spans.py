@@ -59,7 +59,7 @@ class ModuleRecomputer(Recomputer[ModuleSpan]):
             progress.busy = False
         tape.next_place = (span, index + 1)
         if index + 1 < len(span.calls):
-            # Until a tensor is saved, no slot keeps the recording alive.
+            # Until a tensor is saved, no slot keeps the tape alive.
             progress.tape = weakref.ref(tape) if tape.slots else lambda: tape
         return result
 

@@ -98,7 +98,7 @@ class OutOfMemoryWatcher(Watcher):
         return replace(measured, device=device, error=stated.error, **figures)
 
     def _with_trace(self, note: Oom) -> Oom | None:
-        """Adds the op that asked, which is the step's last, and what was alive. None if there is no op."""
+        """Add the op that asked, which is the step's last, and what was alive. None if there is no op."""
         rows = to_frame(log_table("steps", [row for row in self._rows if row["device"] == note.device]))
         traced = highest(traced_among(self._fit.directory.data(), rows))
         if not traced or not len(calls := np.flatnonzero(~traced.ops["op"].str.startswith("("))):
