@@ -316,6 +316,27 @@ def test_a_missing_profiler_type_costs_only_the_traces(name, monkeypatch):
     assert (rises(run), run.status) == (expected, {0: "finished"})
 
 
+@pytest.mark.parametrize("for_their_profiler", [False, True])
+def test_a_recording_that_fails_as_it_closes_costs_only_the_traces(for_their_profiler, monkeypatch):
+    disable = torch._C._autograd._disable_profiler
+
+    def fail():  # as torch 2.6 does now and then, when Python threads end during a step
+        disable()
+        raise RuntimeError("Python replay stack is empty")
+
+    message = "your own profiler" if for_their_profiler else "stack is empty.*counters only"
+    with pytest.warns(MemcallbacksWarning, match=message), MemoryTracker(trace=[0]) as watching:
+        with watching.step():
+            monkeypatch.setattr(torch._C._autograd, "_disable_profiler", fail)
+            if for_their_profiler:
+                with profile():
+                    pass
+        with watching.step():
+            torch.empty(MIB, dtype=torch.uint8)
+    assert watching.results.status == {0: "finished"}
+    assert rises(watching.results)[1] == MIB
+
+
 def test_a_missing_private_call_falls_back_to_counters(monkeypatch):
     monkeypatch.delattr(torch._C._autograd, "_enable_profiler_legacy")
     with pytest.warns(MemcallbacksWarning, match="lacks _enable_profiler_legacy"):

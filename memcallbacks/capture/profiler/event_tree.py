@@ -103,7 +103,10 @@ class _Reader:
                     if frame:
                         self._add_call_site(event, fields.caller.line_number, frame)
                     if children and kind is self._call:
-                        inner = self._add_call(event, fields)
+                        try:
+                            inner = self._add_call(event, fields)
+                        except UnicodeDecodeError:  # before torch 2.14, an import leaves dangling names
+                            inner = None
                 if children:
                     self._count(len(children))
                     stack.append((iter(children), inner))

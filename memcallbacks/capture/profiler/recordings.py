@@ -106,6 +106,7 @@ class DetailedRecording:
         # The Python tracer would evict a profile function that is already there, such as cProfile.
         self.has_stacks = stacks and sys.getprofile() is None
         self._result: Any = None
+        self._fault = ""
         self._tracer_evicted = False
         config = _config("KINETO", shapes=shapes, stacks=self.has_stacks)
         activities = {_profiler.ProfilerActivity.CPU}
@@ -143,8 +144,11 @@ class DetailedRecording:
         successor = sys.getprofile()
         self._tracer_evicted = self.has_stacks and successor is not self._tracer
         self._tracer = None
-        with quiet_kineto():
-            self._result = _autograd._disable_profiler()
+        try:
+            with quiet_kineto():
+                self._result = _autograd._disable_profiler()
+        except RuntimeError as error:  # it is closed all the same, and the caller may be the user's code
+            self._fault = str(error)
         # Closing also removes a profile function that was installed after ours.
         if self._tracer_evicted and isinstance(successor, cProfile.Profile):
             successor.enable()
@@ -153,11 +157,15 @@ class DetailedRecording:
 
     def read(self, names: Names | None = None) -> Trace:
         """The recorded events. The start levels are for the caller to fill in."""
-        roots = self._result.experimental_event_tree()
-        return read_tree(roots, names or Names(), tracer_evicted=self._tracer_evicted)
+        return read_tree(self._roots(), names or Names(), tracer_evicted=self._tracer_evicted)
 
     def cpu_allocations(self) -> list[Allocation]:
-        return read_cpu_allocations(self._result.experimental_event_tree())
+        return read_cpu_allocations(self._roots())
+
+    def _roots(self) -> list[Any]:
+        if self._result is None:
+            raise RuntimeError(self._fault)
+        return self._result.experimental_event_tree()
 
 
 def _prepare(config: Any, activities: set[Any]) -> None:
