@@ -67,7 +67,9 @@ def test_fastai_distrib_ctx(plain):
     assert run.epochs().groupby(["global_rank", "stage"])["step_count"].sum().tolist() == [4, 4, 4, 4]
     assert "aten::zeros_like" not in set(run.ops(step=1)["op"])  # which is how the buckets are found
     assert set(run.modules(step=1)["module"]) == MODULES
-    assert run.breakdown(step=1).set_index("category").loc["communication", "size_bytes"] == MODEL_BYTES
+    # Not the whole category: whether gloo still holds the loss that fastai reduced is a race.
+    buckets = run.tensors(step=1).query("tensor == 'DDP bucket 0'")
+    assert buckets[["category", "size_bytes"]].to_numpy().tolist() == [["communication", MODEL_BYTES]]
 
 
 def test_logged_metrics_are_rank_zeros_and_the_summary_names_the_highest(in_subprocesses):

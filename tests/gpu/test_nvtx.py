@@ -82,6 +82,7 @@ def test_marks_cause_no_recompile_and_no_graph_break(nvtx):
         step()
         return dict(counters["frames"]), sum(counters["graph_break"].values())
 
+    compilations()  # in torch 2.6, a process's first has more frames
     assert compilations(nvtx=True) == compilations()
     assert nvtx.log.count("+backward") == 2
 
