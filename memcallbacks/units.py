@@ -1,4 +1,4 @@
-"""Sizes and source lines as people read and type them."""
+"""Sizes, counts, module names and source lines as people read and type them."""
 
 import numbers
 import re
@@ -40,6 +40,16 @@ def parse_size(size: int | float | str) -> int:
 
 def max_known(sizes: Iterable[int | None]) -> int | None:
     return max((size for size in sizes if size is not None), default=None)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def lineage(module: str) -> list[str]:
+    """A module's name after those of its ancestors: `a.b` gives "", `a` and `a.b`."""
+    parts = module.split(".") if module else []
+    return [".".join(parts[:length]) for length in range(len(parts) + 1)]
 
 
 def short_source(source: str) -> str:

@@ -9,6 +9,7 @@ from memcallbacks.analysis.traced_step import TracedStep, alive_at
 from memcallbacks.errors import UsageError
 from memcallbacks.events.model import CATEGORIES
 from memcallbacks.options import is_index
+from memcallbacks.units import lineage
 
 _SUMS = ("parameter", "buffer", "gradient", "optimizer", "activation")
 _PEAKS = {
@@ -39,11 +40,11 @@ def _of_device(ops: pd.DataFrame, storages: pd.DataFrame) -> pd.DataFrame:
     names = _in_tree_order([*ops["module"].unique(), *storages["module"].unique()])
     own = pd.DataFrame({name: column.reindex(names).astype("Int64") for name, column in columns.items()})
     own = own.fillna({f"{name}_bytes": 0 for name in _SUMS})
-    family = pd.DataFrame([(name, a) for name in names for a in _lineage(name)], columns=["own", "module"])
+    family = pd.DataFrame([(name, a) for name in names for a in lineage(name)], columns=["own", "module"])
     how = {column: "max" if column in _PEAKS else "sum" for column in own}
     total = family.join(own, on="own").groupby("module").agg(how)
     table = total.reindex(names).join(own.add_prefix("self_")).rename_axis("module").reset_index()
-    table.insert(1, "depth", pd.array([len(_lineage(name)) - 1 for name in names], dtype="Int64"))
+    table.insert(1, "depth", pd.array([len(lineage(name)) - 1 for name in names], dtype="Int64"))
     return table
 
 
@@ -56,13 +57,8 @@ def _held(storages: pd.DataFrame, category: str) -> pd.DataFrame:
     return alive_at(of_kind, int(levels.argmax()))
 
 
-def _lineage(name: str) -> list[str]:
-    parts = name.split(".") if name else []
-    return [".".join(parts[:length]) for length in range(len(parts) + 1)]
-
-
 def _in_tree_order(names: list[str]) -> list[str]:
     """All modules and their ancestors: parents before children, and siblings as they first ran."""
-    seen = dict.fromkeys(ancestor for name in ["", *names] for ancestor in _lineage(name))
+    seen = dict.fromkeys(ancestor for name in ["", *names] for ancestor in lineage(name))
     position = {name: index for index, name in enumerate(seen)}
-    return sorted(position, key=lambda name: [position[ancestor] for ancestor in _lineage(name)])
+    return sorted(position, key=lambda name: [position[ancestor] for ancestor in lineage(name)])

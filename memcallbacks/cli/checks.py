@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from memcallbacks.errors import UsageError
-from memcallbacks.reports.formatting import counted
 from memcallbacks.reports.overview import describe_endings
 from memcallbacks.run import Run, overview_of
-from memcallbacks.units import format_bytes
+from memcallbacks.units import counted, format_bytes
 
 _TOLERANCE = Fraction(5, 100)
 _TELLING_STEPS = 25

@@ -8,7 +8,7 @@ from memcallbacks.diagnosis.finding import Finding
 from memcallbacks.diagnosis.oom import explain, headline, split_errors
 from memcallbacks.store.notes import Note
 from memcallbacks.store.run_data import RunData
-from memcallbacks.units import MIB, format_bytes
+from memcallbacks.units import MIB, counted, format_bytes
 
 _SHOWN_STEPS, _TREND_STEPS = 4, 50
 
@@ -18,7 +18,7 @@ def out_of_memory(run: RunData, rank: int, notes: list[Note]) -> Iterator[Findin
     for kind, severity, error in (("oom", "error", fatal), ("oom_caught", "warning", caught and caught[-1])):
         if error:
             report = explain(error, rank, notes)
-            went_on = f" Training went on after {len(caught):,} such error{'s' * (len(caught) > 1)}."
+            went_on = f" Training went on after {counted(len(caught), 'such error')}."
             yield Finding(
                 kind,
                 severity,

@@ -5,6 +5,8 @@ from dataclasses import astuple, dataclass, fields, replace
 
 import pandas as pd
 
+from memcallbacks.units import counted
+
 SEVERITIES = ("error", "warning", "info")
 _NUMBERS = ("size_bytes", "global_rank", "step")
 
@@ -41,7 +43,7 @@ def to_table(found: Iterable[Finding]) -> pd.DataFrame:
     for each in ordered:
         worst, *others = ranks_with[each.problem]
         if each.global_rank == worst:
-            also = f" Also seen on {len(others)} other rank{'s' * (len(others) > 1)}." if others else ""
+            also = f" Also seen on {counted(len(others), 'other rank')}." if others else ""
             rows.append(astuple(replace(each, message=each.message + also)))
     table = pd.DataFrame(rows, columns=[field.name for field in fields(Finding)], dtype=object)
     return table.drop(columns="subject").astype(dict.fromkeys(_NUMBERS, "Int64"))

@@ -14,7 +14,7 @@ from memcallbacks.store.folders import new_manifest
 from memcallbacks.store.notes import Message
 from memcallbacks.store.run_data import MemoryData
 from memcallbacks.store.schema import RegionRow, StepRow, log_table, trace_tables
-from memcallbacks.units import format_bytes
+from memcallbacks.units import counted, format_bytes
 
 # Ranges that torch opens itself, as opposed to the user's `record_function`.
 _TORCHS_OWN = (
@@ -59,7 +59,7 @@ class Imported:
 def out_of_memory_message(failed: list[Any]) -> str:
     sizes = [whole(size, "a size", 0, 2**64) for size in failed]
     return (
-        f"the recording holds {len(sizes)} failed allocation{'s' * (len(sizes) > 1)}; the last asked for "
+        f"the recording holds {counted(len(sizes), 'failed allocation')}; the last asked for "
         f"{format_bytes(sizes[-1])}. The program may have caught the error and gone on."
     )
 

@@ -15,7 +15,7 @@ from memcallbacks.planning.batch_size import first_optimizer_state, training_ste
 from memcallbacks.run import Run
 from memcallbacks.store.run_data import Filter
 from memcallbacks.store.schema import TRACES
-from memcallbacks.units import format_bytes
+from memcallbacks.units import format_bytes, lineage
 
 _STATE = ("parameter", "buffer", "gradient", "optimizer")
 _COLUMNS = ["stage", "first_layer", "last_layer", "layers", "predicted_peak_bytes"]
@@ -145,13 +145,8 @@ def _checked(layers: Sequence[str], forward: pd.Series) -> list[str]:
 def _layer_of(modules: pd.Series, names: list[str]) -> pd.Series:
     """The number of the layer that each module is in, or NaN."""
     numbers = {name: number for number, name in enumerate(names)}
-
-    def find(module: str) -> float:
-        while module and module not in numbers:
-            module = module.rpartition(".")[0]
-        return numbers.get(module, np.nan)
-
-    return modules.map({module: find(module) for module in modules.unique()}).astype(float)
+    layers = {own: numbers[name] for own in modules.unique() for name in lineage(own) if name in numbers}
+    return modules.map(layers).astype(float)
 
 
 class _StageModel:

@@ -20,10 +20,6 @@ def shortened(text: str, width: int) -> str:
     return ".." + (end.partition(".")[2] if "." in end[: width // 3] else end)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def path_parts(address: Any) -> list[str]:
     """The names along a run's folder or URL."""
     return re.findall(r"[^/\\]+", str(address or ""))

@@ -13,10 +13,9 @@ from memcallbacks.analysis.selection import highest, traced_steps
 from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.diagnosis import findings
 from memcallbacks.diagnosis.oom import oom
-from memcallbacks.reports.formatting import counted
 from memcallbacks.store.notes import LEAK, LEAK_SEARCH, Message, only
 from memcallbacks.store.run_data import NO_FILTER, Filter, RunData, listing
-from memcallbacks.units import format_bytes
+from memcallbacks.units import counted, format_bytes
 
 _ENDINGS = {
     "failed": "Ended by an exception",

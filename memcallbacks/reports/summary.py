@@ -13,11 +13,11 @@ from rich.table import Table
 from rich.text import Text
 
 from memcallbacks.analysis.ops import top_ops
-from memcallbacks.reports.formatting import counted, plain_rows, shortened
+from memcallbacks.reports.formatting import plain_rows, shortened
 from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.step_tables import known_modules, largest_categories
 from memcallbacks.terminal import PrintedText, printable
-from memcallbacks.units import format_bytes, short_source
+from memcallbacks.units import counted, format_bytes, short_source
 
 WIDTH, HEIGHT = 80, 45
 
@@ -185,8 +185,7 @@ def _listed(items: list[str], most: int, noun: str) -> str:
 def _paragraph(text: Any, most_lines: int) -> str:
     wrapper = textwrap.TextWrapper(WIDTH, subsequent_indent="  ", break_on_hyphens=False)
     wrapper.max_lines, wrapper.placeholder = most_lines, " ..."
-    lines = wrapper.wrap(printable(text))
-    return "\n".join(lines)
+    return wrapper.fill(printable(text))
 
 
 def _size(size: Any, signed: bool = False) -> str:

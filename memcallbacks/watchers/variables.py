@@ -7,19 +7,12 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType, FrameType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from memcallbacks.events.user_code import is_users, user_path
 from memcallbacks.units import short_source
 
 _namespace = vars(ModuleType)["__dict__"].__get__  # `vars()` would wake a lazy module
-
-
-class Namespace(NamedTuple):
-    """The variables of one module or running function, and how a message calls the place."""
-
-    title: str
-    variables: dict[str, Any]
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
@@ -45,8 +38,8 @@ def _asks_for_locals(code: CodeType) -> bool:
     )
 
 
-def user_scopes() -> Iterator[Namespace]:
-    """The user's namespaces: globals first and inner functions last, so the most lasting name wins."""
+def user_scopes() -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each namespace's title and variables. Globals come first, so that the most lasting name wins."""
     frames = []
     frame: FrameType | None = sys._getframe(1)
     while frame:
@@ -58,10 +51,10 @@ def user_scopes() -> Iterator[Namespace]:
     for namespace in {id(each): each for each in namespaces}.values():
         file = namespace.get("__file__")
         title = f"a global of {short_source(file)}" if type(file) is str else "a global"
-        yield Namespace(title, dict(namespace))
+        yield title, dict(namespace)
     for frame in reversed(frames):
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-            yield Namespace(f"a local of {frame.f_code.co_name}()", locals_of(frame))
+            yield f"a local of {frame.f_code.co_name}()", locals_of(frame)
 
 
 def _is_module(value: Any) -> bool:

@@ -226,8 +226,8 @@ class _Reader:
 
 
 def custom_op_span(event: Any, site: Any) -> tuple[str, int] | None:
-    """The op's name and autograd's sequence number, if this Python call is a custom op's."""
-    if site.function_name != "__call__" or not site.file_name.replace("\\", "/").endswith(_CUSTOM_OPS):
+    """The op's name and autograd's sequence number, if this `__call__` is a custom op's."""
+    if not site.file_name.replace("\\", "/").endswith(_CUSTOM_OPS):
         return None
     names = _names_by_kernel()
     name, sequence = None, -1

@@ -18,7 +18,7 @@ from memcallbacks.planning.recompute.module_spans import flatten_arguments
 from memcallbacks.planning.recompute.operators import NodeMode, Operation, is_view, storage_key, tensors_in
 from memcallbacks.planning.recompute.patching import CallId, Forward, Interceptor
 from memcallbacks.planning.recompute.safety import ObjectSnapshot, holds_units, refusal_of
-from memcallbacks.planning.recompute.tensors import VersionCheck, is_plain, version_of
+from memcallbacks.planning.recompute.tensors import VersionCheck, is_plain, tensors_among, version_of
 from memcallbacks.planning.search.step import OpCall
 
 _MODULE_INTERNALS = set(vars(nn.Module())) | {"forward"}
@@ -52,13 +52,11 @@ class Inspector(Observer):
         module, leaves = forward.module, flatten_arguments(args, kwargs)[0]
         if reason := refusal_of(module):
             self.refusals[call] = reason
-        inputs = [VersionCheck(leaf, keep=False) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        inputs = [VersionCheck(leaf, keep=False) for leaf in tensors_among(leaves)]
         objects = ObjectSnapshot.of(leaves)
         values = [value for name, value in vars(module).items() if name not in _MODULE_INTERNALS and call[0]]
         values += module._parameters.values()
-        state: list[VersionCheck | ObjectSnapshot] = [
-            VersionCheck(value) for value in values if isinstance(value, torch.Tensor)
-        ]
+        state: list[VersionCheck | ObjectSnapshot] = [VersionCheck(value) for value in tensors_among(values)]
         state += ObjectSnapshot.of(value for value in values if type(value) not in (dict, list, set))
         calls = [call, *(caller for caller, _ in self._stack)]
 
@@ -130,7 +128,7 @@ class CallObserver(Observer):
             return result
         finally:
             self._siblings = siblings
-            outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+            outputs = tensors_among(tree_leaves(result))
             with self.marker.pause(outputs) as seen.end:
                 seen.outputs = [self._token(tensor) for tensor in outputs]
                 # A replay starts from the attributes as they were, so it keeps those that the call replaced.
@@ -139,7 +137,7 @@ class CallObserver(Observer):
                 seen.last_node = nodes_made()
 
     def _begin(self, call: CallId, module: nn.Module, leaves: list[Any]) -> SeenCall:
-        inputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        inputs = tensors_among(leaves)
         hidden = [tensor for snapshot in ObjectSnapshot.of(leaves) for tensor in snapshot.tensors()]
         with self.marker.pause([*inputs, *hidden]) as start:
             tokens = [*map(self._token, inputs), *(None for _ in hidden)]

@@ -17,7 +17,7 @@ from memcallbacks.planning.recompute.patching import CallId, Forward, Recomputer
 from memcallbacks.planning.recompute.safety import ObjectSnapshot, refusal_of, unit_of
 from memcallbacks.planning.recompute.slots import Slot, Tape
 from memcallbacks.planning.recompute.state import KernelState, ModuleState, RandomState, generators_for
-from memcallbacks.planning.recompute.tensors import VersionCheck, is_plain, version_of
+from memcallbacks.planning.recompute.tensors import VersionCheck, is_plain, tensors_among, version_of
 from memcallbacks.planning.search.problem import ModuleSpan
 
 # Torch 2.6 leaks a custom function's output if a hook raises while it saves. Torch 2.14 does not.
@@ -97,7 +97,7 @@ class _RecordedCall:
         generators = generators_for(devices, (*leaves, *self.module.generators))
         self.random: RandomState | None = RandomState(generators)
         self.kernels = KernelState(devices)
-        self.version_checks = [VersionCheck(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        self.version_checks = [VersionCheck(leaf) for leaf in tensors_among(leaves)]
         self.objects = ObjectSnapshot.of(leaf for leaf in leaves if type(leaf) is not _Result)
 
     def refusal(self) -> str | None:
@@ -119,12 +119,11 @@ class _RecordedCall:
             return self.forward(*args, **kwargs)
 
 
-class _ModuleTape(Tape):
+class _ModuleTape(Tape[ModuleSpan]):
     """The module calls of one span in one forward pass."""
 
     def __init__(self, span: ModuleSpan, proven: set[ModuleSpan]) -> None:
-        super().__init__(str(span), checked=span not in proven)
-        self.span, self.proven = span, proven
+        super().__init__(span, proven)
         self.next_place: tuple[ModuleSpan, int] | None = None
         self.slots: list[weakref.ref[Slot]] = []
         self._calls: list[_RecordedCall] = []
@@ -132,7 +131,7 @@ class _ModuleTape(Tape):
 
     def record(self, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
         leaves, structure = flatten_arguments(args, kwargs)
-        devices = {leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)}
+        devices = {leaf.device for leaf in tensors_among(leaves)}
         call = _RecordedCall(forward, [self._stand_in(leaf) for leaf in leaves], structure, devices)
         self._calls.append(call)
         with saved_tensors_hooks(self._pack, Slot.unpack):
@@ -183,7 +182,6 @@ class _ModuleTape(Tape):
             _run(calls)
         if waiting:
             raise self.mismatch()
-        self.proven.add(self.span)
 
 
 def _never_unpacked(_: None) -> torch.Tensor:

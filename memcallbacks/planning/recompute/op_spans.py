@@ -1,6 +1,7 @@
 """Recomputes spans of operators by running the recorded calls again. No Python of the user's runs twice."""
 
 import weakref
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,7 +17,13 @@ from memcallbacks.planning.recompute.patching import CallId, Forward, Recomputer
 from memcallbacks.planning.recompute.safety import holds_units
 from memcallbacks.planning.recompute.slots import Slot, Tape, thread
 from memcallbacks.planning.recompute.state import RandomState, generators_for
-from memcallbacks.planning.recompute.tensors import VersionCheck, detached, is_plain, unobserved
+from memcallbacks.planning.recompute.tensors import (
+    VersionCheck,
+    detached,
+    is_plain,
+    tensors_among,
+    unobserved,
+)
 from memcallbacks.planning.search.op_candidates import ops_that_rebuild
 from memcallbacks.planning.search.problem import OpSpan
 
@@ -155,21 +162,17 @@ class _RecordedOp:
     def run(self, storages: dict[int, torch.UntypedStorage]) -> None:
         leaves = [leaf.on(storages) if type(leaf) is _View else leaf for leaf in self.leaves]
         args, kwargs = tree_unflatten(leaves, self.structure)
-        if self.random:
-            with self.random.restored():
-                outputs = tensors_in(self.func(*args, **kwargs))
-        else:
+        with self.random.restored() if self.random else nullcontext():
             outputs = tensors_in(self.func(*args, **kwargs))
         for storage, place in zip(self.creates, self.places, strict=True):
             storages[storage] = outputs[place].untyped_storage()
 
 
-class _OpTape(Tape):
+class _OpTape(Tape[OpSpan]):
     """The operators of one span in one forward pass."""
 
     def __init__(self, span: OpSpan, proven: set[OpSpan]) -> None:
-        super().__init__(str(span), checked=span not in proven)
-        self.span, self.proven = span, proven
+        super().__init__(span, proven)
         self._ops: list[_RecordedOp] = []
         self._storages: dict[Any, int] = {}
         self._slots: list[tuple[weakref.ref[Slot], _View]] = []
@@ -195,7 +198,7 @@ class _OpTape(Tape):
             layout = (tuple(new.shape), new.stride()), {"dtype": new.dtype, "device": new.device}
             leaves, structure = tree_flatten(layout)
         reads = [leaf.storage for leaf in leaves if type(leaf) is _View]
-        version_checks = [VersionCheck(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        version_checks = [VersionCheck(leaf) for leaf in tensors_among(leaves)]
         op = _RecordedOp(func, leaves, structure, random, version_checks, reads, writes, [], [])
         known = {storage_key(tensor) for tensor in operation.inputs}
         for place, output in enumerate(outputs):
@@ -251,7 +254,6 @@ class _OpTape(Tape):
             for reference, view in self._slots:
                 if (slot := reference()) and not slot.fill(view.on(storages)):
                     raise self.refusal("the second run of its operators gave other values than the first")
-        self.proven.add(self.span)
 
 
 def _device_of(kwargs: dict[str, Any]) -> torch.device:

@@ -4,7 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn
 
 import torch
 from torch import nn
@@ -13,10 +13,8 @@ from memcallbacks.capture.torch_private import in_backward
 from memcallbacks.errors import PlanError
 from memcallbacks.pickling import Portable
 from memcallbacks.planning.recompute.safety import DATA_PARALLEL
-from memcallbacks.planning.recompute.slots import thread
-from memcallbacks.planning.search.problem import ModuleSpan, OpSpan
+from memcallbacks.planning.recompute.slots import PlanSpan, thread
 
-PlanSpan = TypeVar("PlanSpan", ModuleSpan, OpSpan)
 CallId = tuple[str, int]  # a module's name, and how many of its calls came before in the step
 
 

@@ -9,7 +9,8 @@ from torch import nn
 
 from memcallbacks.capture.tensors.wrappers import has_base, is_fsdp_unit
 from memcallbacks.errors import PlanError
-from memcallbacks.planning.recompute.tensors import version_of
+from memcallbacks.planning.recompute.tensors import tensors_among, version_of
+from memcallbacks.units import lineage
 
 _CONSTANTS = (str, bytes, int, float, complex, type(None), torch.dtype, torch.device, torch.Size)
 _NOT_SEARCHED = (nn.Module, type, FunctionType, MethodType, ModuleType, torch.Generator)
@@ -43,11 +44,7 @@ def bare_model(model: nn.Module) -> nn.Module:
 
 def unit_of(model: nn.Module, name: str) -> str | None:
     """The name of the innermost FSDP unit that holds this module, which may be its own."""
-    while not is_fsdp_unit(model.get_submodule(name)):
-        if not name:
-            return None
-        name = name.rpartition(".")[0]
-    return name
+    return next((each for each in reversed(lineage(name)) if is_fsdp_unit(model.get_submodule(each))), None)
 
 
 def holds_units(module: nn.Module) -> bool:
@@ -80,7 +77,7 @@ class ObjectSnapshot:
         return self._read() != self._facts
 
     def tensors(self) -> list[torch.Tensor]:
-        return [part for part in _parts(self.value, _MAX_DEPTH) if isinstance(part, torch.Tensor)]
+        return tensors_among(_parts(self.value, _MAX_DEPTH))
 
     def is_cache(self) -> bool:
         return has_base(type(self.value), "Cache")

@@ -2,11 +2,15 @@
 
 import threading
 from abc import ABC, abstractmethod
+from typing import Generic, TypeVar
 
 import torch
 
 from memcallbacks.errors import RecomputeError
 from memcallbacks.planning.recompute.tensors import Fingerprint, VersionCheck, detached
+from memcallbacks.planning.search.problem import ModuleSpan, OpSpan
+
+PlanSpan = TypeVar("PlanSpan", ModuleSpan, OpSpan)
 
 
 class _Thread(threading.local):
@@ -56,12 +60,13 @@ def _layout(tensor: torch.Tensor) -> tuple[tuple[int, ...], torch.dtype]:
         return () if tensor.is_nested else tuple(tensor.shape), tensor.dtype
 
 
-class Tape(ABC):
+class Tape(ABC, Generic[PlanSpan]):
     """The record of one span in one forward pass. Only its slots keep it alive."""
 
-    def __init__(self, label: str, *, checked: bool) -> None:
-        self.label = label
-        self.checked = checked  # whether rebuilt values are compared with the first ones
+    def __init__(self, span: PlanSpan, proven: set[PlanSpan]) -> None:
+        self.span: PlanSpan = span
+        self._proven: set[PlanSpan] = proven
+        self.checked = span not in proven  # whether rebuilt values are compared with the first ones
         self.replayed = False
         self._failure: str | None = None
         self._lock = threading.RLock()  # each device has a backward thread of its own
@@ -79,13 +84,14 @@ class Tape(ABC):
             finally:
                 thread.replaying = before
             self._failure = None
+            self._proven.add(self.span)
 
     @abstractmethod
     def replay(self) -> None:
         """Fill the slots and let go of all else. The tracker knows the phase `recompute` by this name."""
 
     def refusal(self, reason: str) -> RecomputeError:
-        return RecomputeError(f"Cannot recompute {self.label}: {reason}.")
+        return RecomputeError(f"Cannot recompute {self.span}: {reason}.")
 
     def mismatch(self) -> RecomputeError:
         return self.refusal(

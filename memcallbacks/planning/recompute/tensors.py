@@ -1,6 +1,6 @@
 """Looks at tensors without keeping their memory, and without showing up in a dispatch mode."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -19,6 +19,10 @@ def unobserved() -> Iterator[None]:
         torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
     ):
         yield
+
+
+def tensors_among(values: Iterable[object]) -> list[torch.Tensor]:
+    return [value for value in values if isinstance(value, torch.Tensor)]
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -54,20 +54,16 @@ class Frontier:
         self._states: dict[int, dict[frozenset[int], _State]] = {border: {} for border in problem.borders}
         self._root = self._states[0][frozenset()] = _State(0, 0)
 
-        starts = problem.borders[:-1]
-        turns = [*starts, problem.borders[-1], *reversed(starts)]
-        for turn, border in enumerate(progress.track(turns, "Searching for a plan")):
-            if turn < len(starts):
-                self._explore(border)
-            elif turn == len(starts):
-                states = [state for states in self._states.values() for state in states.values()]
-                n_moves = sum(len(state.moves) for state in states)
-                self._max_points = max_points or max(128, _MAX_WORK // n_moves)
-                for state in self._states[border].values():
-                    state.peaks, state.seconds = np.zeros(1, np.int64), np.zeros(1)
-            else:
-                for state in self._states[border].values():
-                    self._join(state)
+        *starts, end = problem.borders
+        for border in progress.track(starts, "Searching for a plan"):
+            self._explore(border)
+        n_moves = sum(len(state.moves) for states in self._states.values() for state in states.values())
+        self._max_points = max_points or max(128, _MAX_WORK // n_moves)
+        for state in self._states[end].values():
+            state.peaks, state.seconds = np.zeros(1, np.int64), np.zeros(1)
+        for border in progress.track(starts[::-1], "Comparing the plans"):
+            for state in self._states[border].values():
+                self._join(state)
         self.peaks, self.seconds = self._root.peaks, self._root.seconds
 
     def plan(self, point: int) -> list[Segment]:

@@ -9,12 +9,13 @@ from string import Template
 
 import pandas as pd
 
-from memcallbacks.reports.formatting import counted, path_parts
+from memcallbacks.reports.formatting import path_parts
 from memcallbacks.reports.output import replacing
 from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.page.data import page_data
 from memcallbacks.store.run_data import Filter, RunData
 from memcallbacks.terminal import printable
+from memcallbacks.units import counted
 
 _FINDINGS_AT_FIRST = 4  # any more would push the timeline off the first screen
 _MOST_FINDINGS = 200

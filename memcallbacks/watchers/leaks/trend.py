@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+from memcallbacks.capture.readings import difference
 from memcallbacks.events.decoder import StorageRow
 from memcallbacks.options import Stage
 from memcallbacks.store.notes import Form, Growth, Verdict
@@ -136,7 +137,7 @@ class Trend:
             self._stages = ran if self._stages is None else self._stages & ran
         then, now = self.risen.time, point.time
         if steps := self._clock(now) - self._clock(then):
-            gains = _gain(then.allocated, now.allocated), _gain(then.rss, now.rss)
+            gains = difference(now.allocated, then.allocated) or 0, difference(now.rss, then.rss) or 0
             self._level_rates.append((gains[0] / steps, gains[1] / steps))
         self.rises, self.risen = self.rises + 1, point
 
@@ -216,7 +217,7 @@ class Trend:
         (then, first), (now, held) = self.first, self.risen
         if self.origin or held.is_foreign or held.device not in now.devices & then.devices:
             return False
-        return _gain(then.allocated, now.allocated) < (held.tensor_bytes - first.tensor_bytes) / 4
+        return (difference(now.allocated, then.allocated) or 0) < (held.tensor_bytes - first.tensor_bytes) / 4
 
     def _is_concatenated(self) -> bool:
         """Whether a tensor grew by concatenation, and not because batches are sorted by size."""
@@ -257,10 +258,6 @@ class Trend:
 
 def _total(growth: Growth) -> tuple[int, int]:
     return growth.tensor_bytes + growth.host_bytes, growth.graphs
-
-
-def _gain(before: int | None, now: int | None) -> int:
-    return 0 if before is None or now is None else now - before
 
 
 def _steady(rates: Iterable[float]) -> float:
