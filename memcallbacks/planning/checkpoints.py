@@ -157,11 +157,12 @@ def _kernels_of(batch: Any, probe: Probe) -> Iterator[None]:
 
     On one CPU thread, torch hands 1x1 convolutions to oneDNN only from 16 samples up; on more, always.
     """
+    convolutions = [module for module in probe.model.modules() if isinstance(module, nn.modules.conv._ConvNd)]
     switches = (
         probe.device.type == "cpu"
         and torch.get_num_threads() == 1
         and any(tensor.ndim and len(tensor) >= 16 for _, tensor in tensors_in(batch, ""))
-        and any(isinstance(module, nn.modules.conv._ConvNd) for module in probe.model.modules())
+        and any(set(module.kernel_size[-2:]) == {1} for module in convolutions)  # threads add workspace
     )
     with ExitStack() as stack:
         if switches:

@@ -210,8 +210,10 @@ def test_a_model_whose_first_step_is_special():
     plan = plan_checkpoints(model, loss, batch)
     assert model.scale is None
     loss(batch)
+    assert plan.baseline_peak_bytes == step_peak(model, loss, batch)
+    assert plan.predicted_peak_bytes == plan_checkpoints(model, loss, batch).predicted_peak_bytes
     with plan.apply(model):
-        assert step_peak(model, loss, batch) == pytest.approx(plan.predicted_peak_bytes, rel=0.001)
+        assert plan.predicted_peak_bytes * 0.99 <= step_peak(model, loss, batch) <= plan.predicted_peak_bytes
 
 
 def test_planning_under_a_running_tracker_and_with_a_graph_waiting(tmp_path):
@@ -223,7 +225,10 @@ def test_planning_under_a_running_tracker_and_with_a_graph_waiting(tmp_path):
         with plan.apply(model), tracker.step():
             loss(batch).backward()
     assert plan.predicted_peak_bytes == alone.predicted_peak_bytes
-    assert tracker.results.steps()["peak_bytes"].max() == pytest.approx(plan.predicted_peak_bytes, rel=0.001)
+    with alone.apply(model):
+        peak = step_peak(model, loss, batch)
+    assert tracker.results.steps()["peak_bytes"].max() == peak
+    assert plan.predicted_peak_bytes * 0.99 <= peak <= plan.predicted_peak_bytes
 
     expected, waiting = outcome(model, loss, batch, steps=1), loss(batch)
     plan_checkpoints(model, loss, batch, optimizer=optimizer)
