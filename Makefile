@@ -3,6 +3,9 @@ PYTHON ?= python3
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 BIN := .venv/bin
 PYTEST := -m pytest -n 2 --dist loadgroup --no-loadscope-reorder
+# The simulated GPU has to be there when a process starts, so its tests are a run of their own.
+SUITE = $(1)/python $(PYTEST) -m "not gpu" && $(1)/python $(PYTEST) -m gpu --gpu=simulated
+C_FILES := $(wildcard memcallbacks/simulation/src/*)
 
 .PHONY: demo test test-gpu test-compat test-release lint bench
 
@@ -10,16 +13,18 @@ demo: .venv/demo.installed
 	@$(BIN)/python examples/lightning_digits.py
 
 test: .venv/test.installed .fastai1
-	$(BIN)/python $(PYTEST)
+	$(call SUITE,$(BIN))
 
 test-gpu: .venv/gpu.installed
-	$(BIN)/python -m pytest -m gpu tests/gpu
+	$(BIN)/python -m pytest -m gpu --gpu=real
 
 lint: .venv/test.installed .venv/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	CC="$(CC) -Wall -Werror" $(BIN)/python memcallbacks/simulation/build.py build/lint
 
 bench: .venv/test.installed
 	$(BIN)/python -m benchmarks.overhead
@@ -35,7 +40,7 @@ test-compat: compat-OLDEST compat-NEWEST
 compat-%: .venv/lint.installed .fastai1
 	$(BIN)/uv venv --allow-existing $(wordlist 1,2,$($*)) .venv-$*
 	$(BIN)/uv pip install --python .venv-$* --upgrade -e ".[test]" $(wordlist 3,99,$($*))
-	.venv-$*/bin/python $(PYTEST)
+	$(call SUITE,.venv-$*/bin)
 
 # Installs from a wheel and from a git URL, outside the checkout and with one extra each, and runs the examples.
 test-release: .venv/lint.installed

@@ -2,12 +2,11 @@ import gc
 import os
 import re
 import sys
+from contextlib import suppress
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
-import torch
-from hypothesis import settings
 
 import memcallbacks
 from memcallbacks.watchers.variables import user_modules
@@ -17,8 +16,13 @@ from tests.support import HAS_CPU_FSDP2, HAS_TORCHSCRIPT, no_warning_of_ours
 
 collect_ignore = [] if HAS_TORCHSCRIPT else ["fastai"]
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+pytest_plugins = ["tests.devices"]
+
+with suppress(ImportError):  # the GPU tests do without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
@@ -80,9 +84,8 @@ def pytest_runtest_teardown():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-    if not HAS_CPU_FSDP2 and re.search(r"\[.*(fsdp2|distributed_fsdp)", item.name):
+    on_cpu = not item.get_closest_marker("gpu")
+    if on_cpu and not HAS_CPU_FSDP2 and re.search(r"\[.*(fsdp2|distributed_fsdp)", item.name):
         pytest.skip("this torch runs FSDP2 only on a GPU")
     if not HAS_TORCHSCRIPT and re.search("fastai|scripted|torchscript", item.name):
         pytest.skip("needs torch.jit.script")
