@@ -9,6 +9,7 @@ enum {
   CONFIG_ENGINE = 300,
   CONFIG_KNOB_CHOICES = 302,
   CONFIG_WORKSPACE_SIZE = 303,
+  CONFIG_SHARED_MEMORY = 304,
   PLAN_CONFIG = 401,
   PLAN_WORKSPACE_SIZE = 402,
   GRAPH_ENGINE_COUNT = 802,
@@ -34,6 +35,9 @@ API int cudnnBackendGetAttribute(void *descriptor, int name, int type, int64_t w
     case ENGINE_INDEX:
     case GRAPH_ENGINE_COUNT:
       if (value) *value = name == GRAPH_ENGINE_COUNT;
+      break;
+    case CONFIG_SHARED_MEMORY:
+      if (value) *(int32_t *)value = 0;
       break;
     default: return refuse("this use of cudnnBackendGetAttribute", CUDNN_NOT_SUPPORTED);
   }

@@ -34,7 +34,8 @@ API const char *cudaGetErrorString(int error) {
     case NO_DEVICE: return "no CUDA-capable device is detected";
     case INVALID_DEVICE: return "invalid device ordinal";
     case NOT_READY: return "device not ready";
-    default: return refusal();
+    case NOT_SUPPORTED: return refusal();
+    default: return "unknown error";
   }
 }
 

@@ -63,6 +63,7 @@ typedef struct {
 
 API int cudaFuncGetAttributes(KernelAttributes *attributes) {
   int version = card()->major * 10 + card()->minor;
+  if (version == 89) version = 86;  // torch has no kernels for Ada, which runs those of Ampere
   *attributes = (KernelAttributes){.threads_per_block = THREADS_PER_BLOCK,
                                    .registers = REGISTERS,
                                    .ptx_version = version,

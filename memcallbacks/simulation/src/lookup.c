@@ -3,7 +3,9 @@
 
 #include "simulation.h"
 
-static int unknown_call(void) { return refuse("a driver call that is newer than it", NOT_SUPPORTED); }
+static int unknown_call(void) {
+  return refuse("one of the driver's calls that this program looked up", NOT_SUPPORTED);
+}
 
 // It never gives null: torch looks up all the calls that it might need at once, and fails if one is missing.
 API int cudaGetDriverEntryPoint(const char *name, void **call, uint64_t flags, int *status) {

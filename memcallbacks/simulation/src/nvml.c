@@ -64,6 +64,12 @@ API int nvmlDeviceGetMemoryInfo(const Device *device, Memory *memory) {
   return SUCCESS;
 }
 
+API int nvmlDeviceGetGpuFabricInfoV(const Device *device, unsigned char *info) {
+  enum { STATE_OFFSET = 28, NO_FABRIC = 0 };
+  info[STATE_OFFSET] = NO_FABRIC;
+  return SUCCESS;
+}
+
 // Each process has the cards to itself.
 API int nvmlDeviceGetComputeRunningProcesses(const Device *device, unsigned *count, Process *processes) {
   unsigned room = *count;

@@ -3,8 +3,8 @@
 
 // How each library says "not supported". For cuSOLVER, torch has a name only for "not initialized".
 #define RUNTIME fail(NOT_SUPPORTED)
-enum { DRIVER = NOT_SUPPORTED, CUDNN = CUDNN_NOT_SUPPORTED };
-enum { CUBLAS = 15, CUSOLVER = 1, CUSPARSE = 10, NCCL = 5, NVML = 3 };
+enum { DRIVER = NOT_SUPPORTED, CUDNN = CUDNN_NOT_SUPPORTED, NCCL = NCCL_NOT_SUPPORTED };
+enum { CUBLAS = 15, CUSOLVER = 1, CUSPARSE = 10, NVML = 3 };
 
 #define REFUSE(library, call) \
   API int call(void) { return refuse(#call, library); }
@@ -18,9 +18,15 @@ REFUSE(RUNTIME, cudaIpcOpenMemHandle)
 REFUSE(RUNTIME, cudaMallocManaged)
 REFUSE(DRIVER, cuMemExportToShareableHandle)
 REFUSE(DRIVER, cuMemGetAddressRange)
+REFUSE(DRIVER, cuMemGetAllocationPropertiesFromHandle)
 REFUSE(DRIVER, cuMemImportFromShareableHandle)
 REFUSE(DRIVER, cuMemRetainAllocationHandle)
+REFUSE(DRIVER, cuMemsetD32Async)
+REFUSE(DRIVER, cuMulticastAddDevice)
+REFUSE(DRIVER, cuMulticastBindMem)
 REFUSE(DRIVER, cuMulticastCreate)
+REFUSE(DRIVER, cuMulticastUnbind)
+REFUSE(DRIVER, cuStreamWriteValue32)
 
 // Editing graphs, linking kernels, and dividing a device
 REFUSE(RUNTIME, cudaGraphAddNode)
@@ -107,6 +113,5 @@ REFUSE(NCCL, ncclWaitSignal)
 REFUSE(NCCL, ncclWinGetUserPtr)
 
 // Links between cards
-REFUSE(NVML, nvmlDeviceGetGpuFabricInfoV)
 REFUSE(NVML, nvmlDeviceGetNvLinkRemoteDeviceType)
 REFUSE(NVML, nvmlDeviceGetNvLinkRemotePciInfo_v2)

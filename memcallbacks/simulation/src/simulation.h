@@ -34,7 +34,7 @@ enum {
   NOT_READY = 600,
   NOT_SUPPORTED = 801,
 };
-enum { CUDNN_NOT_SUPPORTED = 3000 };
+enum { CUDNN_NOT_SUPPORTED = 3000, NCCL_NOT_SUPPORTED = 5 };
 enum { CUDA_VERSION = 13000, CLOCK_KHZ = 1400000 };
 
 // The model of all the devices, as cards.py describes it.
@@ -74,7 +74,6 @@ void device_uuid(const Device *device, unsigned char uuid[16]);
 size_t bytes_in_use(const Device *device);
 
 // values.c
-enum { LARGEST_COPY = MIB };
 void clear(void *address, size_t size);
 void copy(void *to, const void *from, size_t size);
 

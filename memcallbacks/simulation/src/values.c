@@ -5,7 +5,7 @@
 
 #include "simulation.h"
 
-enum { PAGE = 4096 };
+enum { PAGE = 4096, LARGEST_COPY = MIB };
 
 // Writes only if it must, since a page that is merely read takes no memory.
 static void clear_bytes(char *start, char *end) {
