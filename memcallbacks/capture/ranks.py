@@ -2,8 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 import torch.distributed as dist
+
+from memcallbacks.errors import warn
 
 _fits_begun: Counter[str] = Counter()
 
@@ -13,20 +16,36 @@ def agreement(purpose: str) -> Callable[[str], str]:
 
     The ranks' nth fits for one purpose belong together.
     """
-    if not is_distributed():
+    if count() == 1:
         return lambda proposal: proposal
     _fits_begun[purpose] += 1
-    key = f"memcallbacks/{purpose}/{_fits_begun[purpose]}"
-    return lambda proposal: dist.distributed_c10d._get_default_store().compare_set(key, "", proposal).decode()
+    return partial(_first_proposal, f"memcallbacks/{purpose}/{_fits_begun[purpose]}")
+
+
+def _first_proposal(key: str, proposal: str) -> str:
+    try:
+        # The key in front of the value tells a rank's proposal from whatever else a store may answer.
+        answer = dist.distributed_c10d._get_default_store().compare_set(key, "", key + proposal).decode()
+        if not answer.startswith(key):
+            raise ValueError(f"it answered {answer[:40]!r}")
+    except Exception as error:  # a store may be any class of the user's
+        warn(f"the process group's store does not work ({error!r}), so each rank stores a run of its own.")
+        return proposal
+    return answer.removeprefix(key)
 
 
 def current() -> int:
-    return dist.get_rank() if is_distributed() else 0
+    return dist.get_rank() if is_distributed() and not _are_fake() else 0
 
 
 def count() -> int:
-    return dist.get_world_size() if is_distributed() else 1
+    return dist.get_world_size() if is_distributed() and not _are_fake() else 1
 
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def _are_fake() -> bool:
+    """Whether the process group is torch's `fake` one. Its other ranks do not exist, so this one is alone."""
+    return is_distributed() and "fake" in dist.get_backend()

@@ -1,6 +1,7 @@
 """Readings of memory, and how they add up over a stretch of time."""
 
 import time
+from math import inf
 from typing import NamedTuple, Protocol
 
 PROCESS = "process"
@@ -31,21 +32,26 @@ class Meter(Protocol):
 
 
 class HighWater:
-    """Turns a counter that only remembers its highest value into the peak of each interval."""
+    """Turns a counter that only remembers its highest value, its mark, into the peak of each interval."""
 
     def __init__(self) -> None:
-        self._level = self._mark = 0
+        self.level = 0
+        self.mark: int | None = 0  # whoever resets the counter sets this to what it then holds, or to less
+        self._least = 0  # the interval's peak lies between these two
+        self._most: float = 0
 
-    def reading(self, level: int, mark: int, *, was_reset: bool) -> Reading:
-        """The level and the peak since the last reading. `was_reset` says that we reset the counter then."""
-        if was_reset or mark > self._mark:
-            reading = Reading(level, max(mark, level))
-        elif mark < self._mark:  # someone else reset it, at a moment that we do not know
-            reading = Reading(level, max(mark, self._level), False)
-        else:
-            peak = max(level, self._level)
-            reading = Reading(level, peak, peak >= mark)
-        self._level, self._mark = level, mark
+    def see(self, level: int, mark: int | None) -> None:
+        """Take in the counter as it is now. The mark is None if it keeps none."""
+        if mark is None or mark < (self.mark or 0):  # a mark that fell was reset, and we missed what it held
+            self._most = inf
+        self._least = max(self._least, level, 0 if mark == self.mark else mark or 0)
+        self._most = max(self._most, mark or 0)
+        self.level, self.mark = level, mark
+
+    def reading(self) -> Reading:
+        """What was seen since the last reading, which ends that interval."""
+        reading = Reading(self.level, self._least, self._least >= self._most)
+        self._least = self._most = self.level
         return reading
 
 

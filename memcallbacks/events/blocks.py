@@ -19,6 +19,7 @@ class Block:
     born_in: Call | None = None
     freed_in: Call | None = None
     stream: int | None = None
+    requested: int | None = None
     identity: TensorInfo | None = None
     tensors: list[TensorInfo] = field(default_factory=list)
     readers: list[Call] = field(default_factory=list)
@@ -27,6 +28,11 @@ class Block:
     @property
     def is_workspace(self) -> bool:
         return self.born_in is not None and self.born_in is self.freed_in and self.born_in.is_op
+
+    def learn(self, source: Allocation | TensorInfo) -> None:
+        """Take what only the allocator knows, from an event of this block or a record of it."""
+        self.stream = source.stream if self.stream is None else self.stream
+        self.requested = self.requested or source.requested
 
     def best_match(self) -> TensorInfo | None:
         """The tensor that gives it a shape: its named one, or else one that fills it."""
@@ -64,7 +70,7 @@ def follow_blocks(
             block.tensors.append(info)
             if reader := call_at.get(info.time):
                 block.readers.append(reader)
-        block.stream = info.stream if block.stream is None else block.stream
+        block.learn(info)
 
     for moment, (event, call) in enumerate(events, 1):
         while waiting and waiting[-1].time <= event.time:
@@ -74,14 +80,15 @@ def follow_blocks(
         if event.size > 0:
             if block and block.born_in:  # its free was on a thread that nobody recorded
                 block.freed = moment
-            block = live[event.address] = Block(event.size, moment, born_in=call, stream=event.stream)
+            block = live[event.address] = Block(event.size, moment, born_in=call)
             blocks.append(block)
         else:
             if block is None or block.born_in is None:
-                block = block or Block(0, stream=event.stream)
+                block = block or Block(0)
                 block.size = -event.size
                 blocks.append(block)
             block.freed, block.freed_in = moment, call
+        block.learn(event)
     while waiting:
         add(waiting.pop())
 

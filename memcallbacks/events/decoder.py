@@ -53,6 +53,7 @@ class StorageRow(NamedTuple):
     freed_op: int | None
     born_moment: int
     freed_moment: int | None
+    requested_bytes: int | None
 
 
 class Extent(NamedTuple):
@@ -228,4 +229,5 @@ def _storage_row(device: str, block: Block) -> StorageRow:
         block.freed_in.index if block.freed_in else None,
         block.born,
         block.freed,
+        block.size if device == "cpu" else block.requested,
     )

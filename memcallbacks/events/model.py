@@ -18,6 +18,7 @@ Category = Literal[
     "other",
 ]
 CATEGORIES: tuple[Category, ...] = get_args(Category)
+NO_ADDRESS = -1  # of an event whose block is not known yet
 
 
 class Levels(NamedTuple):
@@ -29,7 +30,10 @@ class Levels(NamedTuple):
 
 
 class Allocation(NamedTuple):
-    """One block handed out (`size` > 0) or released (`size` < 0), and the device's levels after it."""
+    """One block handed out (`size` > 0) or released (`size` < 0), and the device's levels after it.
+
+    `requested` is the size that was asked for, which an accelerator's allocator rounds up.
+    """
 
     time: int
     thread: int
@@ -38,6 +42,7 @@ class Allocation(NamedTuple):
     size: int
     levels: Levels
     stream: int | None = None
+    requested: int | None = None
 
 
 class Kind(Enum):
@@ -80,6 +85,7 @@ class TensorInfo(NamedTuple):
     name: str | None = None
     module: str | None = None
     stream: int | None = None
+    requested: int | None = None
 
 
 @dataclass

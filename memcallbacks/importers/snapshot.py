@@ -114,7 +114,9 @@ class _Device:
                 time = max(time + TICK, (entry.get("time_us", origin_us) - origin_us) * 1000)
                 address = whole(entry["addr"], "an address", -(2**63), 2**64)
                 stream = entry.get("stream")
-                event = Allocation(time, self._index, self.name, address, size, levels(index), stream)
+                event = Allocation(
+                    time, self._index, self.name, address, size, levels(index), stream, abs(size)
+                )
                 events.append((event, entry.get("frames", ())))
         if events:  # the cache may have been emptied after the last of them
             events[-1] = (events[-1][0]._replace(levels=levels(len(entries))), events[-1][1])
@@ -124,7 +126,7 @@ class _Device:
         for block in self._allocated:
             seen = TensorInfo(time + TICK, self.name, block.address, block.requested, stream=block.stream)
             category, name = stacks.identity(born.get(block.address, block.frames), block.address not in born)
-            trace.tensors.append(seen._replace(category=category, name=name))
+            trace.tensors.append(seen._replace(category=category, name=name, requested=block.requested))
 
 
 def _checked(block: HeldBlock) -> HeldBlock:

@@ -10,12 +10,19 @@ from typing import Any
 
 from memcallbacks.capture.readings import Interval, Sample
 from memcallbacks.capture.sampler import Sampler
+from memcallbacks.capture.tensors.parallel import ran_replicas
 from memcallbacks.events.decoder import Decoded, decode
 from memcallbacks.events.model import Trace
 from memcallbacks.options import Stage
 from memcallbacks.store.schema import EpochRow, RegionRow, StepRow
 from memcallbacks.tracking.rows import epoch_row, region_row, step_row
 from memcallbacks.watchers.base import Fit, Watcher
+
+_DATA_PARALLEL = (
+    "nn.DataParallel runs forward on threads that a trace does not see. The peaks and levels of steps "
+    "include it, but ops, modules, categories and the place of the peak leave it out, and its activations "
+    "count as `other`. To see those, track on one device or with DistributedDataParallel."
+)
 
 
 @dataclass
@@ -128,6 +135,7 @@ class Timeline:
         with self.sampler.between_recordings():
             traced = self._fit.schedule.wants(self.next_step, stage, opens_epoch=epoch.step_count == 0)
             self.sampler.prepare_step(batch, traced)
+            self._fit.tracked.watch_batch(batch)
             self._now = Interval(self.sampler.latest)
             self._step = {
                 "step": self.next_step,
@@ -162,11 +170,20 @@ class Timeline:
 
     def _store_trace(self, trace: Trace, step: StepRow) -> Decoded | None:
         with self.sampler.falling_back_to_counters():
+            if ran_replicas(trace):
+                self._distrust(trace, step)
             decoded = decode(trace)
             self._fit.writer.add_trace(decoded, step)
             step["traced"] = True
             return decoded
         return None
+
+    def _distrust(self, trace: Trace, step: StepRow) -> None:
+        """Say that a trace lacks the forward pass. A peak that may have come from it is only a bound."""
+        self._fit.warn_once("data_parallel", _DATA_PARALLEL)
+        if not self._fit.options.reset_peaks:
+            for interval in (self._now, self._epochs[step["stage"]].interval):
+                interval.inexact.update((device, "allocated") for device in trace.start)
 
     def discard_step(self) -> None:
         """Make the open step, which turned out to be set-up, a part of the gap before the first real one."""

@@ -1,14 +1,14 @@
 """The counters of the accelerators in use. Reading them makes no context and waits for nothing."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from memcallbacks.capture.counters.backends import EXPANDABLE, Backend, Counters, Cuda, backends
+from memcallbacks.capture.counters.backends import EXPANDABLE, RESET_CALLS, Backend, Counters, Cuda, backends
 from memcallbacks.capture.counters.cuda_history import AllocatorHistory, add_history
 from memcallbacks.capture.counters.nvml import Driver
 from memcallbacks.capture.patch import intercept
@@ -16,6 +16,7 @@ from memcallbacks.capture.readings import PROCESS, UNKNOWN, HighWater, Reading, 
 from memcallbacks.errors import WarnOnce
 from memcallbacks.events.history import held_blocks
 from memcallbacks.events.model import Levels, Trace
+from memcallbacks.events.orphans import count_levels, infer_addresses
 from memcallbacks.events.workspaces import DEFAULT_SIZE, Workspaces
 from memcallbacks.options import Options
 
@@ -28,23 +29,14 @@ class _Device:
 
     name: str
     index: int
+    backend: Backend
     total: Reading
-    was_reset: bool = False
-    high_water: dict[str, HighWater] = field(default_factory=lambda: defaultdict(HighWater))
-    levels: dict[str, int] = field(default_factory=dict)  # at the last reading
-    marks: dict[str, int] = field(default_factory=dict)  # the peaks that the user has reset since then
+    gauges: dict[str, HighWater] = field(default_factory=lambda: defaultdict(HighWater))
 
-    def readings(self, counters: Counters) -> Sample:
-        sample = {(self.name, name): Reading(level) for name, level in counters.extras.items()}
-        sample[self.name, "device_total"] = self.total
-        for name, (level, mark) in counters.levels.items():
-            if mark is None:
-                reading = Reading(level, max(level, self.levels.get(name, 0)), False)
-            else:
-                mark = max(mark, self.marks.pop(name, 0))
-                reading = self.high_water[name].reading(level, mark, was_reset=self.was_reset)
-            sample[self.name, name], self.levels[name] = reading, level
-        return sample
+    def reset_peaks(self) -> None:
+        self.backend.reset_peaks(self.index)
+        for gauge in self.gauges.values():
+            gauge.mark = gauge.level
 
 
 class AcceleratorMeter:
@@ -63,6 +55,9 @@ class AcceleratorMeter:
         self._cleanup = ExitStack()
         self._cleanup.callback(self._driver.close)
         self._cleanup.callback(self._history.end)
+        for name in RESET_CALLS:
+            if self._backends and hasattr(torch._C, name):
+                self._cleanup.callback(intercept(torch._C, name, self._keep_peaks))
 
     @property
     def _cuda(self) -> Cuda | None:
@@ -89,49 +84,58 @@ class AcceleratorMeter:
         return sample
 
     def _read_backend(self, backend: Backend, sample: Sample) -> None:
+        for device, counters in self._look(backend):
+            if self._reset_peaks:
+                self._is_resetting = True
+                device.reset_peaks()
+                self._is_resetting = False
+            sample.update({(device.name, name): Reading(level) for name, level in counters.extras.items()})
+            sample.update({(device.name, name): gauge.reading() for name, gauge in device.gauges.items()})
+            sample[device.name, "device_total"] = device.total
+            if isinstance(backend, Cuda):
+                for name, reading in self._driver.read(device.index, device.gauges["reserved"].level).items():
+                    sample[device.name, name] = reading
+                if (PROCESS, "pinned") not in sample:
+                    sample[PROCESS, "pinned"] = Reading(backend.pinned_bytes())
+
+    def _look(self, backend: Backend) -> Iterator[tuple[_Device, Counters]]:
+        """Bring the gauges of each device in use up to date, and give it with its counters."""
         for index in backend.indices():
             device = self._watched.get((backend.kind, index))
             if device is None and self._wanted is not None and f"{backend.kind}:{index}" not in self._wanted:
                 continue
             counters = backend.counters(index)
-            if device is None:
-                if not counters.show_use:
-                    continue
-                device = self._watch(backend, index)
-            if self._reset_peaks:
-                self._is_resetting = True
-                backend.reset_peaks(index)
-                self._is_resetting = False
-            sample.update(device.readings(counters))
-            device.was_reset = self._reset_peaks
-            if isinstance(backend, Cuda):
-                for name, reading in self._driver.read(index, device.levels["reserved"]).items():
-                    sample[device.name, name] = reading
-                if (PROCESS, "pinned") not in sample:
-                    sample[PROCESS, "pinned"] = Reading(backend.pinned_bytes())
+            if device or counters.show_use:
+                device = device or self._watch(backend, index)
+                for name, (level, mark) in counters.levels.items():
+                    device.gauges[name].see(level, mark)
+                yield device, counters
 
     def _watch(self, backend: Backend, index: int) -> _Device:
-        device = _Device(f"{backend.kind}:{index}", index, Reading(backend.total_bytes(index)))
-        is_cuda = isinstance(backend, Cuda)
-        if is_cuda and self._reset_peaks and not any(kind == "cuda" for kind, _ in self._watched):
-            self._cleanup.callback(intercept(torch._C, "_cuda_resetPeakMemoryStats", self._keep_peaks))
+        device = _Device(f"{backend.kind}:{index}", index, backend, Reading(backend.total_bytes(index)))
         self._watched[backend.kind, index] = device
         self.devices = [self._watched[key].name for key in sorted(self._watched)]
         if backend.shortfall:
             self._warn_once("allocator", backend.shortfall)
-        if not (is_cuda and self._driver.add(index)) and self._wants_driver_peak:
+        if not (isinstance(backend, Cuda) and self._driver.add(index)) and self._wants_driver_peak:
             self._warn_once(
                 "driver", f"driver_peak=True needs NVIDIA's NVML, which does not answer for {device.name}."
             )
         return device
 
-    def _keep_peaks(self, reset: Callable[[int], Any], index: int) -> Any:
-        """Note the peaks so far, as someone else is about to reset the counters within a step."""
-        if not self._is_resetting and (device := self._watched.get(("cuda", index))) and (cuda := self._cuda):
-            with suppress(Exception):
-                for name, (_, mark) in cuda.counters(index).levels.items():
-                    device.marks[name] = max(mark or 0, device.marks.get(name, 0))
-        return reset(index)
+    def _keep_peaks(self, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Read the marks on both sides of someone else's reset, so that it costs the step no peak."""
+        if self._is_resetting:
+            return reset(*args, **kwargs)
+        devices = []
+        with suppress(Exception):
+            devices = [device for backend in self._backends for device, _ in self._look(backend)]
+        result = reset(*args, **kwargs)
+        with suppress(Exception):
+            for device in devices:
+                for name, (_, mark) in device.backend.counters(device.index).levels.items():
+                    device.gauges[name].mark = mark
+        return result
 
     def begin_trace(self) -> None:
         """Turn the allocator's history on for the detailed recording that is about to open."""
@@ -148,6 +152,7 @@ class AcceleratorMeter:
         had_history, self._has_history = self._has_history, False
         if trace:
             self._keep_traceable(trace)
+            count_levels(trace)
         if had_history and self._history:
             try:
                 if trace and (snapshot := self._history.snapshot()):
@@ -155,6 +160,8 @@ class AcceleratorMeter:
                 self._history.end()
             except Exception as error:
                 self._lose_history(error)
+        if trace:
+            infer_addresses(trace)
         if trace and any(device.startswith("cuda") for device in trace.start):
             _workspaces.mark(trace)
 

@@ -13,6 +13,9 @@ _C: Any = torch._C
 _SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 _NO_TRACES = "Steps have levels and peaks, but no operator trace and no active bytes."
 
+# Every public way to reset a device's peaks ends in one of these functions of `torch._C`.
+RESET_CALLS = ("_cuda_resetPeakMemoryStats", "_xpu_resetPeakMemoryStats", "_accelerator_resetPeakStats")
+
 EXPANDABLE = (
     "expandable segments are on, so reserved counts mapped pages, and `inactive_split_bytes` is null. "
     "All else is measured as usual."

@@ -1,4 +1,4 @@
-"""The CUDA allocator's own history over a traced step, which adds active bytes and streams to its events."""
+"""The CUDA allocator's own history over a traced step, which tells what the profiler's events lack."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import torch
 from memcallbacks.capture.patch import intercept
 from memcallbacks.errors import WarnOnce
 from memcallbacks.events.history import Entry, HeldBlock, waiting_bytes
-from memcallbacks.events.model import Allocation, TensorInfo, Trace
+from memcallbacks.events.model import NO_ADDRESS, Allocation, TensorInfo, Trace
 
 _C: Any = torch._C
 _MAX_ENTRIES = 1_000_000
@@ -58,11 +58,17 @@ class AllocatorHistory:
 
 
 def add_history(trace: Trace, device: str, entries: Sequence[Entry], blocks: list[HeldBlock]) -> None:
-    """Give a device's events their streams and active levels, and add the `blocks` held at the end."""
+    """Give a device's events their addresses, streams, requested sizes and active levels.
+
+    `blocks` are those held at the end, and join the trace's tensors.
+    """
     events = sorted((event for event in trace.allocations if event.device == device), key=lambda e: e.time)
     end = max((event.time for event in events), default=0) + 1
-    held = (block for block in blocks if not block.waiting)
-    trace.tensors += [TensorInfo(end, device, each.address, each.size, stream=each.stream) for each in held]
+    trace.tensors += [
+        TensorInfo(end, device, block.address, block.size, stream=block.stream, requested=block.requested)
+        for block in blocks
+        if not block.waiting
+    ]
     positions = _positions(events, entries)
     if not positions:
         return
@@ -75,7 +81,12 @@ def add_history(trace: Trace, device: str, entries: Sequence[Entry], blocks: lis
         levels = event.levels._replace(
             active=None if waits is None or allocated is None else allocated + waits
         )
-        trace.allocations.append(event._replace(levels=levels, stream=entries[position]["stream"]))
+        entry = entries[position]
+        trace.allocations.append(
+            event._replace(
+                address=entry["addr"], levels=levels, stream=entry["stream"], requested=entry["size"]
+            )
+        )
 
 
 def _positions(events: list[Allocation], entries: Sequence[Entry]) -> list[int]:
@@ -87,10 +98,17 @@ def _positions(events: list[Allocation], entries: Sequence[Entry]) -> list[int]:
     position = len(entries)
     for event in reversed(events):
         position -= 1
-        wanted = {"action": "alloc" if event.size > 0 else "free_requested", "addr": event.address}.items()
-        while position >= 0 and not wanted <= entries[position].items():
+        while position >= 0 and not _is_entry_of(event, entries[position]):
             position -= 1
         if position < 0:
             return []
         positions.append(position)
     return positions[::-1]
+
+
+def _is_entry_of(event: Allocation, entry: Entry) -> bool:
+    if entry["action"] != ("alloc" if event.size > 0 else "free_requested"):
+        return False
+    if event.address == NO_ADDRESS:  # under any of the allocator's settings, rounding at most doubles a size
+        return bool(entry["size"] <= abs(event.size) <= 2 * entry["size"] + 512)
+    return bool(entry["addr"] == event.address)

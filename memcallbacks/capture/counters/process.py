@@ -47,7 +47,7 @@ class LinuxRssMeter:
                 with suppress(OSError):
                     self._clear_refs = opened("clear_refs", os.O_WRONLY)
             self._close = stack.pop_all().close
-        self._was_reset = self._reset()
+        self._reset()
         self._inherited = _max_rss()
 
     def _mark_in_status(self) -> int:
@@ -65,9 +65,10 @@ class LinuxRssMeter:
         # `ru_maxrss` is the same mark at a fifth of the cost, but never falls below the parent process's.
         if (mark := _max_rss()) <= self._inherited:
             mark = self._mark_in_status()
-        reading = self._high_water.reading(level, mark, was_reset=self._was_reset)
-        self._was_reset = self._reset()
-        return {RSS: reading}
+        self._high_water.see(level, mark)
+        if self._reset():
+            self._high_water.mark = 0
+        return {RSS: self._high_water.reading()}
 
     def close(self) -> None:
         self._close()
@@ -82,8 +83,8 @@ class PortableRssMeter:
 
     def read(self) -> Sample:
         info = self._process.memory_info()
-        mark = getattr(info, "peak_wset", None) or _max_rss()
-        return {RSS: self._high_water.reading(info.rss, mark, was_reset=False)}
+        self._high_water.see(info.rss, getattr(info, "peak_wset", None) or _max_rss())
+        return {RSS: self._high_water.reading()}
 
     def close(self) -> None:
         pass
@@ -102,11 +103,11 @@ class HeapMeter:
     def read(self) -> Sample:
         if not tracemalloc.is_tracing():
             return {}
-        reset = self._reset_peaks or self._is_ours
-        reading = self._high_water.reading(*tracemalloc.get_traced_memory(), was_reset=reset)
-        if reset:
+        self._high_water.see(*tracemalloc.get_traced_memory())
+        if self._reset_peaks or self._is_ours:
             tracemalloc.reset_peak()
-        return {HEAP: reading}
+            self._high_water.mark = 0
+        return {HEAP: self._high_water.reading()}
 
     def close(self) -> None:
         if self._is_ours:

@@ -1,6 +1,7 @@
 """Turns the event tree of a detailed recording into plain events."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -12,7 +13,7 @@ from memcallbacks.capture.profiler.source_lines import operator_line
 from memcallbacks.capture.tensors.models import UNRESOLVED, Names
 from memcallbacks.capture.torch_private import device_name, dtype_facts
 from memcallbacks.events.functions import MARKED_FUNCTIONS, mark_of
-from memcallbacks.events.model import Allocation, Kind, Levels, Span, TensorInfo, Trace, classify
+from memcallbacks.events.model import NO_ADDRESS, Allocation, Kind, Levels, Span, TensorInfo, Trace, classify
 from memcallbacks.events.user_code import user_path
 
 # Far above real models: a step of a 100-layer transformer makes about 300,000 events.
@@ -46,6 +47,28 @@ def read_cpu_allocations(events: list[Any]) -> list[Allocation]:
         elif event.tag == torch._C._profiler._EventType.Allocation:
             found.append(_allocation(event, event.extra_fields))
     return sorted((each for each in found if each.device == "cpu"), key=lambda each: each.time)
+
+
+def with_orphans(allocations: list[Allocation], flat_events: list[Any]) -> list[Allocation]:
+    """The tree's allocations, and those that it lacks, which have no address or levels.
+
+    Torch's tree has no roots but the CPU's, so it drops an accelerator's event that has no parent: a free
+    between two ops, on a thread without the Python tracer. The flat list of events keeps it.
+    """
+    in_tree: dict[tuple[int, int, int], list[Allocation]] = defaultdict(list)
+    for known in reversed(allocations):
+        if known.device != "cpu":
+            in_tree[known.time, known.thread, known.size].append(known)
+    found = [known for known in allocations if known.device == "cpu"]
+    for event in flat_events:
+        if (size := event.nbytes()) and (kind := event.device_type().name.lower()) != "cpu":
+            time, thread = event.start_ns(), event.start_thread_id()
+            if twins := in_tree.get((time, thread, size)):
+                found.append(twins.pop())
+            else:
+                device = device_name(torch.device(kind, event.device_index()))
+                found.append(Allocation(time, thread, device, NO_ADDRESS, size, Levels()))
+    return found
 
 
 def _allocation(event: Any, fields: Any) -> Allocation:

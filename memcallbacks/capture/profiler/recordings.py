@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import torch
 
-from memcallbacks.capture.profiler.event_tree import read_cpu_allocations, read_tree
+from memcallbacks.capture.profiler.event_tree import read_cpu_allocations, read_tree, with_orphans
 from memcallbacks.capture.profiler.log_levels import UnknownFreeMute, quiet_kineto
 from memcallbacks.capture.tensors.models import Names
 from memcallbacks.events.model import Allocation, Trace
@@ -156,8 +156,11 @@ class DetailedRecording:
             sys.setprofile(successor)
 
     def read(self, names: Names | None = None) -> Trace:
-        """The recorded events. The start levels are for the caller to fill in."""
-        return read_tree(self._roots(), names or Names(), tracer_evicted=self._tracer_evicted)
+        """The recorded events. It is for the caller to fill in the start levels, and to complete orphans."""
+        trace = read_tree(self._roots(), names or Names(), tracer_evicted=self._tracer_evicted)
+        if torch.cuda.is_initialized() or torch.xpu.is_initialized():
+            trace.allocations = with_orphans(trace.allocations, self._result.events())
+        return trace
 
     def cpu_allocations(self) -> list[Allocation]:
         return read_cpu_allocations(self._roots())

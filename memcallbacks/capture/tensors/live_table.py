@@ -1,5 +1,6 @@
 """The table of the tensors that are alive right now."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
@@ -7,7 +8,7 @@ import torch
 from torch import nn
 
 from memcallbacks.capture import ranks
-from memcallbacks.capture.tensors.models import TrackedModels
+from memcallbacks.capture.tensors.models import Named, TrackedModels
 from memcallbacks.capture.tensors.scan import all_tensors, describe, instances
 from memcallbacks.capture.torch_private import node_of
 from memcallbacks.events.model import Category, TensorInfo
@@ -29,12 +30,14 @@ def everything() -> tuple[list[nn.Module], list[Any]]:
     )
 
 
-def live_storages(tracked: TrackedModels, graphed: Category = "other") -> list[TensorInfo]:
+def live_storages(
+    tracked: TrackedModels, extra: Iterable[Named] = (), graphed: Category = "other"
+) -> list[TensorInfo]:
     """Each storage that Python can reach, largest first. Unnamed ones with a graph are `graphed`."""
     with torch._C.DisableTorchFunction():
         others = [info for t in all_tensors() for info in describe(0, t, graphed if node_of(t) else "other")]
     storages: dict[tuple[str, int], TensorInfo] = {}
-    for seen in (*tracked.describe_all(), *others):
+    for seen in (*tracked.describe_all(extra), *others):
         storages.setdefault((seen.device, seen.address), seen)
     return sorted(storages.values(), key=lambda seen: -seen.size)
 

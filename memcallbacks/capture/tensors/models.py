@@ -18,6 +18,7 @@ from memcallbacks.capture.tensors.wrappers import class_name, unwrap_model, unwr
 from memcallbacks.events.model import Kind, TensorInfo, Trace
 
 _MAX_SEARCHES = 3  # each scans the heap
+_BATCH_DEPTH, _BATCH_WIDTH = 2, 32  # every step pays for this search
 # Marks a name that is only an id or an address so far; `TrackedModels.resolve` replaces it.
 UNRESOLVED = "\0"
 
@@ -47,6 +48,7 @@ class TrackedModels:
         self._models: list[weakref.ref[nn.Module]] = []
         self._optimizers: list[weakref.ref[Any]] = []
         self._wrappers: list[weakref.ref[DDP]] | None = None  # until they are first needed
+        self._batch: list[tuple[str, weakref.ref[torch.Tensor]]] = []
         self._models_are_given = False
         self._searched: set[int] = set()
         self._searches = 0
@@ -57,6 +59,15 @@ class TrackedModels:
         if given := [weakref.ref(model) for model in models]:
             self._models, self._models_are_given = given, True
         self._optimizers = list(map(weakref.ref, unwrap_optimizers(optimizers))) or self._optimizers
+
+    def watch_batch(self, batch: Any) -> None:
+        """Remember which tensors are a step's batch, without keeping them."""
+        found = tensors_in(batch, "batch", _BATCH_DEPTH, _BATCH_WIDTH)
+        self._batch = [(name, weakref.ref(tensor)) for name, tensor in found]
+
+    def batch(self) -> list[Named]:
+        """What is still alive of the last batch."""
+        return [Named(tensor, "input", name, None) for name, held in self._batch for tensor in alive([held])]
 
     @property
     def models(self) -> list[nn.Module]:

@@ -1,4 +1,4 @@
-"""The tensors that DDP and FSDP hide. It reads private attributes, and can do without them."""
+"""What DDP, FSDP and DataParallel hide. It reads private attributes, and can do without them."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,8 +11,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from memcallbacks.capture import ranks
 from memcallbacks.capture.tensors.scan import instances
 from memcallbacks.capture.torch_private import in_backward
+from memcallbacks.events.model import Trace
 
 DDP = nn.parallel.DistributedDataParallel
+
+# DataParallel splits the batch with the first, and hands out the weights with the second.
+_REPLICATION = frozenset({"Scatter", "aten::unflatten_dense_tensors"})
+
+
+def ran_replicas(trace: Trace) -> bool:
+    """Whether a step used DataParallel, the class or the function, on several devices and so on threads."""
+    return {span.name for span in trace.spans} >= _REPLICATION
 
 
 def data_parallel_wrappers() -> list[DDP]:

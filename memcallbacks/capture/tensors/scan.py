@@ -57,19 +57,32 @@ def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
         return tensor.grad if tensor.is_leaf else None
 
 
-def tensors_in(value: Any, name: str, depth: int = _MAX_DEPTH) -> Iterator[tuple[str, torch.Tensor]]:
+def tensors_in(
+    value: Any, name: str, depth: int = _MAX_DEPTH, width: int = _MAX_ITEMS
+) -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors in a nest of containers, each with the expression that leads to it."""
     items: Iterable[tuple[str, Any]] = ()
     if isinstance(value, torch.Tensor):
         yield name, value
     elif isinstance(value, Mapping):
-        items = ((f"{name}[{key!r}]", item) for key, item in value.items())
+        items = ((f"{name}[{_key_text(key)}]", item) for key, item in _stored_items(value))
     elif isinstance(value, list | tuple):
         items = ((f"{name}[{index}]", item) for index, item in enumerate(value))
     elif is_dataclass(value):
         items = ((f"{name}.{field.name}", getattr(value, field.name, None)) for field in fields(value))
-    for path, item in islice(items, _MAX_ITEMS if depth else 0):
-        yield from tensors_in(item, path, depth - 1)
+    for path, item in islice(items, width if depth else 0):
+        yield from tensors_in(item, path, depth - 1, width)
+
+
+def _stored_items(mapping: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
+    """What a mapping holds. It is not asked, since its own code may load data or draw random numbers."""
+    holders = {"": mapping} if isinstance(mapping, dict) else getattr(mapping, "__dict__", {})
+    for name, value in holders.items():
+        yield from dict.items(value) if isinstance(value, dict) else [(name, value)]
+
+
+def _key_text(key: Any) -> str:
+    return "..." if isinstance(key, torch.Tensor) else repr(key)  # a tensor's text takes kernels and memory
 
 
 def storages_of(tensor: torch.Tensor) -> list[tuple[torch.Tensor, torch.UntypedStorage]]:
