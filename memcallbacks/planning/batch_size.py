@@ -7,25 +7,21 @@ from copy import copy
 from functools import cache
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
 from memcallbacks.analysis.selection import highest, joined, required, traced_steps
 from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.capture.patch import intercept
 from memcallbacks.errors import BudgetError, UsageError
 from memcallbacks.options import is_index
+from memcallbacks.planning.search.peak_curve import PeakCurve
 from memcallbacks.run import Run, open_data
 from memcallbacks.store.run_data import Filter
 from memcallbacks.units import format_bytes, parse_size
-
-_DEVICE_STEP = ["global_rank", "device", "step"]
 
 
 class BatchSize(int):
     """A batch size, usable as any `int`, that also knows its `predicted_peak_bytes`."""
 
-    _lines: tuple[np.ndarray, np.ndarray]
+    _curve: PeakCurve
 
     @property
     def batch_size(self) -> int:
@@ -37,8 +33,7 @@ class BatchSize(int):
 
     def peak_bytes_at(self, batch_size: int) -> int:
         """The predicted peak at any other batch size."""
-        fixed, per_sample = self._lines
-        return round((fixed + per_sample * _checked_size(batch_size)).max())
+        return self._curve.at(_checked_size(batch_size))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
@@ -88,7 +83,8 @@ def max_batch_size(
     """The largest batch size whose predicted peak is within the budget. Nothing is run.
 
     The peak moves from one operator to another as the batch grows, so each operator's level is extended in
-    a straight line of its own, through the two largest runs.
+    a straight line of its own, through the two largest runs. On an accelerator the lines are of requested
+    bytes, and the prediction adds the most that the allocator can round them up by.
 
     Args:
         runs: `{batch size: run}` for two or more sizes, each with traced steps. A list of runs will do if
@@ -113,22 +109,12 @@ def max_batch_size(
         raise UsageError(f"Runs at two or more batch sizes are needed, and these are at {sorted(by_size)}.")
 
     small, large = sorted(by_size)[-2:]
-    larger = _op_peaks(by_size[large])
-    peaks = pd.concat([_op_peaks(by_size[small]), larger], axis=1, join="inner").to_numpy(float)
-    if len(peaks) < len(larger) / 2:
-        raise UsageError(
-            f"The runs at batch sizes {small} and {large} ran other operators. Track the same model."
-        )
-    per_sample = np.maximum(peaks[:, 1] - peaks[:, 0], 0) / (large - small)
-    fixed = peaks[:, 1] - per_sample * large
-    if not per_sample.any():
-        raise UsageError(f"The run at batch size {large} took no more memory than the one at {small}.")
-    if (lowest := round((fixed + per_sample).max())) > budget_bytes:
+    curve = PeakCurve(small, by_size[small], large, by_size[large])
+    if (lowest := curve.at(1)) > budget_bytes:
         message = f"Not even a batch of 1 fits {format_bytes(budget_bytes)}: it needs {format_bytes(lowest)}."
         raise BudgetError(message, lowest)
-    grows = per_sample > 0
-    size = BatchSize(max(1, ((budget_bytes + 0.25 - fixed[grows]) // per_sample[grows]).min()))
-    size._lines = fixed, per_sample
+    size = BatchSize(curve.largest_within(budget_bytes))
+    size._curve = curve
     _have_it_saved_as_an_int()
     return size
 
@@ -140,23 +126,6 @@ def training_steps(run: Run, where: Filter, step: int | None = None) -> list[Tra
     steps = traced_steps(open_data(run), where, step)
     required(highest(steps))
     return [each for each in steps if each.device != "cpu" and len(each.ops)] or steps
-
-
-def first_optimizer_state(storages: pd.DataFrame) -> pd.Series:
-    """Which storages are optimizer state that its step made anew. Every later step has it from the start."""
-    is_state = storages["category"] == "optimizer"
-    was_there = (is_state & storages["born_op"].isna()).groupby([storages[key] for key in _DEVICE_STEP])
-    return is_state & storages["freed_op"].isna() & ~was_there.transform("any")
-
-
-def _op_peaks(steps: list[TracedStep]) -> pd.Series:
-    """Each op's highest level over the traced steps."""
-    ops, storages = joined("ops", steps), joined("storages", steps)
-    made = storages[first_optimizer_state(storages)].groupby(_DEVICE_STEP, as_index=False)["size_bytes"].sum()
-    missing = ops[_DEVICE_STEP].merge(made, how="left")["size_bytes"].fillna(0).to_numpy(np.int64)
-    stepped = (ops["phase"] == "optimizer").groupby([ops[key] for key in _DEVICE_STEP]).cummax()
-    peaks = ops["peak_bytes"] + np.where(stepped, 0, missing)
-    return peaks.groupby([ops["global_rank"], ops["device"], ops["label"]]).max()
 
 
 def _seen_size(steps: list[TracedStep]) -> int:

@@ -95,7 +95,10 @@ def make_probe(model: nn.Module, loss: Any, optimizer: Any, level: Any, zero_gra
     if len(devices) > 1 or next(iter(devices)).type not in ("cpu", "cuda"):
         names = ", ".join(sorted(map(str, devices)))
         raise PlanError(f"A plan is for a model on the CPU or on one CUDA device. This one is on {names}.")
-    return Probe(model, loss, optimizers, devices.pop(), level, zero_grad)
+    device = devices.pop()
+    if device.type == "cuda" and (allocator := torch.cuda.get_allocator_backend()) != "native":
+        raise PlanError(f"The {allocator} allocator reports no single allocations. Plan with the native one.")
+    return Probe(model, loss, optimizers, device, level, zero_grad)
 
 
 def _usual_zero_grad(model: nn.Module, optimizers: list[Any]) -> str:

@@ -11,7 +11,8 @@ import pandas as pd
 from memcallbacks.analysis.selection import by_height, devices_of, joined
 from memcallbacks.errors import UsageError
 from memcallbacks.options import is_index
-from memcallbacks.planning.batch_size import first_optimizer_state, training_steps
+from memcallbacks.planning.batch_size import training_steps
+from memcallbacks.planning.search.peak_curve import first_optimizer_state
 from memcallbacks.run import Run
 from memcallbacks.store.run_data import Filter
 from memcallbacks.store.schema import TRACES
@@ -183,7 +184,10 @@ class _StageModel:
 
         # The optimizer's temporaries belong to no layer, and neither do the process's other tensors.
         self.is_stepping = (self.phase == "optimizer") & ~is_state
-        self.is_counted = ~self.is_stepping & ((self.category != "other") | (self.born > 0))
+        # Nor do the workspaces that cuBLAS keeps, but every device needs a set of its own.
+        is_kept = (self.category == "workspace") & (self.freed == _NEVER)
+        self.kept_bytes = max(storages[is_kept].groupby("device")["size_bytes"].sum(), default=0)
+        self.is_counted = ~self.is_stepping & ~is_kept & ((self.category != "other") | (self.born > 0))
 
     def stage_peaks(self) -> np.ndarray:
         """The peak of layers i to j - 1 on a device of their own, at [i, j]."""
@@ -206,7 +210,7 @@ class _StageModel:
             levels = below[start + 1 :] - below[start] + returned[start + 1 :]
             levels = levels + np.outer(combine.accumulate(shares[start:]), stepping)
             levels += passed[start] * (stepping > 0)  # the gradient that it sent back
-            peaks[start, start + 1 :] = levels.max(axis=1) + passed[start]
+            peaks[start, start + 1 :] = levels.max(axis=1) + passed[start] + self.kept_bytes
         return peaks
 
     def _levels(self, times: np.ndarray, chosen: np.ndarray) -> np.ndarray:

@@ -242,10 +242,8 @@ def test_a_model_in_eval_mode_is_pointed_out():
         plan_checkpoints(model.eval(), loss, batch)
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("level", ["module", "op"])
-def test_on_a_gpu(level):
+def dropout_on_a_gpu(level):
+    """A plan for 70% of the peak, and the peaks and gradients of a step without it and with it."""
     model, loss, batch = models.supervised(models.stack(nn.Dropout, depth=12, width=256).cuda(), 2**16, 256)
     batch = batch.cuda()
 
@@ -256,13 +254,26 @@ def test_on_a_gpu(level):
         loss(batch).backward()
         return torch.cuda.max_memory_allocated(), [as_bytes(p.grad.cpu()) for p in model.parameters()]
 
-    plain_peak, expected = measure()
-    plan = plan_checkpoints(model, loss, batch, level=level, budget=int(0.7 * plain_peak))
+    plain = measure()
+    plan = plan_checkpoints(model, loss, batch, level=level, budget=int(0.7 * plain[0]))
     with plan.apply(model):
-        peak, gradients = measure()
-    assert gradients == expected
+        return plan, plain, measure()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("level", ["module", "op"])
+def test_a_plan_meets_its_budget_on_a_gpu(level):
+    plan, _, (peak, _) = dropout_on_a_gpu(level)
     assert peak <= plan.budget_bytes
-    assert peak == pytest.approx(plan.predicted_peak_bytes, rel=0.02)
+    assert peak == pytest.approx(plan.predicted_peak_bytes, rel=0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.hardware
+@pytest.mark.parametrize("level", ["module", "op"])
+def test_a_plan_changes_no_gradient_on_a_gpu(level):
+    _, (_, expected), (_, gradients) = dropout_on_a_gpu(level)
+    assert gradients == expected
 
 
 def test_a_progress_bar_shows_on_a_terminal_unless_turned_off(monkeypatch):

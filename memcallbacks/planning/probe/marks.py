@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +33,15 @@ class Mark:
     time: int = 0
     tick: int = 0
     blocks: list[int] = field(default_factory=list)
+
+
+class Ticks(NamedTuple):
+    """For each tick: its time, its block's size and requested size, and the tick at which that was freed."""
+
+    times: np.ndarray
+    size: np.ndarray
+    requested: np.ndarray
+    freed: np.ndarray
 
 
 class Marker:
@@ -66,30 +76,31 @@ class Marker:
             is_ours = is_plain(tensor) and tensor.device == self.device
             return tensor.untyped_storage().data_ptr() if is_ours else None
 
-    def place(self, allocations: list[Allocation]) -> tuple[np.ndarray, np.ndarray]:
-        """Number the ticks, and return each one's size and the tick at which its block was freed."""
+    def place(self, allocations: list[Allocation]) -> Ticks:
+        """Number the ticks, and give each mark its own."""
         device, waiting = device_name(self.device), self.marks[::-1]
-        size: list[int] = []
+        ticks: list[tuple[int, int, int]] = []
         freed: list[int] = []
         alive: dict[int | None, int] = {}
         for event in sorted(allocations, key=lambda event: event.time):
             is_mark = event.device == "cpu" and event.size == _MARK_BYTES
             if is_mark and waiting and event.address == waiting[-1].address:
                 mark = waiting.pop()
-                mark.time, mark.tick = event.time, len(size)
+                mark.time, mark.tick = event.time, len(ticks)
                 mark.blocks = [alive.get(address, NO_BLOCK) for address in mark.tensor_addresses]
-                size.append(0)
-                freed.append(len(size))
+                ticks.append((event.time, 0, 0))
+                freed.append(len(ticks))
             elif event.device == device:
                 # An address that is handed out again was freed, if only on a thread that is not recorded.
                 if (block := alive.pop(event.address, None)) is not None:
-                    freed[block] = len(size)
+                    freed[block] = len(ticks)
                 if event.size > 0:
-                    alive[event.address] = len(size)
-                    size.append(event.size)
+                    alive[event.address] = len(ticks)
+                    ticks.append((event.time, event.size, event.requested or event.size))
                     freed.append(sys.maxsize)
-        if waiting or not any(size):
+        if waiting or len(ticks) == len(self.marks):
             raise PlanError(
                 f"The profiler reported no allocations on {device}, so there is nothing to plan by."
             )
-        return np.array(size, dtype=np.int64), np.array(freed, dtype=np.int64)
+        times, size, requested = np.array(ticks, dtype=np.int64).T
+        return Ticks(times, size, requested, np.array(freed, dtype=np.int64))

@@ -14,12 +14,13 @@ import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from memcallbacks.capture.profiler.slot import standalone_recording
 from memcallbacks.capture.tensors.scan import all_tensors
 from memcallbacks.errors import PlanError
+from memcallbacks.planning.probe.gradients import gradients_on_host
 from memcallbacks.planning.probe.marks import Marker
 from memcallbacks.planning.probe.observers import CallObserver, Inspector, Observer, OpObserver
 from memcallbacks.planning.probe.preserve import parameters_of, preserved, state_of, storages_by_address
+from memcallbacks.planning.probe.recording import recording_on
 from memcallbacks.planning.probe.to_step import Pass, Passes, Saved, assemble
 from memcallbacks.planning.recompute.patching import Handle
 from memcallbacks.planning.recompute.state import RandomState
@@ -42,6 +43,10 @@ class Probe:
 
     def profile(self, batch: Any) -> tuple[StepProfile, dict[str, int]]:
         """The step, and how often it calls each module, in the order of their first calls."""
+        with gradients_on_host(parameters_of(self.model, self.optimizers), self.device):
+            return self._profile(batch)
+
+    def _profile(self, batch: Any) -> tuple[StepProfile, dict[str, int]]:
         gc.collect()
         marker = Marker(self.device)
         base_bytes = self._allocated_bytes()
@@ -49,12 +54,12 @@ class Probe:
 
         with (
             preserved(self.model, self.optimizers, batch, self.device) as random,
-            standalone_recording() as trace,
+            recording_on(self.device) as trace,
         ):
             passes = self._passes(batch, marker, random)
             if len(passes.warm_up.saves) != len(passes.measured.saves):  # its very first step is special
                 passes = self._passes(batch, marker, random)
-            # Old gradients and the like are only set aside here, where training would have freed them.
+            # Some old state, such as the CPU's gradients, is only set aside, where training would free it.
             base_bytes -= sum(before[address] for address in before.keys() - self._state_sizes().keys())
 
         warm_up, no_save, measured = passes.warm_up, passes.no_save, passes.measured

@@ -54,7 +54,8 @@ def preserved(
         # The loss may reach leaves that belong to neither the model nor the optimizer.
         with torch._C.DisableTorchFunction():
             leaves = [tensor for tensor in instances(torch.Tensor) if tensor.requires_grad and tensor.is_leaf]
-        for leaf in leaves:
+            leaves += [parameter for parameter in parameters_of(model, optimizers) if parameter.is_leaf]
+        for leaf in {id(leaf): leaf for leaf in leaves}.values():
             stack.callback(_set_gradient, leaf, gradient_of(leaf))
             _set_gradient(leaf, None)
 

@@ -10,7 +10,17 @@ from memcallbacks.events.model import Kind, Trace
 from memcallbacks.planning.probe.marks import Mark, Marker
 from memcallbacks.planning.probe.observers import CallObserver, Inspector, Observer, OpObserver, SeenCall
 from memcallbacks.planning.recompute.safety import COMMUNICATES, unit_of
-from memcallbacks.planning.search.step import NO_BLOCK, ModuleCall, Node, Save, Scope, StepProfile, Value
+from memcallbacks.planning.search.slack import REDUCTION
+from memcallbacks.planning.search.step import (
+    NO_BLOCK,
+    ModuleCall,
+    Node,
+    Reduction,
+    Save,
+    Scope,
+    StepProfile,
+    Value,
+)
 
 
 @dataclass
@@ -44,7 +54,7 @@ class Passes(NamedTuple):
 
 def assemble(model: nn.Module, passes: Passes, marker: Marker, trace: Trace, base_bytes: int) -> StepProfile:
     measured = passes.measured
-    size, freed = marker.place(trace.allocations)
+    times, size, requested, freed = marker.place(trace.allocations)
     start, end = measured.marks[0].tick, measured.end.tick + 1
     # FSDP frees a gathered parameter although autograd has saved it. Holding on to it costs nothing.
     unholdable = {
@@ -81,6 +91,9 @@ def assemble(model: nn.Module, passes: Passes, marker: Marker, trace: Trace, bas
             if saved.early or (twin.rewritten and saved.packed.blocks[0] >= start)
         ],
     )
+    if marker.device.type == "cuda":
+        step.requested = requested[ticks]
+        step.reductions = _reductions(trace, times[ticks], step)
     observer = passes.observer
     if isinstance(observer, CallObserver) and isinstance(passes.inspector, Inspector):
         talks = [span.start for span in trace.spans if span.kind is Kind.OP and "c10d" in span.name]
@@ -93,6 +106,19 @@ def assemble(model: nn.Module, passes: Passes, marker: Marker, trace: Trace, bas
                 ops = [replace(op, start=reader.tick(a), end=reader.tick(b)) for op, a, b in seen_ops]
                 step.scopes[-1].nodes.append(Node(reader.tick(mark), module, ops))
     return step
+
+
+def _reductions(trace: Trace, times: np.ndarray, step: StepProfile) -> list[Reduction]:
+    """The sums that follow the forward pass. What one frees again itself is its scratch."""
+    found = []
+    for span in trace.spans:
+        if span.kind is Kind.OP and span.name == REDUCTION and span.start > times[step.forward_end]:
+            first, end = np.searchsorted(times, (span.start, span.end)).tolist()
+            if first < end:
+                found.append(
+                    Reduction(first, [tick for tick in range(first + 1, end) if step.freed[tick] <= end])
+                )
+    return found
 
 
 def _let_go_early(freed: np.ndarray, no_save: Pass, measured: Pass, unholdable: set[int]) -> None:

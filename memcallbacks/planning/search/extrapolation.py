@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from memcallbacks.errors import PlanError
+from memcallbacks.planning.search.slack import coarseness, largest_blocks, reduction_scratch
 from memcallbacks.planning.search.step import StepProfile
 
 
@@ -18,19 +19,42 @@ def extrapolate(small: StepProfile, large: StepProfile, sizes: tuple[int, int, i
         )
     small_size, large_size, wanted_size = sizes
     reach = (wanted_size - large_size) / (large_size - small_size)
-    earlier, size = _by_lifetime(small), large.size.copy()
-    for lifetime, blocks in _by_lifetime(large).items():
-        now, before = large.size[blocks], small.size[earlier.get(lifetime, [])]
+    at_small, at_large = _linear_sizes(small), _linear_sizes(large)
+    earlier, size = _by_lifetime(small, at_small), at_large.copy()
+    for lifetime, blocks in _by_lifetime(large, at_large).items():
+        now, before = at_large[blocks], at_small[earlier.get(lifetime, [])]
         if len(before) != len(now):
             # A kernel took another path. Unless a block is seen to stay the same, assume that it scales.
             before = np.where(np.isin(now, before), now, now * small_size / large_size)
         size[blocks] = now + np.ceil(np.maximum(now - before, 0) * reach)
-    return replace(large, size=size, seconds=large.seconds * (wanted_size / large_size))
+    step = replace(large, size=size, seconds=large.seconds * (wanted_size / large_size))
+    if large.requested is not None:
+        step.requested, step.scratch = size, _scratch(step, grows=size > at_large)
+        step.size = largest_blocks(size * coarseness(large.requested, large.size))
+    return step
 
 
-def _by_lifetime(step: StepProfile) -> dict[tuple[int, int], list[int]]:
+def _linear_sizes(step: StepProfile) -> np.ndarray:
+    """The sizes without the allocator's rounding and the scratch of sums, which are bounded instead."""
+    sizes = (step.size if step.requested is None else step.requested).copy()
+    sizes[[block for reduction in step.reductions for block in reduction.scratch]] = 0
+    return sizes
+
+
+def _scratch(step: StepProfile, grows: np.ndarray) -> np.ndarray:
+    """The most that each sum takes, were its input the largest gradient in flight, in half precision."""
+    flowing = step.forward_end + np.flatnonzero(grows[step.forward_end :])
+    elements = np.zeros(len(step.size))
+    for tick, _ in step.reductions:
+        elements[tick] = (
+            step.size[flowing[(flowing < tick) & (step.freed[flowing] > tick)]].max(initial=0) / 2
+        )
+    return reduction_scratch(elements)
+
+
+def _by_lifetime(step: StepProfile, sizes: np.ndarray) -> dict[tuple[int, int], list[int]]:
     """Blocks by the marks that they are born and die between, which do not depend on the batch size."""
-    blocks = np.flatnonzero(step.size)
+    blocks = np.flatnonzero(sizes)
     born, freed_at = np.searchsorted(step.marks, (blocks, step.freed[blocks])).tolist()
     groups = defaultdict(list)
     for block, *lifetime in zip(blocks.tolist(), born, freed_at, strict=True):

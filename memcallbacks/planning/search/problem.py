@@ -91,7 +91,7 @@ class Problem:
     def __init__(self, step: StepProfile, spans: Iterable[Segment], *, capped: bool = False) -> None:
         self.step = step
         self.capped = capped  # whether longer spans were left out
-        self.floor = step.base_bytes + step.levels(0, len(step.size))
+        self.floor = step.base_bytes + step.levels(0, len(step.size)) + step.scratch
         self.size: list[int] = step.size.tolist()
         self.freed: list[int] = step.freed.tolist()
 

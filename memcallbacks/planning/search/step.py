@@ -22,6 +22,13 @@ class Save(NamedTuple):
     released: int
 
 
+class Reduction(NamedTuple):
+    """A sum in a GPU's backward pass: the block of its result, and those of its scratch."""
+
+    result: int
+    scratch: list[int]
+
+
 class Value(NamedTuple):
     """A tensor passed between modules. Equal tokens mean the same tensor with the same contents."""
 
@@ -95,6 +102,9 @@ class StepProfile:
     calls: list[ModuleCall] = field(default_factory=list)  # the outermost ones
     scopes: list[Scope] = field(default_factory=list)
     storage_blocks: list[int] = field(default_factory=list)  # by storage number
+    requested: np.ndarray | None = None  # the sizes that were asked for, if the allocator rounds them up
+    reductions: list[Reduction] = field(default_factory=list)
+    scratch: np.ndarray | int = 0  # bytes that are taken at a tick alone, and are in no block
 
     def __post_init__(self) -> None:
         self.packed = np.array([save.packed for save in self.saves], dtype=np.int64)
