@@ -101,12 +101,16 @@ class MemoryTrackerCallback(Adapter, Callback):
         self._tracker.stop()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._tracker.set_up_failed(exception, lambda: self._start(trainer, pl_module))
         self._tracker.stop(exception)
+
+    def _start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        root_dir, loggers = trainer.default_root_dir, _Loggers(trainer)
+        self._tracker.ensure_started([pl_module], trainer.optimizers, root_dir, self._log_dir, loggers)
 
     def _begin_epoch(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not in `setup`: the Tuner calls that and hides its batches, and the model is not on its device yet.
-        root_dir, loggers = trainer.default_root_dir, _Loggers(trainer)
-        self._tracker.ensure_started([pl_module], trainer.optimizers, root_dir, self._log_dir, loggers)
+        self._start(trainer, pl_module)
         self._tracker.begin_epoch(trainer.current_epoch)
 
     # A fit that resumes in the middle of an epoch has no `on_train_epoch_start` for it.

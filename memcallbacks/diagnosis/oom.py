@@ -1,7 +1,7 @@
 """Explains an out-of-memory error from the note that was taken as it passed."""
 
 import textwrap
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import pandas as pd
@@ -14,6 +14,7 @@ from memcallbacks.units import format_bytes, short_source
 
 _WIDTH = 80
 _SHOWN_TENSORS = 6
+_LARGE_SHARE = 0.2  # of what was alive: a smaller category gets no advice
 _VERDICTS = {
     "request": "This one request is larger than all the memory there is.",
     "fragmentation": "Fragmentation is at fault: the allocator holds enough free memory, but in pieces.",
@@ -28,12 +29,15 @@ _CAUSE_ADVICE = {
     "outside": "See with nvidia-smi what else runs on this device, and that each rank uses only its own.",
 }
 _WEIGHTS_ADVICE = "The model itself is too large: use 16-bit weights, freeze layers, or shard it with FSDP."
+_FOREACH_ADVICE = "Pass `foreach=False` or `fused=True` to the optimizer, for fewer temporaries."
 _CATEGORY_ADVICE = {
     "activation": "Use a smaller batch with gradient accumulation, or mixed precision; or recompute "
     "activations with `memcallbacks.plan_checkpoints`.",
     "optimizer": "Use an optimizer with less state, or shard it with ZeroRedundancyOptimizer or FSDP.",
     "parameter": _WEIGHTS_ADVICE,
     "gradient": _WEIGHTS_ADVICE,
+    "input": "Use a smaller batch with gradient accumulation, and keep the rest of the data off the device.",
+    "other": "Much of it is no part of the model or the step. Delete those tensors, or move them away.",
 }
 
 
@@ -44,7 +48,7 @@ class OutOfMemory(OomFacts):
     `step` is None if it happened between steps. `cause` is "use", "request" (one that could never fit),
     "fragmentation" or "outside" (memory that torch's allocator does not hold). `breakdown` has the
     categories of what was alive, and `tensors` the largest storages. `snapshot` names a file in the rank's
-    folder.
+    folder. `moved_bytes` is the size of a model that ran out as it was moved.
     """
 
     global_rank: int = 0
@@ -84,8 +88,11 @@ class OutOfMemory(OomFacts):
 def headline(report: OutOfMemory) -> str:
     rank = f" of rank {report.global_rank}" if report.global_rank else ""
     parts = [f"Out of memory on {report.device or 'an unknown device'}{rank} "]
-    parts.append("between steps" if report.step is None else f"in step {report.step}")
-    parts.append(f" ({report.stage})" if report.stage else "")
+    if report.moved_bytes is not None:
+        parts.append(f"while moving a model of {format_bytes(report.moved_bytes)}")
+    else:
+        parts.append("between steps" if report.step is None else f"in step {report.step}")
+        parts.append(f" ({report.stage})" if report.stage else "")
     parts.append(f", during {report.phase}" if report.phase not in (None, "other") else "")
     place = " of ".join(filter(None, [report.op, report.module and f"module {report.module}"]))
     parts.append(f", in {place}" if place else "")
@@ -140,7 +147,7 @@ def explain(error: Oom, rank: int, notes: list[Note]) -> OutOfMemory:
         **{each.name: getattr(error, each.name) for each in fields(OomFacts)},
         global_rank=rank,
         cause=cause,
-        advice=tuple(_advice(error, cause, [category for category, _ in sizes], notes)),
+        advice=tuple(_advice(error, cause, notes)),
         breakdown=pd.DataFrame(sizes, columns=["category", "size_bytes"]).astype({"size_bytes": "Int64"}),
         tensors=to_frame(log_table("storages", error.tensors).select(list(LiveStorage.__annotations__))),
     )
@@ -161,19 +168,36 @@ def _cause(error: Oom) -> str:
     return "use"
 
 
-def _advice(error: Oom, cause: str, largest_first: list[str], notes: list[Note]) -> list[str]:
-    tips = [_CAUSE_ADVICE[cause]] if cause in _CAUSE_ADVICE else []
-    for growth in growths(notes):
-        is_large = growth.total_bytes >= 0.1 * (error.allocated_bytes or 0)
-        if growth.is_leak and is_large and growth.fit == error.fit:
-            tips.append(f"Stop the leak. {message_for(growth)} {advice_for(growth)}")
+def _advice(error: Oom, cause: str, notes: list[Note]) -> list[str]:
+    leaks = _leak_advice(error, notes)
     if cause == "request":
-        return tips
+        return [_CAUSE_ADVICE[cause] if error.moved_bytes is None else _WEIGHTS_ADVICE, *leaks]
+    tips = [_CAUSE_ADVICE[cause], *leaks] if cause in _CAUSE_ADVICE else [*leaks]
     if error.builds_graph and error.stage not in (None, "train"):
         tips.append("This stage builds a graph for a backward pass. Run it under `torch.no_grad()`.")
-    if error.phase == "optimizer":
-        tips.append("Pass `foreach=False` or `fused=True` to the optimizer, for fewer temporaries.")
-    if (error.requested_bytes or 0) > (error.allocated_bytes or float("inf")):
+    requested, in_optimizer = error.requested_bytes or 0, error.phase == "optimizer"
+    if in_optimizer and error.breakdown.get("temporary", 0) >= requested / 2:
+        tips.append(_FOREACH_ADVICE)
+    if error.moved_bytes is None and requested > (error.allocated_bytes or float("inf")):
         tips.append("The request is larger than all that was alive. Check its shapes, or work in chunks.")
-    tips += [_CATEGORY_ADVICE[name] for name in largest_first[:2] if name in _CATEGORY_ADVICE]
+    explained = "other" if leaks else None
+    tips += [_CATEGORY_ADVICE[name] for name in _largest(error) if name != explained]
+    if in_optimizer:
+        tips.append(_FOREACH_ADVICE)
     return list(dict.fromkeys(tips)) or [_CATEGORY_ADVICE["activation"]]
+
+
+def _leak_advice(error: Oom, notes: list[Note]) -> list[str]:
+    """The leaks that hold a tenth of the memory or more, without their forecasts of when it runs out."""
+    leaks = (
+        replace(each, steps_left=None) for each in growths(notes) if each.is_leak and each.fit == error.fit
+    )
+    large = (each for each in leaks if each.total_bytes >= 0.1 * (error.allocated_bytes or 0))
+    return [f"Stop the leak. {message_for(each)} {advice_for(each)}" for each in large]
+
+
+def _largest(error: Oom) -> list[str]:
+    """The two largest categories, if they are worth advice. A model that was being moved counts in full."""
+    sizes = {**error.breakdown, "parameter": max(error.breakdown.get("parameter", 0), error.moved_bytes or 0)}
+    large = [name for name in sizes if sizes[name] > _LARGE_SHARE * sum(sizes.values())]
+    return [name for name in sorted(large, key=lambda name: -sizes[name])[:2] if name in _CATEGORY_ADVICE]

@@ -1,6 +1,7 @@
 """The callbacks for fastai 2."""
 
 import inspect
+from collections.abc import Callable
 from functools import partialmethod, wraps
 from typing import Any
 
@@ -8,8 +9,10 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner, Recorder
 from fastcore.foundation import L
 
+from memcallbacks.capture.patch import intercept
 from memcallbacks.errors import UsageError
-from memcallbacks.fastai.base import NAME, BaseCallback
+from memcallbacks.fastai.base import NAME, BaseCallback, trained_by
+from memcallbacks.fastai.loggers import log_dir
 from memcallbacks.fastai.table import Table
 from memcallbacks.fastai.v2_fit import FollowedFit
 
@@ -25,8 +28,8 @@ class MemoryTrackerCallback(BaseCallback, Callback):
 
     def before_fit(self) -> None:
         learn, self._table = self.learn, None
-        if self is not [cb for cb in learn.cbs if isinstance(cb, MemoryTrackerCallback)][-1]:
-            return  # only one can measure, and `fit(cbs=...)` comes after the learner's own
+        if self is not _measuring(learn):
+            return
         setattr(learn, NAME, self)  # removing the other one took this attribute along
         if self._followed and self._followed.learn is not learn:
             self._followed.close()
@@ -56,6 +59,27 @@ class PeakMemMetric(MemoryTrackerCallback):
     """`MemoryTrackerCallback` with operator tracing off: the table's columns and the steps, at least cost."""
 
     __init__ = partialmethod(BaseCallback.__init__, trace="none")  # type: ignore[assignment]
+
+
+def _measuring(learn: Learner) -> MemoryTrackerCallback | None:
+    """The one callback of ours that measures: the last, as `fit(cbs=...)` comes after the learner's own."""
+    return next((cb for cb in reversed(learn.cbs) if isinstance(cb, MemoryTrackerCallback)), None)
+
+
+def _around_event(fire: Callable[[Learner, str], None], learn: Learner, event_name: str) -> None:
+    """Report a model that does not fit. fastai moves it in `before_fit`, before our callback's turn."""
+    try:
+        fire(learn, event_name)
+    except Exception as error:
+        if event_name == "before_fit" and (ours := _measuring(learn)) and not ours._is_loaded:
+            tracker = ours._tracker
+            tracker.set_up_failed(
+                error, lambda: tracker.ensure_started(*trained_by(learn), str(learn.path), log_dir(learn))
+            )
+        raise
+
+
+intercept(Learner, "_call_one", _around_event)
 
 
 def enable_callback_fns() -> None:

@@ -134,6 +134,7 @@ class OomFacts:
     free_bytes: int | None = None
     capacity_bytes: int | None = None
     rss_bytes: int | None = None
+    moved_bytes: int | None = None  # the weights of a model that ran out as it was moved
     error: str = ""
     snapshot: str | None = None
 

@@ -26,6 +26,7 @@ from memcallbacks.watchers.base import Fit, Watcher
 from memcallbacks.watchers.host import HostWatcher
 from memcallbacks.watchers.leaks.watcher import LeakWatcher
 from memcallbacks.watchers.nvtx import NvtxRanges
+from memcallbacks.watchers.oom.exception import find_oom
 from memcallbacks.watchers.oom.watcher import OutOfMemoryWatcher
 from memcallbacks.watchers.peaks import PeakWatcher
 
@@ -120,6 +121,13 @@ class Tracker:
         Tracker.running.append(self)
         self._cleanup.callback(Tracker.running.remove, self)
         timeline.begin()
+
+    def set_up_failed(self, error: BaseException, start: Callable[[], None]) -> None:
+        """Report an out-of-memory error that came before the fit began, in a fit that `start` begins."""
+        with self.catch_faults():
+            if self._pid != os.getpid() and find_oom(error):
+                start()
+                self.stop(error)
 
     def stop(self, error: BaseException | None = None, *, summarize: bool = True) -> None:
         """End the fit, and remove all that was installed. `error` is the exception that ended it, if any."""

@@ -99,6 +99,14 @@ class LeakWatcher(Watcher):
         if self._next_walk is not None and self._can_afford():
             self._walk(None, at_epoch_end=True)
 
+    def failed(self, error: BaseException, step: StepRow | None) -> None:
+        """Measure the leaks anew, for the report of an out-of-memory error."""
+        if (
+            any(trend.growth and trend.growth.is_leak for trend in self._trends.values())
+            and self._can_afford()
+        ):
+            self._walk(None)
+
     def close(self) -> None:
         if self._count > 3:
             self._walk(None, at_epoch_end=True, is_last=True)

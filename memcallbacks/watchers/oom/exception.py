@@ -1,20 +1,13 @@
-"""Reads an exception: whether memory ran out, the figures in its message, and where its traceback was."""
+"""Reads an exception: whether memory ran out, and the figures in its message."""
 
 import re
-from dataclasses import dataclass, field, replace
-from traceback import walk_tb
-from typing import Any, cast
+from dataclasses import replace
+from typing import Any
 
 import torch
 
-from memcallbacks.capture.tensors.scan import storages_of
-from memcallbacks.capture.torch_private import device_name
-from memcallbacks.events.functions import phase_of
-from memcallbacks.events.model import Phase
-from memcallbacks.events.user_code import user_path
 from memcallbacks.store.notes import Oom
 from memcallbacks.units import parse_size
-from memcallbacks.watchers.variables import locals_of
 
 _SIZE = r"(\d+(?:\.\d+)? ?(?:[KMGT]i?B|bytes))"
 _DEVICE_SIGNS = {
@@ -62,32 +55,3 @@ def _figures(kind: str, text: str) -> Oom:
     if (cached := facts.pop("cached_bytes", None)) is not None and "allocated_bytes" in facts:
         facts["reserved_bytes"] = facts["allocated_bytes"] + cached
     return Oom(device="cpu" if kind == "cpu" else f"{kind}:{index[1]}" if index else kind, **facts)
-
-
-@dataclass
-class Site:
-    """Where an exception was raised. `variables` names the storages that the user's frames held."""
-
-    phase: Phase = "other"
-    module: str | None = None
-    source: str | None = None
-    variables: dict[tuple[str, int], str] = field(default_factory=dict)
-
-
-def site_of(error: BaseException, module_names: dict[int, str]) -> Site:
-    site = Site()
-    for frame, line in walk_tb(error.__traceback__):
-        code, variables = frame.f_code, locals_of(frame)
-        file = code.co_filename.replace("\\", "/")
-        phase = "forward" if code.co_name in ("closure", "training_step") else phase_of(file, code.co_name)
-        if phase:
-            site.phase, site.module = cast(Phase, phase), None
-        if code.co_name == "_call_impl" and file.endswith("torch/nn/modules/module.py"):
-            site.phase = "recompute" if site.phase in ("backward", "recompute") else "forward"
-            site.module = module_names.get(id(variables.get("self")), site.module)
-        if path := user_path(code.co_filename):
-            site.source = f"{path}:{line}"
-            for name, value in variables.items():
-                for _, storage in storages_of(value) if issubclass(type(value), torch.Tensor) else ():
-                    site.variables.setdefault((device_name(storage.device), storage.data_ptr()), name)
-    return site

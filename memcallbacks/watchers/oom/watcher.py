@@ -3,31 +3,26 @@
 import sys
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
-import msgspec
-import numpy as np
-import pandas as pd
 import torch
 
-from memcallbacks.analysis.selection import highest, traced_among
-from memcallbacks.analysis.traced_step import alive_at
-from memcallbacks.capture.tensors.live_table import live_storages, storage_table
+from memcallbacks.analysis.selection import traced_among
+from memcallbacks.capture.tensors.live_table import everything
+from memcallbacks.capture.tensors.models import TrackedModels
 from memcallbacks.capture.torch_private import nodes_made
 from memcallbacks.diagnosis.oom import explain
 from memcallbacks.events.decoder import Decoded
-from memcallbacks.events.model import Category
-from memcallbacks.reports.formatting import plain_rows
-from memcallbacks.store.notes import LiveStorage, Oom
+from memcallbacks.store.notes import Oom
 from memcallbacks.store.run_data import to_frame
 from memcallbacks.store.schema import StepRow, log_table
 from memcallbacks.watchers.base import Fit, Watcher
 from memcallbacks.watchers.host import host_capacity, host_room
-from memcallbacks.watchers.oom.exception import Site, find_oom, site_of
+from memcallbacks.watchers.oom.contents import with_heap, with_trace
+from memcallbacks.watchers.oom.exception import find_oom
+from memcallbacks.watchers.oom.site import Place, Site, site_of
 
 SNAPSHOT = "oom_snapshot.pickle"
 
-_LARGEST = 20
 _PRINTED = 2  # a search for the largest batch runs out again and again
 _SCANNED = 16  # later errors are noted without their tensors, which take a scan of the heap
 
@@ -41,6 +36,7 @@ class OutOfMemoryWatcher(Watcher):
         self._errors = self._nodes_at = 0
         self._built_graph = False
         self._unprinted: Oom | None = None
+        self._left_by_optimizer: dict[Place, int] = {}  # unnamed storages, and the moments of their births
 
     def step_began(self, step: StepRow) -> None:
         self._nodes_at = nodes_made()
@@ -49,6 +45,11 @@ class OutOfMemoryWatcher(Watcher):
         if rows:
             self._rows, self._unprinted = rows, None
             self._built_graph = nodes_made() > self._nodes_at
+            self._left_by_optimizer = {
+                place: row.born_moment
+                for place, row in (decoded.survivors.items() if decoded else ())
+                if row.phase == "optimizer" and row.tensor is None
+            }
 
     def failed(self, error: BaseException, step: StepRow | None) -> None:
         if (found := find_oom(error)) is None:
@@ -57,11 +58,12 @@ class OutOfMemoryWatcher(Watcher):
         oom_error, note = found
         site = site_of(oom_error, self._fit.tracked.names().modules)
         note = replace(self._with_levels(note), phase=site.phase, module=site.module, source=site.source)
+        note = replace(note, moved_bytes=site.moved_bytes)
         if step:
             note = replace(note, step=step["step"], stage=step["stage"], builds_graph=self._built_graph)
         is_early = self._errors <= _SCANNED
         with suppress(MemoryError):  # the host may have no room for these details
-            from_trace = self._with_trace(note) if step and step["traced"] else None
+            from_trace = self._with_trace(note, site) if step and step["traced"] else None
             note = from_trace or (self._with_heap(note, site) if is_early else note)
         self.used_memory = True
         if str(note.device).startswith("cuda") and is_early:
@@ -97,33 +99,20 @@ class OutOfMemoryWatcher(Watcher):
         figures = {name: size for name, size in vars(stated).items() if "bytes" in name and size is not None}
         return replace(measured, device=device, error=stated.error, **figures)
 
-    def _with_trace(self, note: Oom) -> Oom | None:
-        """Add the op that asked, which is the step's last, and what was alive. None if there is no op."""
-        rows = to_frame(log_table("steps", [row for row in self._rows if row["device"] == note.device]))
-        traced = highest(traced_among(self._fit.directory.data(), rows))
-        if not traced or not len(calls := np.flatnonzero(~traced.ops["op"].str.startswith("("))):
+    def _with_trace(self, note: Oom, site: Site) -> Oom | None:
+        # A trace has nothing of other threads, and may know nothing of a model that has not yet run.
+        if site.on_other_thread or site.moved_bytes is not None:
             return None
-        op = traced.op_at(calls[-1])
-        if note.error.startswith(("RuntimeError", "OutOfMemoryError")):  # a MemoryError comes from no op
-            note = replace(note, op=op.op)
-            if note.phase in ("other", "backward"):  # the traceback ends at `backward()`, or names no module
-                module = note.module if op.module is None else op.module
-                note = replace(note, phase=op.phase, module=module, source=op.source or note.source)
-        alive = alive_at(traced.storages, op.peak_moment)
-        # No backward pass came to show which of them are activations.
-        is_saved = (alive["category"] == "temporary") & (alive["phase"] == "forward")
-        alive = alive.assign(category=alive["category"].mask(is_saved, "activation"))
-        return _with_storages(note, alive, int(op.peak_bytes), "other")
+        devices = traced_among(self._fit.directory.data(), to_frame(log_table("steps", self._rows)))
+        state = [at for place, at in self._left_by_optimizer.items() if site.roles.get(place) == "optimizer"]
+        return with_trace(note, devices, state)
 
     def _with_heap(self, note: Oom, site: Site) -> Oom:
-        alive = [
-            seen._replace(name=seen.name or site.variables.get((seen.device, seen.address)))
-            for seen in live_storages(self._fit.tracked, graphed="activation")
-            if seen.device.startswith(str(note.device))
-        ]
-        # Python cannot see what autograd has saved, so where a graph was built the rest is taken for that.
-        rest: Category = "activation" if note.builds_graph else "other"
-        return _with_storages(note, storage_table(alive), note.allocated_bytes or 0, rest)
+        given = self._fit.tracked
+        models, optimizers = ([], []) if given.models and given.optimizers else everything()
+        tracked = TrackedModels(given.models or models, given.optimizers or optimizers)
+        ended = (row for row in self._rows if row["device"] == note.device and row["step"] == note.step)
+        return with_heap(note, site, tracked, given.batch(), next(ended, StepRow()).get("allocated_bytes"))
 
     def _save_snapshot(self) -> str | None:
         """Save the allocator's snapshot in the format of torch's viewer, and return the file's name."""
@@ -132,10 +121,3 @@ class OutOfMemoryWatcher(Watcher):
                 torch.cuda.memory._dump_snapshot(str(self._fit.writer.path / SNAPSHOT))
                 return SNAPSHOT
         return None
-
-
-def _with_storages(note: Oom, storages: pd.DataFrame, level: int, rest: Category) -> Oom:
-    sizes: Any = {name: int(size) for name, size in storages.groupby("category")["size_bytes"].sum().items()}
-    sizes[rest] = sizes.get(rest, 0) + max(level - sum(sizes.values()), 0)
-    largest = storages.sort_values("size_bytes", ascending=False, kind="stable").head(_LARGEST)
-    return replace(note, breakdown=sizes, tensors=msgspec.convert(plain_rows(largest), list[LiveStorage]))

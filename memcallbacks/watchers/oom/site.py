@@ -1,0 +1,101 @@
+"""Reads an exception's traceback: where it was raised, and which tensors its frames still hold."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from traceback import walk_tb
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from memcallbacks.capture.tensors.scan import describe, tensors_in
+from memcallbacks.capture.torch_private import node_of
+from memcallbacks.events.functions import phase_of
+from memcallbacks.events.model import Category, Phase, TensorInfo
+from memcallbacks.events.user_code import user_path
+from memcallbacks.watchers.variables import locals_of
+
+Place = tuple[str, int]  # a storage's device and address
+
+_MODULE = "torch/nn/modules/module.py"
+_DATA_PARALLEL = "torch/nn/parallel/parallel_apply.py"
+# Where fastai's optimizers and torch's SGD keep new state, until it is complete.
+_STATE_IN_THE_MAKING = ("state", "momentum_buffer_list")
+
+
+@dataclass
+class Site:
+    """Where an exception was raised."""
+
+    phase: Phase = "other"
+    module: str | None = None
+    source: str | None = None
+    moved_bytes: int | None = None  # the weights of the model that was being moved
+    on_other_thread: bool = False  # it was raised there first, where no trace reaches
+    variables: dict[Place, str] = field(default_factory=dict)  # what the user's frames call their storages
+    roles: dict[Place, Category] = field(default_factory=dict)  # of the storages that the phase works on
+
+    @property
+    def working_category(self) -> Category:
+        """The category of what the phase makes on its way."""
+        return "activation" if self.phase in ("forward", "recompute") else "temporary"
+
+
+def site_of(error: BaseException, module_names: dict[int, str]) -> Site:
+    site = Site()
+    in_phase: list[dict[str, Any]] = []  # the variables of each frame since the phase began
+    arguments = moved = None
+    for frame, line in walk_tb(error.__traceback__):
+        code, variables = frame.f_code, locals_of(frame)
+        file = code.co_filename.replace("\\", "/")
+        phase = "forward" if code.co_name in ("closure", "training_step") else phase_of(file, code.co_name)
+        if phase:
+            site.phase, site.module, in_phase = cast(Phase, phase), None, []
+        if file.endswith(_MODULE) and code.co_name in ("_call_impl", "_apply"):
+            site.module = module_names.get(id(variables.get("self")), site.module)
+            if code.co_name == "_apply":  # as in `to` and `cuda`
+                moved = variables.get("self") if moved is None else moved
+            else:
+                site.phase = "recompute" if site.phase in ("backward", "recompute") else "forward"
+                arguments = arguments or (variables.get("args"), variables.get("kwargs"))
+        site.on_other_thread |= file.endswith(_DATA_PARALLEL)
+        if site.phase != "other":
+            in_phase.append(variables)
+        if path := user_path(code.co_filename):
+            site.source = f"{path}:{line}"
+            for name, value in variables.items():
+                for place in _places(_tensors(value) if issubclass(type(value), torch.Tensor) else []):
+                    site.variables.setdefault(place, name)
+
+    # Of several roles, the last one counts.
+    roles = [(site.working_category, _tensors(*(value for each in in_phase for value in each.values())))]
+    if site.phase == "forward":
+        roles.append(("input", [tensor for tensor in _tensors(arguments) if node_of(tensor) is None]))
+    if site.phase == "optimizer":
+        state = [each.get(name) for each in in_phase for name in _STATE_IN_THE_MAKING]
+        # A trace learns of an optimizer only when its step is over.
+        for each in in_phase:
+            if issubclass(type(each.get("self")), torch.optim.Optimizer):
+                state += each["self"].state.values()
+        roles.append(("optimizer", _tensors(*state)))
+    if moved is not None:
+        parameters, buffers = list(moved.parameters()), list(moved.buffers())
+        roles += [("parameter", parameters), ("buffer", buffers)]
+        made = (tensor for tensor in parameters + buffers if not nn.parameter.is_lazy(tensor))
+        site.moved_bytes = sum(tensor.numel() * tensor.element_size() for tensor in made)
+    site.roles = {place: category for category, tensors in roles for place in _places(tensors)}
+    return site
+
+
+def place_of(seen: TensorInfo) -> Place:
+    return seen.device, seen.address
+
+
+def _tensors(*values: Any) -> list[torch.Tensor]:
+    """The tensors among some variables, each once. Other containers than the built-in ones may be lazy."""
+    plain = (value for value in values if issubclass(type(value), torch.Tensor | list | tuple | dict))
+    return list({id(tensor): tensor for value in plain for _, tensor in tensors_in(value, "")}.values())
+
+
+def _places(tensors: list[torch.Tensor]) -> Iterator[Place]:
+    return (place_of(seen) for tensor in tensors for seen in describe(0, tensor))
