@@ -10,7 +10,7 @@ from fastai.callback.core import Callback
 from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 
-from memcallbacks.fastai import MemoryTrackerCallback, PeakMemMetric
+from memcallbacks.fastai import PeakMemMetric
 from memcallbacks.fastai.table import Table
 from memcallbacks.options import Options
 from tests.fastai.learners import AN_EPOCH, HEADINGS, At, learner, network, stages, table
@@ -143,13 +143,3 @@ def test_gpu_columns_hold_the_highest_device():
     assert b"memcallbacks" not in pickle.dumps(columns.values())
     columns.clear()
     assert all(map(math.isnan, columns.values()))
-
-
-@pytest.mark.gpu
-def test_gpu_columns_on_a_gpu():
-    big = At("after_pred", lambda _: torch.empty(256 * MIB, dtype=torch.uint8, device="cuda"), nth=7)
-    learn = learner(MemoryTrackerCallback(), big)
-    learn.dls.cuda()
-    learn.fit(2)
-    assert table(learn)[1]["gpu_peaked_mib"] == pytest.approx(256, abs=2)
-    assert table(learn)[1]["gpu_used_mib"] == pytest.approx(0, abs=1)

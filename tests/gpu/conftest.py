@@ -1,16 +1,41 @@
-import sys
-
 import pytest
+import torch
 
-from memcallbacks.capture.counters import accelerators
-from memcallbacks.events.workspaces import Workspaces
-from tests.gpu.fake_cuda import FakeCuda
+from tests.gpu.tracking import DEVICE
 
 
 @pytest.fixture
-def fake_cuda(monkeypatch):
-    if sys.platform != "linux":
-        pytest.skip("the fake device calls into torch's Linux libraries")
-    monkeypatch.setattr(accelerators, "_workspaces", Workspaces())
-    monkeypatch.setitem(sys.modules, "pynvml", None)  # a real driver knows nothing of a fake device
-    return FakeCuda(monkeypatch)
+def second_device():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two devices")
+    return "cuda:1"
+
+
+@pytest.fixture
+def workspace_bytes():
+    """Empties the cache and has cuBLAS take its workspaces anew, so that large tensors get exact blocks."""
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_allocated(DEVICE)
+    layer = torch.nn.Linear(64, 64, device=DEVICE)
+    layer(torch.ones(64, 64, device=DEVICE, requires_grad=True)).sum().backward()
+    del layer
+    return torch.cuda.memory_allocated(DEVICE) - before
+
+
+@pytest.fixture
+def leave_room(workspace_bytes):
+    """A function that lets the allocator reserve only so many bytes more, until the test ends."""
+
+    def leave_room(size, device=DEVICE):
+        torch.cuda.empty_cache()
+        total = torch.cuda.mem_get_info(device)[1]
+        torch.cuda.set_per_process_memory_fraction(
+            (torch.cuda.memory_reserved(device) + size) / total, device
+        )
+        limited.append(device)
+
+    limited = []
+    yield leave_room
+    for device in limited:
+        torch.cuda.set_per_process_memory_fraction(1.0, device)
