@@ -49,8 +49,13 @@ def _memory_state(old: State) -> State:
     return old | {"facts": [message(topic=note["topic"], message=note["message"]) for note in old["facts"]]}
 
 
+def _batch_size_state(old: State) -> State:
+    fixed, per_sample = old["_lines"]
+    return {"_curve": SimpleNamespace(at=lambda size: round((fixed + per_sample * size).max()))}
+
+
 _UPGRADES = {"Plan": _plan_state, "ModuleRecomputer": _module_spans_state, "OpRecomputer": _op_spans_state}
-_UPGRADES["MemoryRecords"] = _memory_state
+_UPGRADES |= {"MemoryRecords": _memory_state, "BatchSize": _batch_size_state}
 
 
 def adapter_state(old: State) -> State:

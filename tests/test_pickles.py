@@ -154,6 +154,7 @@ def test_old_trackers_go_on_tracking(stored_run):
 def test_old_answers_load(stored_run):
     old, run = pickle.loads((OLD / "answers.pkl").read_bytes()), memcallbacks.load("run")
     assert old["run"].steps().equals(run.steps())
+    assert old["run"].tensors().equals(run.tensors())
     assert old["peak"] == run.peak()
     assert repr(old["summary"]).startswith("Peak: 2.")
     assert (old["size"], old["size"].predicted_peak_bytes) == (9043, 4194016)

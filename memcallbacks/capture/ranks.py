@@ -16,7 +16,7 @@ def agreement(purpose: str) -> Callable[[str], str]:
 
     The ranks' nth fits for one purpose belong together.
     """
-    if count() == 1:
+    if not _has_ranks():
         return lambda proposal: proposal
     _fits_begun[purpose] += 1
     return partial(_first_proposal, f"memcallbacks/{purpose}/{_fits_begun[purpose]}")
@@ -35,17 +35,17 @@ def _first_proposal(key: str, proposal: str) -> str:
 
 
 def current() -> int:
-    return dist.get_rank() if is_distributed() and not _are_fake() else 0
+    return dist.get_rank() if _has_ranks() else 0
 
 
 def count() -> int:
-    return dist.get_world_size() if is_distributed() and not _are_fake() else 1
+    return dist.get_world_size() if _has_ranks() else 1
 
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _are_fake() -> bool:
-    """Whether the process group is torch's `fake` one. Its other ranks do not exist, so this one is alone."""
-    return is_distributed() and "fake" in dist.get_backend()
+def _has_ranks() -> bool:
+    """Whether there is a real process group. The other ranks of torch's `fake` one do not exist."""
+    return is_distributed() and "fake" not in dist.get_backend()
