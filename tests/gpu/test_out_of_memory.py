@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 
 WIDTH = 4096
 UNIT = WIDTH * WIDTH * 4  # 64 MiB: a weight, or a square batch. Each gets a segment of its own.
-SPARE = UNIT // 4  # room for the small tensors
+SPARE = 3 * UNIT // 4  # for small tensors, and for the workspace that torch 2.16 takes in each product
 traced_or_not = pytest.mark.parametrize("trace", ["all", "none"])
 
 

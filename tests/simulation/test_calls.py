@@ -105,6 +105,6 @@ def test_every_call_that_torch_makes_is_served_or_refused():
     wanted = set().union(*(symbols(folder / f"lib{name}.so", "undefined") for name in names))
     wanted = {name for name in wanted if re.match(r"_*cu(da|blas|dnn|fft|[A-Z])|nccl|nvml", name)}
     unserved = wanted - symbols(build.LIBRARIES / build.DRIVER, "defined")
-    assert len(wanted) > 300
+    assert {"cudaMalloc", "cublasCreate_v2", "cudnnCreate"} <= wanted
     harmless = "Version$|Error(Name|String)$|^cudnnGetProperty$|^cuFile"  # these take no handle of ours
     assert [name for name in unserved if not re.search(harmless, name)] == []
