@@ -97,7 +97,7 @@ def test_a_store_that_does_not_work_leaves_each_rank_a_run_of_its_own(one_of_eig
     monkeypatch.setattr(dist, "get_backend", lambda: "custom")  # the store is still the fake group's
     with pytest.warns(MemcallbacksWarning, match="store does not work"), MemoryTracker() as tracker:
         empty(512)
-    assert list(tracker.results.steps()["global_rank"]) == [dist.get_rank()]
+    assert list(tracker.results.steps(device=DEVICE)["global_rank"]) == [dist.get_rank()]
 
 
 TWO_RANKS = """

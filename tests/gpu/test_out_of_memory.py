@@ -19,6 +19,12 @@ SPARE = 3 * UNIT // 4  # for small tensors, and for the workspace that torch 2.1
 traced_or_not = pytest.mark.parametrize("trace", ["all", "none"])
 
 
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Nothing is frozen here: a leftover that the heap scan cannot see would pass for an activation."""
+    gc.unfreeze()
+
+
 def run_out(work, *tracked, stage="train", batch=None, **options):
     """The report of a step that fails. The caller gets torch's own error."""
     tracker = MemoryTracker(*tracked, **{"devices": [DEVICE], **options})

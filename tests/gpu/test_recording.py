@@ -10,7 +10,7 @@ from torch import nn
 
 from memcallbacks import MemoryTracker
 from memcallbacks.units import KIB
-from tests.gpu.tracking import empty, track
+from tests.gpu.tracking import DEVICE, empty, track
 
 pytestmark = pytest.mark.gpu
 
@@ -50,7 +50,7 @@ def test_under_cprofile_a_breakdown_sums_to_its_level(history):
     assert at_end["gradient"] == 4 * (256 * 256 + 256) * 4
     assert at_end["activation"] == at_end["temporary"] == 0
     ops = run.ops(step=1)
-    start = run.steps()["start_bytes"].iloc[1]
+    start = run.steps(device=DEVICE)["start_bytes"].iloc[1]
     assert list(start + ops["delta_bytes"].cumsum()) == list(ops["allocated_bytes"])
     for op in ops.iloc[::5].itertuples():
         assert run.breakdown(op.op_index, step=1)["size_bytes"].sum() == op.allocated_bytes
@@ -139,7 +139,7 @@ def test_a_peak_survives_every_way_to_reset_it(way, reset_peaks):
         empty(after * KIB, anchor.device)
 
     torch.cuda.reset_peak_memory_stats()
-    steps = track(work, steps=3, trace="none", reset_peaks=reset_peaks).steps()
+    steps = track(work, steps=3, trace="none", reset_peaks=reset_peaks).steps(device=DEVICE)
     level = torch.cuda.memory_allocated()
     assert list(steps["peak_bytes"] - level) == [900 * KIB, 800 * KIB, 900 * KIB]
     assert steps["peak_exact"].all()
@@ -155,5 +155,5 @@ def test_a_reset_that_goes_round_us_leaves_no_exact_peak():
         older.pop(0)
         reset(0)
 
-    (step,) = track(work, trace="none").steps().itertuples()
+    (step,) = track(work, trace="none").steps(device=DEVICE).itertuples()
     assert (step.peak_bytes, step.peak_exact) == (level, False)
