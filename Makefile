@@ -5,9 +5,9 @@ BIN := .venv/bin
 PYTEST := -m pytest -n 2 --dist loadgroup --no-loadscope-reorder
 # The simulated GPU has to be there when a process starts, so its tests are a run of their own.
 SUITE = $(1)/python $(PYTEST) -m "not gpu" && $(1)/python $(PYTEST) -m gpu --gpu=simulated
-C_FILES := $(wildcard memcallbacks/simulation/src/*)
+C_FILES := $(wildcard memcallbacks/simulation/src/* memcallbacks/capture/native/src/*)
 
-.PHONY: demo test test-gpu test-compat test-release lint bench
+.PHONY: demo test test-gpu test-compat test-release test-sanitizers lint bench
 
 demo: .venv/demo.installed
 	@$(BIN)/python examples/lightning_digits.py
@@ -25,6 +25,7 @@ lint: .venv/test.installed .venv/lint.installed
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	CC="$(CC) -Wall -Werror" $(BIN)/python memcallbacks/simulation/build.py build/lint
+	CC="$(CC) -Wall -Werror" $(BIN)/python memcallbacks/capture/native/build.py build/lint
 
 bench: .venv/test.installed
 	$(BIN)/python -m benchmarks.overhead
@@ -41,6 +42,10 @@ compat-%: .venv/lint.installed .fastai1
 	$(BIN)/uv venv --allow-existing $(wordlist 1,2,$($*)) .venv-$*
 	$(BIN)/uv pip install --python .venv-$* --upgrade -e ".[test]" $(wordlist 3,99,$($*))
 	$(call SUITE,.venv-$*/bin)
+
+test-sanitizers: .venv/test.installed
+	bash .ci/sanitize $(BIN) address
+	bash .ci/sanitize $(BIN) thread
 
 # Installs from a wheel and from a git URL, outside the checkout and with one extra each, and runs the examples.
 test-release: .venv/lint.installed

@@ -1,17 +1,19 @@
 """What watching costs: `python -m benchmarks.overhead [--steps 1000] [--workloads mlp gpt] [--device cuda]`.
 
-Every variant trains its own copy of a workload on a thread of its own, and the threads take turns, a few
-steps each. So all variants meet the same machine, and a recording never sees another variant's steps.
+Every variant trains its own copy of a workload in a process of its own, and the processes take turns on one
+core, a few steps each. So all variants meet the same machine. Costs are CPU time, but for a real GPU's.
 """
 
 import argparse
 import logging
+import multiprocessing
+import os
 import statistics
 import tempfile
-import threading
 import time
 import warnings
 from functools import partial
+from unittest import mock
 
 import lightning as L
 import torch
@@ -20,12 +22,11 @@ from lightning.pytorch.loggers import CSVLogger
 from torch.distributed._tools.mem_tracker import MemTracker
 
 from benchmarks import workloads
-from memcallbacks import MemoryTracker, MemoryTrackerCallback
+from memcallbacks import MemoryTracker, MemoryTrackerCallback, simulation
 from memcallbacks.capture.profiler.log_levels import quiet_kineto
-from memcallbacks.capture.profiler.recordings import LightRecording
-from memcallbacks.capture.profiler.slot import standalone_recording
 
 SHORT_RUN = 30  # steps, for the variants whose every step costs the same
+WORKLOADS = {"cpu": workloads.NAMES, "cuda": workloads.GPU_NAMES, "simulated": workloads.GPU_NAMES}
 
 
 def unwatched(workload, steps):
@@ -39,16 +40,19 @@ def tracked(workload, steps, **options):
         MemoryTracker(workload.model, workload.optimizer, dirpath=folder, **options) as tracker,
     ):
         for _ in steps:
-            with tracker.step():
+            with tracker.step(batch=workload.batch):
                 workload.step()
 
 
-def light_recording(workload, steps):
-    for _ in steps:
-        recording = LightRecording()
-        workload.step()
-        recording.close()
-        recording.sizes()
+def recorded(workload, steps):
+    """Each step is recorded in full, since its batch is like none before it, and none is decoded."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        MemoryTracker(workload.model, workload.optimizer, dirpath=folder, trace=[]) as tracker,
+    ):
+        for step in steps:
+            with tracker.step(batch=torch.empty(step, 0)):
+                workload.step()
 
 
 def mem_tracker(workload, steps):
@@ -67,7 +71,7 @@ def profiler(workload, steps):
         profile.key_averages()
 
 
-def lightning(workload, steps, callbacks=()):
+def lightning(workload, steps, make_callback=None):
     class Module(L.LightningModule):
         def training_step(self, batch):
             return workload.loss(workload.model, *workload.batch)
@@ -83,7 +87,7 @@ def lightning(workload, steps, callbacks=()):
         L.Trainer(
             accelerator=workload.batch[0].device.type,
             devices=1,
-            callbacks=list(callbacks),
+            callbacks=make_callback and make_callback(),
             logger=CSVLogger(folder),
             max_epochs=1,
             log_every_n_steps=1,
@@ -93,43 +97,56 @@ def lightning(workload, steps, callbacks=()):
         ).fit(Module(), torch.utils.data.DataLoader(Batches(), batch_size=None))
 
 
+def run_variant(variant, name, device, count, turn, pipe):
+    """Train whenever the pipe says so, and answer with the seconds that the turn took."""
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    workload = workloads.build(name, "cpu" if device == "cpu" else "cuda")
+    for _ in range(3):
+        workload.step()
+    workload.optimizer.zero_grad()
+    clock = time.perf_counter if device == "cuda" else time.process_time
+
+    def hand_over(began):
+        if device == "cuda":
+            torch.cuda.synchronize()
+        pipe.send(clock() - began)
+        pipe.recv()
+        return clock()
+
+    def steps():
+        nonlocal began
+        for step in range(count):
+            if step and step % turn == 0:
+                began = hand_over(began)
+            yield step
+
+    began = hand_over(0)
+    variant(workload, steps())
+    hand_over(began)
+
+
 def take_turns(variants, name, device, count, turn):
     """The seconds of each variant's turns. The first includes its set-up, and the last its clean-up."""
-    batons = [threading.Semaphore(0) for _ in variants]
-    seconds = {label: [] for label in variants}
-
-    def run(index, label):
-        batons[index].acquire()
-        workload = workloads.build(name, device)
-        for _ in range(3):
-            workload.step()
-        workload.optimizer.zero_grad()
-        began = time.perf_counter()
-
-        def hand_over():
-            if device != "cpu":
-                torch.cuda.synchronize()
-            seconds[label].append(time.perf_counter() - began)
-            batons[(index + 1) % len(batons)].release()
-
-        def steps():
-            nonlocal began
-            for step in range(count):
-                if step and step % turn == 0:
-                    hand_over()
-                    batons[index].acquire()
-                    began = time.perf_counter()
-                yield step
-
-        variants[label](workload, steps())
-        hand_over()
-
-    threads = [threading.Thread(target=run, args=pair, daemon=True) for pair in enumerate(variants)]
-    for thread in threads:
-        thread.start()
-    batons[0].release()
-    for thread in threads:
-        thread.join()
+    context, pipes, seconds = multiprocessing.get_context("spawn"), {}, {label: [] for label in variants}
+    with mock.patch.dict(os.environ, simulation.environment("a100-80gb") if device == "simulated" else {}):
+        for label, variant in variants.items():
+            pipes[label], theirs = context.Pipe()
+            context.Process(target=run_variant, args=(variant, name, device, count, turn, theirs)).start()
+            theirs.close()
+    for pipe in pipes.values():
+        pipe.recv()
+    for child in multiprocessing.active_children() if device != "cuda" else ():
+        os.sched_setaffinity(child.pid, {max(os.sched_getaffinity(0))})
+    for _ in range(0, count, turn):
+        for label, pipe in pipes.items():
+            pipe.send("go")
+            seconds[label].append(pipe.recv())
+    for pipe in pipes.values():
+        pipe.send("end")
+    for child in multiprocessing.active_children():
+        child.join()
     return seconds
 
 
@@ -142,59 +159,57 @@ def report(seconds, *, total):
         print(f"  {label:<40}{ratio:6.2f}x  ({low:.2f}-{high:.2f})", flush=True)
 
 
-def bookkeeping_microseconds(count=2000):
-    """Our own work per untraced step where no recording runs, as on a GPU: the quartiles of 20 rounds."""
-    with tempfile.TemporaryDirectory() as folder, MemoryTracker(devices=[], dirpath=folder) as tracker:
-        rounds = []
-        for _ in range(20):
-            began = time.perf_counter()
-            for _ in range(count):
-                with tracker.step():
-                    pass
-            rounds.append((time.perf_counter() - began) / count * 1e6)
-    return statistics.quantiles(rounds, n=4)
+def whole_run(measure, steps):
+    variants = {
+        "unwatched": unwatched,
+        "unwatched again (noise)": unwatched,
+        "memcallbacks, default options": tracked,
+        "the same on torch's profiler": partial(tracked, engine="profiler"),
+    }
+    seconds = measure(variants, count=steps, turn=5)
+    print(f" a whole run of {steps} steps, {sum(seconds['unwatched']) / steps * 1000:.1f} ms each")
+    report(seconds, total=True)
+
+
+def one_step(measure, steps):
+    variants = {
+        "unwatched": unwatched,
+        "recorded, decoding aside": recorded,
+        "recorded, decoded and stored": partial(tracked, trace="all"),
+        "the same on torch's profiler": partial(tracked, trace="all", engine="profiler"),
+        "torch MemTracker": mem_tracker,
+        "torch.profiler with key_averages()": profiler,
+    }
+    print(" one step with operator detail")
+    report(measure(variants, count=SHORT_RUN, turn=1), total=False)
+
+
+def under_lightning(measure, steps):
+    variants = {
+        "plain": lightning,
+        "memcallbacks": partial(lightning, make_callback=partial(MemoryTrackerCallback, verbose=False)),
+        "DeviceStatsMonitor": partial(lightning, make_callback=partial(DeviceStatsMonitor, cpu_stats=True)),
+    }
+    print(" one step under Lightning")
+    report(measure(variants, count=3 * SHORT_RUN, turn=1), total=False)
+
+
+TABLES = {table.__name__: table for table in (whole_run, one_step, under_lightning)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    gpu = "cuda" if torch.cuda.is_available() else "simulated"
     parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--workloads", nargs="+", default=workloads.NAMES, choices=workloads.NAMES)
-    parser.add_argument("--device", nargs="+", default=["cpu"] + ["cuda"] * torch.cuda.is_available())
+    parser.add_argument("--workloads", nargs="+", choices=(*workloads.NAMES, *workloads.GPU_NAMES))
+    parser.add_argument("--device", nargs="+", default=["cpu", gpu], choices=WORKLOADS)
+    parser.add_argument("--tables", nargs="+", default=TABLES, choices=TABLES)
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    with standalone_recording():  # Kineto complains unless its first use is on the main thread
-        pass
-
     for device in arguments.device:
-        for name in arguments.workloads:
-            measure = partial(take_turns, name=name, device=device)
-            whole_run = {"unwatched": unwatched, "unwatched again (noise)": unwatched}
-            if device == "cpu":
-                whole_run["light recording alone (floor)"] = light_recording
-            whole_run["memcallbacks, default options"] = tracked
-            seconds = measure(whole_run, count=arguments.steps, turn=10)
-            step_ms = sum(seconds["unwatched"]) / arguments.steps * 1000
-            print(f"{name} on {device}: {step_ms:.1f} ms a step, {arguments.steps} steps")
-            report(seconds, total=True)
-            every_step = {
-                "unwatched": unwatched,
-                "memcallbacks, a traced step": partial(tracked, trace="all"),
-                "torch MemTracker": mem_tracker,
-                "torch.profiler with key_averages()": profiler,
-            }
-            report(measure(every_step, count=SHORT_RUN, turn=1), total=False)
-            monitor = partial(lightning, callbacks=[DeviceStatsMonitor(cpu_stats=True)])
-            ours = partial(lightning, callbacks=[MemoryTrackerCallback(trace="none", verbose=False)])
-            under_lightning = {
-                "plain": lightning,
-                "Lightning: our untraced step": ours,
-                "Lightning: DeviceStatsMonitor": monitor,
-            }
-            report(measure(under_lightning, count=SHORT_RUN, turn=1), total=False)
-    low, median, high = bookkeeping_microseconds()
-    print(f"devices=[]: {median:.0f} microseconds per untraced step ({low:.0f}-{high:.0f})")
+        for name in arguments.workloads or WORKLOADS[device]:
+            print(f"{name} on {device}")
+            for table in arguments.tables:
+                TABLES[table](partial(take_turns, name=name, device=device), arguments.steps)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Four small training jobs, each standing for one kind of step. Benchmarks and tests share them."""
+"""Training jobs, each standing for one kind of step. Benchmarks and tests share them."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 NAMES = ("mlp", "resnet18", "gpt", "conv3d")
+GPU_NAMES = ("resnet50", "gpt2")  # at their full size
 
 
 @dataclass
@@ -53,6 +54,17 @@ def build(name, device="cpu"):
         model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False))
         model.loss_type = "ForCausalLM"
         batch, loss = (torch.randint(2000, (4, 128)),), next_token
+    elif name == "resnet50":
+        from torchvision.models import resnet50
+
+        model = resnet50()
+        batch, loss = (torch.randn(32, 3, 224, 224), torch.randint(1000, (32,))), cross_entropy
+    elif name == "gpt2":
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        model = GPT2LMHeadModel(GPT2Config(use_cache=False))
+        model.loss_type = "ForCausalLM"
+        batch, loss = (torch.randint(50257, (4, 1024)),), next_token
     else:
         model = nn.Sequential(nn.Conv3d(4, 16, 3, padding=1), nn.ReLU(), nn.Conv3d(16, 16, 3, padding=1))
         batch, loss = (torch.randn(1, 4, 32, 32, 32),), mean_square

@@ -55,6 +55,7 @@ class MemoryTracker(Adapter):
         driver_peak: bool = False,
         nvtx: bool = False,
         verbose: bool = False,
+        engine: str = "auto",
     ) -> None:
         super().__init__(**options_in(locals()))
         self._models, self._optimizers = ([*map(weakref.ref, each)] for each in _listed(model, optimizer))

@@ -11,6 +11,12 @@ from memcallbacks.errors import UsageError
 
 Stage = Literal["train", "val", "test", "predict", "sanity"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
+EngineName = Literal["native", "profiler"]
+ENGINE_VARIABLE, MEMORY_VARIABLE = "MEMCALLBACKS_ENGINE", "MEMCALLBACKS_RECORDER_MEMORY"
+OUTGROWN = (
+    f"Its events outgrew the recorder's memory, though its levels and peak are exact. Set {MEMORY_VARIABLE} "
+    "to more, such as 256MiB; or if a block holds a whole loop, put `tracker.step()` around each iteration."
+)
 
 
 @dataclass(kw_only=True)
@@ -25,9 +31,11 @@ class Options:
     driver_peak: bool = False
     nvtx: bool = False
     verbose: bool = True
+    engine: str = "auto"
 
     def __post_init__(self) -> None:
         self.trace = _checked_trace(self.trace)
+        self.engine = checked_engine(self.engine, "engine")
         self.dirpath = None if self.dirpath is None else _checked_folder(self.dirpath)
         if self.devices is not None:
             several = isinstance(self.devices, Iterable) and not isinstance(self.devices, str)
@@ -52,6 +60,12 @@ def device_label(device: Any) -> str:
 
 def is_index(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0
+
+
+def checked_engine(engine: Any, given_as: str) -> str:
+    if not isinstance(engine, str) or engine not in ("auto", *get_args(EngineName)):
+        raise UsageError(f"{given_as}={engine!r} is not valid. Choose 'auto', 'native' or 'profiler'.")
+    return str(engine)
 
 
 def _checked_trace(trace: Any) -> str | Collection[int]:

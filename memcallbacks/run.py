@@ -38,7 +38,8 @@ class Run:
 
     Tables are new pandas DataFrames, read from the run's files on each call. Sizes are in bytes, and unknown
     is null. Every table takes `global_rank` and `device` as filters. A method about one step takes `step`,
-    and by default uses the traced step with the highest peak; one that was not traced raises ValueError.
+    and by default uses the traced step with the highest peak. A step that was not traced is answered from its
+    `same_as_step`, with its own levels and no times; one that has none raises ValueError.
     """
 
     def __init__(self, data: RunData) -> None:
@@ -59,6 +60,11 @@ class Run:
         "stopped" means that training went on after tracking or storing had stopped, so steps are missing.
         """
         return {rank: self._data.status(rank) for rank in self._data.ranks()}
+
+    @property
+    def engine(self) -> str | None:
+        """What recorded the run's last fit: "native" or "profiler". None for an import."""
+        return self._data.engine
 
     @property
     def missing_ranks(self) -> list[int]:
@@ -101,7 +107,7 @@ class Run:
         the op, as `live_activation_bytes` and so on.
         """
         steps = traced_steps(self._data, Filter(global_rank, device), step, epoch)
-        return ops.ops(steps, categories=categories)
+        return ops.ops([each for each in steps if each.same_as is None] or steps, categories=categories)
 
     def top_ops(
         self,
@@ -117,7 +123,7 @@ class Run:
         """The `n` op calls with the highest `alloc_bytes`, or another column named in `by`.
 
         With `category`, only ops that make that kind of storage, and only those bytes in `alloc_bytes`;
-        "workspace" ranks by `workspace_bytes`. With `epoch`, each label's highest in its traced steps.
+        "workspace" ranks by `workspace_bytes`. With `epoch`, each label's highest in that epoch.
         """
         where = Filter(global_rank, device)
         if epoch is None:

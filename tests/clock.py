@@ -6,7 +6,7 @@ from importlib import import_module
 # The modules that decide something by how long work took.
 TIMED = (
     "planning.probe.marks",
-    "capture.sampler",
+    "capture.profiler.engine",
     "capture.counters.nvml",
     "capture.counters.cuda_history",
     "watchers.host",

@@ -30,6 +30,19 @@ def clock(monkeypatch):
     return FakeClock().install(monkeypatch.setattr)
 
 
+@pytest.fixture(scope="module", params=["native", "profiler"])
+def engine(request):
+    """Runs a test on both engines. All others run on the default, which is the recorder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MEMCALLBACKS_ENGINE", request.param)
+        yield request.param
+
+
+@pytest.fixture
+def on_profiler(monkeypatch):
+    monkeypatch.setenv("MEMCALLBACKS_ENGINE", "profiler")
+
+
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from memcallbacks import simulation
+from memcallbacks.capture.native import build as native
 from memcallbacks.simulation import build
 
 IS_SIMULATED = simulation.VARIABLE in os.environ
@@ -43,10 +44,10 @@ def pytest_cmdline_main(config):
 
 def compile_if_stale():
     """The checkout may not be installed, or its C may have been edited since."""
-    library = build.LIBRARIES / build.DRIVER
-    edited = max(source.stat().st_mtime for source in build.SOURCES.iterdir())
-    if not library.exists() or library.stat().st_mtime < edited:
-        build.build()
+    for part, library in ((build, build.LIBRARIES / build.DRIVER), (native, native.HOME / native.LIBRARY)):
+        edited = max(source.stat().st_mtime for source in part.SOURCES.iterdir())
+        if not library.exists() or library.stat().st_mtime < edited:
+            part.build()
 
 
 def pytest_report_header(config):

@@ -84,6 +84,10 @@ def installed():
         "closing calls": (kineto._disable_profiler, legacy._disable_profiler_legacy),
         "warning filters": [each for each in warnings.filters if "The .grad attribute" in str(each[1])],
         "c10 flags": c10_flags(),
+        "patches": (
+            nn.Module._replicate_for_data_parallel,
+            getattr(torch._C, "_cuda_resetPeakMemoryStats", None),
+        ),
         "tracer": sys.getprofile(),
         "compile callbacks": (list(compiler.start_callbacks), list(compiler.end_callbacks)),
         "gc": gc.isenabled(),

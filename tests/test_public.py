@@ -13,7 +13,7 @@ from tests.jobs import small_net, train_step
 from tests.trainers import Regressor, loader, trainer
 
 OPTIONS = """trace='auto' dirpath=None devices=None reset_peaks=True python_heap=False driver_peak=False
-    nvtx=False"""
+    nvtx=False engine='auto'"""
 WHERE = "global_rank=None device=None"
 
 # What is before the star may also be passed by position.
@@ -56,6 +56,7 @@ SIGNATURES = {
 LEVELS = "start_bytes allocated_bytes peak_bytes peak_exact duration_s"
 IN_FULL = f"""{LEVELS} fit epoch stage active_bytes reserved_bytes start_active_bytes start_reserved_bytes
     peak_active_bytes peak_reserved_bytes rss_bytes rss_peak_bytes"""
+PEAK_SITE = "peak_phase peak_module peak_op peak_source"
 OPS = """step epoch op_index phase module op label source alloc_bytes freed_bytes delta_bytes workspace_bytes
     peak_bytes allocated_bytes active_bytes reserved_bytes start_s duration_s compiled"""
 OF_MODULES = "parameter buffer gradient optimizer activation peak forward_peak backward_peak"
@@ -63,9 +64,9 @@ OF_TENSORS = "size_bytes category tensor tensor_shape dtype module"
 COLUMNS = {
     "steps": f"""{IN_FULL} step batch_idx global_step traced time_s rss_peak_exact gap_peak_bytes
         alloc_retries inactive_split_bytes rounding_bytes pinned_bytes outside_bytes device_used_bytes
-        device_total_bytes""",
+        device_total_bytes batch_shape {PEAK_SITE} gap_peak_op gap_peak_source same_as_step rows_missing""",
     "epochs": f"""{IN_FULL} step_count delta_bytes peak_step start_rss_bytes heap_used_bytes heap_peak_bytes
-        driver_peak_bytes device_used_peak_bytes""",
+        driver_peak_bytes device_used_peak_bytes {PEAK_SITE}""",
     "regions": f"{LEVELS} step region depth time_s delta_bytes",
     "ops": OPS,
     "top_ops": OPS,
@@ -134,7 +135,7 @@ def test_categories_and_live_tensors(run):
 
 
 def test_attributes_of_a_run_and_its_answers(run):
-    assert not lacking("path status missing_ranks oom", dir(run))
+    assert not lacking("path status missing_ranks oom engine", dir(run))
     place = "global_rank device step stage phase module op source"
     assert not lacking(f"{place} peak_bytes exact traced between_steps highest_traced", dir(run.peak()))
     difference = memcallbacks.compare(run, run)

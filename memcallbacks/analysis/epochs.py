@@ -3,11 +3,12 @@
 import pandas as pd
 
 from memcallbacks.store.run_data import Filter, RunData, empty, to_frame
-from memcallbacks.store.schema import SCHEMAS
+from memcallbacks.store.schema import PEAK_SITE, SCHEMAS
 
 _KEYS = ["fit", "epoch", "stage", "global_rank", "device"]
 _STAGE_ORDER = {stage: n for n, stage in enumerate(("sanity", "train", "val", "test", "predict"))}
-_FROM_STEPS = ["step", "gap_peak_bytes", *set(SCHEMAS["steps"].names) & set(SCHEMAS["epochs"].names)]
+_OF_GAP = [name for name in SCHEMAS["steps"].names if name.startswith("gap_")]
+_FROM_STEPS = ["step", *_OF_GAP, *set(SCHEMAS["steps"].names) & set(SCHEMAS["epochs"].names)]
 
 
 def epochs(run: RunData, where: Filter) -> pd.DataFrame:
@@ -35,8 +36,9 @@ def _unfinished(run: RunData, where: Filter, stored: pd.DataFrame) -> pd.DataFra
     if where.device is not None:
         steps = steps[steps["device"] == where.device_name]
     gap_is_higher = (steps["gap_peak_bytes"] > steps["peak_bytes"]).fillna(False)
-    peak = steps["peak_bytes"].mask(gap_is_higher, steps["gap_peak_bytes"])
-    return steps.assign(step_count=1, peak_bytes=peak, peak_step=steps["step"].where(peak.notna()))
+    for column in ("peak_bytes", *PEAK_SITE):
+        steps = steps.assign(**{column: steps[column].mask(gap_is_higher, steps.get(f"gap_{column}"))})
+    return steps.assign(step_count=1, peak_step=steps["step"].where(steps["peak_bytes"].notna()))
 
 
 def _merged(parts: pd.DataFrame) -> pd.DataFrame:
@@ -55,7 +57,8 @@ def _merged(parts: pd.DataFrame) -> pd.DataFrame:
         merged[column] = by_group[column].sum(min_count=1)
     merged["peak_exact"] = by_group["peak_exact"].all()
     highest = parts.assign(group=group).sort_values("peak_bytes", ascending=False, kind="stable")
-    merged["peak_step"] = highest.drop_duplicates("group").set_index("group")["peak_step"]
+    of_peak = ["peak_step", *PEAK_SITE]
+    merged[of_peak] = highest.drop_duplicates("group").set_index("group")[of_peak]
     merged["delta_bytes"] = merged["allocated_bytes"] - merged["start_bytes"]
     return merged.sort_values(_KEYS, key=_sort_key, ignore_index=True)
 

@@ -9,15 +9,18 @@ import pyarrow.compute as pc
 from memcallbacks.analysis.selection import STEP_COLUMNS, highest, traced_among
 from memcallbacks.analysis.traced_step import TracedStep, known
 from memcallbacks.store.run_data import Filter, RunData
+from memcallbacks.store.schema import PEAK_SITE
 from memcallbacks.units import format_bytes, short_source
+
+_OF_GAP = ("gap_peak_bytes", "gap_peak_op", "gap_peak_source")
 
 
 @dataclass(frozen=True)
 class Peak:
     """The highest level of allocated bytes. It prints as one sentence.
 
-    `phase`, `module`, `op` and `source` are None if the step was not traced; `highest_traced` then is the
-    peak of the highest step that was. With `between_steps`, `step` is the nearest one.
+    `phase`, `module`, `op` and `source` are None where they are unknown. If the step was not traced,
+    `highest_traced` is the peak of the highest one that was. With `between_steps`, `step` is the nearest one.
     """
 
     peak_bytes: int | None = None
@@ -46,6 +49,7 @@ class Peak:
         if self.traced:
             return f"{sentence}{self._place()}."
         sentence += "" if self.between_steps else ", which was not traced"
+        sentence += self._place() if self.op or self.source else ""
         if other := self.highest_traced:
             size = format_bytes(other.peak_bytes)
             return f"{sentence}; the highest traced step, {other.step}, reached {size}{other._place()}."
@@ -54,17 +58,20 @@ class Peak:
     __repr__ = __str__
 
     def _place(self) -> str:
-        if self.op is None:
+        if self.op is None and self.source is None:
             return ", at its start"
         phase = "outside forward and backward" if self.phase == "other" else f"during {self.phase}"
-        module = f" of {self.module}" if self.module else ""
-        source = f" at {short_source(self.source)}" if self.source else ""
-        return f", {phase}, in {self.op}{module}{source}"
+        call = " of ".join(filter(None, [self.op, self.module]))
+        line = self.source and f"at {short_source(self.source)}"
+        place = " ".join(filter(None, [call and f"in {call}", line]))
+        return f", {phase}, {place}" if self.phase and not self.between_steps else f", {place}"
 
 
 def peak(run: RunData, where: Filter) -> Peak:
-    steps = run.frame("steps", where, [*STEP_COLUMNS, "gap_peak_bytes"], keep=_contenders)
-    gaps = steps.assign(peak_bytes=steps["gap_peak_bytes"])
+    steps = run.frame("steps", where, [*STEP_COLUMNS, *PEAK_SITE, *_OF_GAP], keep=_contenders)
+    gaps = steps.assign(
+        peak_phase=None, peak_module=None, **{n.removeprefix("gap_"): steps[n] for n in _OF_GAP}
+    )
     epochs = run.frame("epochs", where).rename(columns={"peak_step": "step"})
     found = [_highest_row(table, between_steps=table is not steps) for table in (steps, gaps, epochs)]
     best = max(filter(None, found), key=lambda each: each.peak_bytes or 0, default=None)
@@ -99,7 +106,6 @@ def _highest_row(table: pd.DataFrame, *, between_steps: bool) -> Peak | None:
         return None
     row = top.sort_values("step", kind="stable").iloc[0]
     step = None if pd.isna(row["step"]) else int(row["step"])
-    found = Peak(
-        int(row["peak_bytes"]), int(row["global_rank"]), row["device"], step, stage=known(row["stage"])
-    )
+    site = (known(row[name]) for name in (*PEAK_SITE, "stage"))
+    found = Peak(int(row["peak_bytes"]), int(row["global_rank"]), row["device"], step, *site)
     return replace(found, exact=bool(known(row["peak_exact"])), between_steps=between_steps)

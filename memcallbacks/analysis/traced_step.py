@@ -5,7 +5,9 @@ from functools import cached_property
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
+from memcallbacks.analysis.repeats import repeated
 from memcallbacks.errors import UsageError
 from memcallbacks.events.decoder import OpRow
 from memcallbacks.options import is_index
@@ -14,7 +16,10 @@ from memcallbacks.store.run_data import Filter, RunData
 
 @dataclass(frozen=True)
 class TracedStep:
-    """One device in one rank's traced step. Its trace is read once, when it is first needed."""
+    """One device in one rank's step that is traced, or is the `same_as` one that is.
+
+    Its trace is read once, when it is first needed.
+    """
 
     run: RunData = field(compare=False)
     global_rank: int
@@ -24,6 +29,7 @@ class TracedStep:
     start_bytes: int
     peak_bytes: int
     peak_exact: bool = True
+    same_as: int | None = None
 
     @cached_property
     def ops(self) -> pd.DataFrame:
@@ -34,8 +40,13 @@ class TracedStep:
         return self._table("storages")
 
     def _table(self, name: str) -> pd.DataFrame:
-        table = self.run.trace(name, self.global_rank, self.step)
-        return self.run.joined([table], Filter(self.global_rank, self.device))
+        return self.run.joined([self.read(name)], Filter(self.global_rank, self.device))
+
+    def read(self, name: str) -> pa.Table:
+        """The step's "ops" or "storages", of all its devices."""
+        if self.same_as is None:
+            return self.run.trace(name, self.global_rank, self.step)
+        return repeated(self.run, name, self.global_rank, self.step, self.same_as)
 
     def op_at(self, position: Any) -> OpRow:
         return OpRow(*(known(self.ops[name].iloc[position]) for name in OpRow._fields))

@@ -4,17 +4,23 @@ import time
 from math import inf
 from typing import NamedTuple, Protocol
 
+from memcallbacks.events.model import Site
+
 PROCESS = "process"
 
 Key = tuple[str, str]  # a device or PROCESS, and a quantity such as "allocated" or "rss"
 
 
 class Reading(NamedTuple):
-    """A level now, and its peak since the last reading. A peak that is not `exact` is a lower bound."""
+    """A level now, and its peak since the last reading. A peak that is not `exact` is a lower bound.
+
+    `site` is where the level rose to its peak, if it did and that is known.
+    """
 
     level: int | None
     peak: int | None = None
     exact: bool = True
+    site: Site | None = None
 
 
 UNKNOWN = Reading(None, None, False)
@@ -62,6 +68,7 @@ class Interval:
         self.first = self.last = start
         self.peaks: dict[Key, int] = {}
         self.peak_steps: dict[Key, int] = {}
+        self.sites: dict[Key, Site | None] = {}
         self.inexact: set[Key] = set()
         self.time_s = time.time()
         self.duration_s: float | None = None
@@ -69,9 +76,9 @@ class Interval:
     def absorb(self, sample: Sample, step: int) -> None:
         self.last = sample
         peaks = self.peaks
-        for key, (_, peak, exact) in sample.items():
+        for key, (_, peak, exact, site) in sample.items():
             if peak is not None and peak > peaks.get(key, -1):
-                peaks[key], self.peak_steps[key] = peak, step
+                peaks[key], self.peak_steps[key], self.sites[key] = peak, step, site
             if not exact:
                 self.inexact.add(key)
 

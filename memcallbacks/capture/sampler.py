@@ -1,72 +1,73 @@
-"""Takes the samples of one fit: counters at each end of a step, and the recordings between them."""
+"""Takes the samples of one fit: counters at each end of a step, and what the engine saw between them."""
 
 import ctypes
 import gc
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from mmap import mmap
 from typing import Any
 
+from memcallbacks.capture import engines
 from memcallbacks.capture.counters.accelerators import AcceleratorMeter
 from memcallbacks.capture.counters.process import RSS, process_meters
-from memcallbacks.capture.cpu.level import CpuLevel
-from memcallbacks.capture.profiler.event_tree import TooManyEvents
-from memcallbacks.capture.profiler.recordings import DetailedRecording, LightRecording, check_private_calls
-from memcallbacks.capture.profiler.slot import ProfilerSlot
+from memcallbacks.capture.engine import CPU, Recording, Setting, TraceGuard
 from memcallbacks.capture.readings import UNKNOWN, Reading, Sample
-from memcallbacks.capture.tensors.models import Named, TrackedModels
-from memcallbacks.capture.tensors.scan import tensors_in
+from memcallbacks.capture.tensors.models import Named, TrackedModels, resolve_gradients
+from memcallbacks.capture.tensors.scan import describe, shapes_of, tensors_in
 from memcallbacks.errors import WarnOnce
-from memcallbacks.events.model import Levels, Trace
-from memcallbacks.options import Options
+from memcallbacks.events.model import Levels, TensorInfo, Trace
+from memcallbacks.options import EngineName, Options
 from memcallbacks.units import MIB
 
-CPU = ("cpu", "allocated")
-
-_FREE_RESCANS, _RESCAN_SHARE = 10, 0.05  # a scan is slow, and a profiler may interrupt every step
-_COUNTERS_ONLY = "so this run has only counters: no traces or CPU levels"
 _WORTH_TRIMMING = 8 * MIB
 
 
+@dataclass
+class RecordedStep:
+    """A step that the engine recorded. `Sampler.trace_of` makes its trace."""
+
+    is_planned: bool
+    start: Sample = field(default_factory=dict)
+    tensors: list[TensorInfo] = field(default_factory=list)  # those that were named while it ran
+    recording: Recording | None = None
+    trace: Trace | None = None
+    named_before: list[TensorInfo] | None = None  # if it was kept: the models' tensors, as last described
+
+
 class Sampler:
-    """Reads all meters and recordings, and hands each sample to `on_sample`, in order."""
+    """Reads all meters and the engine, and hands each sample to `on_sample`, in order."""
 
     def __init__(
         self,
         options: Options,
+        engine: EngineName,
         tracked: TrackedModels,
         on_sample: Callable[[Sample], None],
         warn_once: WarnOnce,
+        open_page: Callable[[], mmap | None],
     ) -> None:
         self.latest: Sample = {}
-        self._can_trace = True
-        self._options, self._tracked = options, tracked
-        self._on_sample, self._warn_once = on_sample, warn_once
-        self._pending: list[tuple[int, Sample, Callable[[], None]]] = []
-        self._opened_at = 0
-        self._cpu_is_current = False
-        self._rescans, self._next_rescan_at = 0, 0.0
-        self._trace: Trace | None = None  # begun and not yet ended
-        self._slot: ProfilerSlot | None = None
+        self.guard = TraceGuard(warn_once)
+        self._options, self._tracked, self._on_sample = options, tracked, on_sample
+        self._pending: list[tuple[Sample, Callable[[], None]]] = []
+        self._step: RecordedStep | None = None  # begun and not yet ended
+        self._described: list[TensorInfo] = []
+        self._has_worked = False
 
-        # Two trackers would reset each other's peaks, so the second leaves all that is shared alone.
-        self._is_second = ProfilerSlot.installed is not None
-        reset = options.reset_peaks and not self._is_second
+        setting = Setting(tracked, options.trace != "none", self.guard, warn_once, open_page)
         with ExitStack() as stack:
+            self._engine, self._is_first = engines.start(
+                engine, setting if options.devices != [] else None, stack
+            )
+            # Two trackers would reset each other's peaks, so a later one leaves all that is shared alone.
+            reset = options.reset_peaks and self._is_first
             self._process = process_meters(reset_peaks=reset, python_heap=options.python_heap)
-            self._accelerators = AcceleratorMeter(options, reset_peaks=reset, warn_once=warn_once)
-            self._cpu = CpuLevel()
-            for meter in (*self._process, self._accelerators):
+            for meter in self._process:
                 stack.callback(meter.close)
-            stack.callback(self._cpu.close)
-            if self._is_second:
-                warn_once("second", f"another tracker is running, {_COUNTERS_ONLY}, and no exact peaks.")
-            elif missing := check_private_calls():
-                warn_once("private", f"this torch lacks {missing}, {_COUNTERS_ONLY}.")
-            else:
-                self._slot = ProfilerSlot(self._paused)
-                stack.callback(self._slot.uninstall)
-            self._parameter_devices = tracked.parameter_devices()
+            self._accelerators = AcceleratorMeter(options, reset_peaks=reset, warn_once=warn_once)
+            stack.callback(self._accelerators.close)
+            self.review_models()
             self.close = stack.pop_all().close
 
     @property
@@ -78,137 +79,87 @@ class Sampler:
             return "cpu" in self._options.devices
         return not self._accelerators.devices or "cpu" in self._parameter_devices
 
-    def _has_events(self) -> bool:
+    def _can_trace(self) -> bool:
         """Whether a trace would hold allocations. MPS and cudaMallocAsync report none."""
+        if self.guard.has_failed:
+            return False
         awaited = bool(self._options.devices) and not self.devices  # it may first be used in this step
         return self._watches_cpu() or bool(self._accelerators.traceable) or awaited
 
-    def review_devices(self) -> None:
-        """Find the models' devices anew, as they may have moved since the fit began."""
+    def review_models(self) -> None:
+        """Look at the models anew, as they may have moved or changed since the fit began."""
         self._parameter_devices = self._tracked.parameter_devices()
+        self._engine.review_models()
 
-    def _paused(self) -> None:
-        self._warn_once(
-            "profiler",
-            "your own profiler is running and only one can, so memcallbacks pauses while it does. "
-            "Those steps have no operator trace, and their CPU tensor figures are null.",
-        )
+    # Samples
 
     def _read(self) -> Sample:
         sample = self._accelerators.read()
         for meter in self._process:
             sample.update(meter.read())
-        if self._is_second:
+        if not self._is_first:
             sample = {key: reading._replace(exact=False) for key, reading in sample.items()}
         return sample
 
     def sample_now(self, then: Callable[[], None]) -> None:
-        """Take a sample with the recording open.
-
-        When that closes, the sample is handed on and `then` runs.
-        """
-        self._pending.append((time.time_ns(), self._read(), then))
+        """Take a sample with the recording open. When that closes, it is handed on and `then` runs."""
+        self._pending.append((self._read(), then))
+        self._engine.mark()
 
     @contextmanager
-    def between_recordings(self, *, discard_trace: bool = False) -> Iterator[Trace | None]:
-        """Close the recording, hand on its samples, and give its trace, if any. Reopen after the block."""
-        collecting = gc.isenabled()
-        gc.disable()  # a tensor that the collector freed now would be freed in no recording
+    def between_recordings(self, *, discard: bool = False) -> Iterator[RecordedStep | None]:
+        """Close the recording, hand on its samples, and give the step, if one was recorded. Then reopen."""
+        if collecting := gc.isenabled():
+            gc.disable()  # a tensor that the collector freed now would be in no recording of the profiler's
         try:
-            was_tracing = self._trace is not None
-            yield self._close_recording(discard_trace)
-            self._reopen(was_tracing)
+            yield self._close_recording(discard)
+            if self._has_worked:
+                self.forget_own_work()
+            self._hand_on_counted(self._engine.resume(watches_cpu=self._watches_cpu()))
         finally:
             if collecting:
                 gc.enable()
 
-    def _close_recording(self, discard_trace: bool) -> Trace | None:
-        sample = self._read()  # before closing, which takes memory of its own
-        recording = self._slot.close() if self._slot else None
-        pending, self._pending = self._pending, []
-        times = [moment for moment, _, _ in pending]
-        trace = self._end_trace(None if discard_trace else recording) if self._trace else None
-        readings = None
-        if self._cpu_is_current and trace:
-            readings = self._cpu.follow_trace(trace, times)
-        elif self._cpu_is_current and isinstance(recording, LightRecording):
-            readings = self._cpu.follow_light(recording, self._opened_at, times)
-        elif self._cpu_is_current and isinstance(recording, DetailedRecording):
-            with self.falling_back_to_counters():
-                readings = self._cpu.follow_allocations(recording.cpu_allocations(), times)
-        self._cpu_is_current = readings is not None
-        if trace:
-            self._make_peaks_exact(trace, sample, bool(pending))
-
-        watches_cpu = self._watches_cpu()
-        if trace and not watches_cpu:  # an accelerator came into use during the step
-            trace.start.pop("cpu", None)
-        for index, (_, taken, then) in enumerate([*pending, (0, sample, None)]):
-            if watches_cpu:
-                taken[CPU] = readings[index] if readings else UNKNOWN
-            self.latest = taken
-            self._on_sample(taken)
+    def _close_recording(self, discard: bool) -> RecordedStep | None:
+        samples = [*self._pending, (self._read(), None)]  # before closing, which takes memory of its own
+        followed, recording = self._engine.stop(discard=discard)
+        step, self._step, self._pending = self._step, None, []
+        for (sample, _), seen in zip(samples, followed, strict=True):
+            self._add_followed(sample, seen)
+        if step:
+            step.recording = recording
+        if step and step.is_planned:
+            self._has_worked = True
+            if (trace := self.trace_of(step)) and len(samples) == 1 and not trace.lacks_threads:
+                _make_peaks_exact(trace, samples[0][0])
+            self._accelerators.end_history()
+        for sample, then in samples:
+            self.latest = sample
+            self._on_sample(sample)
             if then:
                 then()
-        return trace if trace and trace.start else None
+        return step if recording else None
 
-    def _make_peaks_exact(self, trace: Trace, sample: Sample, was_sampled: bool) -> None:
-        """Take peaks from the trace, which has every level, where a counter was not reset."""
-        for device, start in trace.start.items():
-            reading = sample.get((device, "allocated"))
-            if reading and not reading.exact and not was_sampled:
-                levels = [each.levels.allocated or 0 for each in trace.allocations if each.device == device]
-                sample[device, "allocated"] = Reading(reading.level, max([start.allocated or 0, *levels]))
+    def _add_followed(self, sample: Sample, followed: Sample) -> None:
+        if self._watches_cpu():
+            sample[CPU] = followed.get(CPU, UNKNOWN)
+        for device in self._accelerators.traceable if self._engine.counts_cuda else ():
+            for key in ((device, "allocated"), (device, "reserved")):
+                counter, seen = sample.get(key, UNKNOWN), followed.get(key, UNKNOWN)
+                if counter.peak is not None:
+                    peak = max(counter.peak, seen.peak or 0)
+                    sample[key] = Reading(counter.level, peak, True, seen.site if seen.peak == peak else None)
 
-    def prepare_step(self, batch: Any, traced: bool) -> None:
-        """Between recordings: count the batch, and make the next recording a detailed one if `traced`."""
-        traced = traced and self._can_trace and self._has_events()
-        if not (traced or self._watches_cpu()) or not self._slot or not self._slot.is_free():
-            return
-        inputs = [Named(tensor, "input", name, None) for name, tensor in tensors_in(batch, "batch")]
-        if self._watches_cpu() and self._update_cpu_level():
-            if traced:
-                self._cpu.drop_resized()
-                self._cpu.count_external(named.tensor for named in self._tracked.named_tensors())
-            self._cpu.count_external(named.tensor for named in inputs)
-            self.latest = {**self.latest, CPU: Reading(self._cpu.level)}
-        if traced:
-            self.review_devices()
-            self._trace = Trace(tensors=self._tracked.describe_all(inputs))
-            for device in self._accelerators.devices:
-                levels = (self.latest.get((device, name), UNKNOWN).level for name in Levels._fields)
-                self._trace.start[device] = Levels(*levels)
-            self._accelerators.begin_trace()
-
-    def snapshot_gradients(self) -> None:
-        """Name the tensors that are there now, in case they are gone by the end of a traced step."""
-        if self._trace:
-            self._trace.tensors += self._tracked.describe_all()
-
-    def _update_cpu_level(self) -> bool:
-        if not self._cpu_is_current and (began := time.monotonic()) >= self._next_rescan_at:
-            self._cpu.rescan(named.tensor for named in self._tracked.named_tensors())
-            self._cpu_is_current = True
-            self.latest = {**self.latest, CPU: Reading(self._cpu.level)}
-            self._rescans += 1
-            if self._rescans >= _FREE_RESCANS:
-                self._next_rescan_at = began + (time.monotonic() - began) / _RESCAN_SHARE
-        return self._cpu_is_current
-
-    def _reopen(self, was_tracing: bool) -> None:
-        if was_tracing:
-            self.forget_own_work()
-        wanted = self._trace is not None or self._watches_cpu()
-        if not wanted or not self._slot or not self._slot.is_free():
-            self._cpu_is_current = False
-        elif self._trace is not None:
-            self._slot.open(DetailedRecording)
-        elif self._update_cpu_level():
-            self._opened_at = time.time_ns()
-            self._slot.open(self._cpu.light_recording)
+    def _hand_on_counted(self, counted: Sample) -> None:
+        """Take the CPU's level anew, as the engine may have counted a batch, or the whole heap."""
+        if reading := counted.get(CPU):
+            level, self.latest = self.latest.get(CPU, UNKNOWN).level, {**self.latest, CPU: reading}
+            if reading.peak is not None and reading.peak != level:
+                self._on_sample(self.latest)
 
     def forget_own_work(self) -> None:
         """Give back the memory that we just used, and keep its peak out of the user's figures."""
+        self._has_worked = False
         before, now = self.latest.get(RSS, UNKNOWN).level, self._process[0].read()[RSS].level
         if before and now and now - before > _WORTH_TRIMMING:
             with suppress(OSError, AttributeError, TypeError):  # only glibc has it
@@ -216,29 +167,76 @@ class Sampler:
         for meter in self._process:
             self.latest = {**self.latest, **meter.read()}
 
-    @contextmanager
-    def falling_back_to_counters(self) -> Iterator[None]:
-        """Guard work on a trace. If that fails, the step keeps its levels, and no later one is traced."""
-        try:
-            yield
-        except Exception as error:
-            self._can_trace = False
-            cause = error if isinstance(error, TooManyEvents) else f"a trace could not be read ({error!r})."
-            self._warn_once("trace", f"{cause} Later steps get counters only.")
+    # Steps and their traces
 
-    def _end_trace(self, recording: LightRecording | DetailedRecording | None) -> Trace | None:
-        begun, self._trace, trace = self._trace, None, None
-        if begun and isinstance(recording, DetailedRecording):
-            with self.falling_back_to_counters():
-                trace = self._read_trace(recording, begun)
-        self._accelerators.end_trace(trace)
+    def begin_step(self, stage: str, batch: Any, planned: bool) -> tuple[int, ...] | None:
+        """Between recordings: count the batch, and have the step recorded. Returns the batch's shape."""
+        can_trace, watches_cpu = self._can_trace(), self._watches_cpu()
+        step = RecordedStep(planned and can_trace)
+        self._tracked.watch_batch(batch)
+        if step.is_planned or watches_cpu:  # worth a deeper search
+            inputs = [Named(tensor, "input", name, None) for name, tensor in tensors_in(batch, "batch")]
+        else:
+            inputs = self._tracked.batch()
+        if step.is_planned:
+            self.review_models()
+            step.tensors = self._tracked.describe_all(inputs)
+        elif can_trace:
+            step.tensors = [info for named in inputs for info in describe(0, *named)]
+        shapes = shapes_of(named.tensor for named in inputs)
+        is_recorded, counted = self._engine.begin_step(
+            (stage, *shapes), inputs, planned=step.is_planned, watches_cpu=watches_cpu
+        )
+        self._hand_on_counted(counted)
+        if is_recorded and can_trace:
+            step.start, self._step = self.latest, step
+            if step.is_planned and self._is_first:
+                self._accelerators.begin_history()
+        return max(shapes, key=lambda each: each[0])[1] if shapes else None
+
+    def snapshot_gradients(self) -> None:
+        """Name the tensors that are there now, in case they are gone by the end of a planned step."""
+        if self._step and self._step.is_planned:
+            self._step.tensors += self._tracked.describe_all()
+
+    def keep(self, step: RecordedStep) -> None:
+        """Let `trace_of` be asked for this step after later ones have run."""
+        if step.recording and step.named_before is None:
+            step.recording.keep()
+            step.named_before = self._described
+
+    def trace_of(self, step: RecordedStep) -> Trace | None:
+        """Between recordings: the trace of the step that has just ended, or of one that was kept."""
+        if step.trace is None and step.recording and step.recording.is_whole and not self.guard.has_failed:
+            self._has_worked = True
+            with self.guard():
+                step.trace = self._complete(step.recording.read(), step)
+        return step.trace if step.trace and step.trace.start else None
+
+    def _complete(self, trace: Trace, step: RecordedStep) -> Trace:
+        """Add what no engine knows: the accelerators' levels and blocks, and the names of tensors."""
+        self.review_models()
+        cpu = trace.start.pop("cpu", None)
+        for device in self._accelerators.devices:
+            trace.start[device] = Levels(
+                *(step.start.get((device, n), UNKNOWN).level for n in Levels._fields)
+            )
+        named = self._described = self._tracked.describe_all()
+        if step.named_before is not None:  # what was there both before and after it was there all along
+            before = {info[1:] for info in step.named_before if info.category != "gradient"}
+            named = [info for info in named if info[1:] in before]
+        trace.tensors += step.tensors + named
+        resolve_gradients(trace)
+        self._accelerators.complete(trace, is_recent=step.named_before is None)
+        if cpu and self._watches_cpu():  # an accelerator may have come into use during the step
+            trace.start["cpu"] = cpu
         return trace
 
-    def _read_trace(self, recording: DetailedRecording, begun: Trace) -> Trace:
-        names = self._tracked.names()
-        trace = recording.read(names)
-        self._tracked.discover(names)
-        trace.start = {device: begun.start.get(device, Levels()) for device in self._accelerators.devices}
-        trace.tensors += begun.tensors + self._tracked.describe_all()
-        self._tracked.resolve(trace)
-        return trace
+
+def _make_peaks_exact(trace: Trace, sample: Sample) -> None:
+    """Take an accelerator's peak from the trace, which has every level, where its counter was not reset."""
+    for device, start in trace.start.items():
+        reading = sample.get((device, "allocated"))
+        if reading and not reading.exact and device != "cpu":
+            levels = [each.levels.allocated or 0 for each in trace.allocations if each.device == device]
+            sample[device, "allocated"] = Reading(reading.level, max([start.allocated or 0, *levels]))

@@ -1,12 +1,17 @@
 """Small questions that only torch's private calls answer, for all who ask them."""
 
 import ctypes
+import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
+
+CUSTOM_OPS = "torch/_library/custom_ops.py"  # newer torch runs these without telling any callback
 
 
 def in_backward() -> bool:
@@ -22,6 +27,28 @@ def node_of(tensor: torch.Tensor) -> Any:
     with suppress(RuntimeError):  # a view whose base was changed in place may refuse
         return tensor.grad_fn
     return None
+
+
+def custom_op_kernels() -> list[tuple[CodeType, str]]:
+    """The function that `torch.library.custom_op` was put on, and the op's name."""
+    definitions = getattr(torch._library.custom_ops, "OPDEFS", {}).items()
+    return [(op._init_fn.__code__, name) for name, op in definitions if hasattr(op._init_fn, "__code__")]
+
+
+def around_compiling(began: Callable[..., None], ended: Callable[..., None]) -> Callable[[], None] | None:
+    """Have these called around each compilation. Returns what undoes that; None before dynamo loads."""
+    handler = getattr(sys.modules.get("torch._dynamo"), "callback_handler", None)
+    if handler is None:
+        return None
+    handler.register_start_callback(began)
+    handler.register_end_callback(ended)
+
+    def undo() -> None:
+        with suppress(ValueError):  # torch._dynamo.reset() clears the callbacks
+            handler.remove_start_callback(began)
+            handler.remove_end_callback(ended)
+
+    return undo
 
 
 @cache

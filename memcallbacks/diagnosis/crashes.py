@@ -8,7 +8,7 @@ from memcallbacks.diagnosis.finding import Finding
 from memcallbacks.diagnosis.oom import explain, headline, split_errors
 from memcallbacks.store.notes import Note
 from memcallbacks.store.run_data import RunData
-from memcallbacks.units import MIB, counted, format_bytes
+from memcallbacks.units import MIB, counted, format_bytes, short_source
 
 _SHOWN_STEPS, _TREND_STEPS = 4, 50
 
@@ -37,13 +37,17 @@ def killed(run: RunData, rank: int, *, with_steps: bool) -> Iterator[Finding]:
     if run.status(rank) != "killed":
         return
     message = "The run ended abruptly: its process was killed, or crashed."
+    last_op = run.last_op(rank)
+    if last_op.op:
+        line = f" at {short_source(last_op.source)}" if last_op.source else ""
+        message += f" Its last op was {last_op.op}{line}."
     advice = "If the kernel killed it for memory, `dmesg` or the scheduler's log says so (exit code 137)."
     columns = ["step", "traced", "rss_bytes"]
     rows = run.log("steps", rank, columns)[-10 * _TREND_STEPS :].to_pylist() if with_steps else []
     last = {row["step"]: row for row in rows}  # each device repeats the process's figures
     known = [row for step, row in last.items() if step is not None and row["rss_bytes"] is not None]
     if not known:
-        yield Finding("killed", "error", message, advice, global_rank=rank)
+        yield Finding("killed", "error", message, advice, source=last_op.source, global_rank=rank)
         return
     shown = known[-_SHOWN_STEPS:]
     message += f" RSS in its last steps ({shown[0]['step']} to {shown[-1]['step']}): "
@@ -59,4 +63,13 @@ def killed(run: RunData, rank: int, *, with_steps: bool) -> Iterator[Finding]:
             message += f" It was not rising over the last {span} steps."
             advice += " Then look for one large allocation, or at loader workers."
     size, step = known[-1]["rss_bytes"], known[-1]["step"]
-    yield Finding("killed", "error", message, advice, size_bytes=size, global_rank=rank, step=step)
+    yield Finding(
+        "killed",
+        "error",
+        message,
+        advice,
+        source=last_op.source,
+        size_bytes=size,
+        global_rank=rank,
+        step=step,
+    )

@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import cast
 
-from memcallbacks.events.model import Allocation, Category, Kind, Phase, Span
+from memcallbacks.events.model import Allocation, Category, Context, Kind, Phase, Span
 
 ALLOC, FREE, COMPILED = "(alloc)", "(free)", "(compiled region)"
 
@@ -34,6 +34,14 @@ class Place:
     def inner(self, end: int) -> "Place":
         return Place(end, self.phase, self.module, self.source, self.category, self.node, self.compiled)
 
+    def learn(self, context: Context) -> None:
+        module, source, phase, category = context
+        if module is not None:
+            self.module = module
+        if phase is not None:
+            self.phase = cast(Phase, phase) or None
+        self.source, self.category = source or self.source, cast(Category, category) or self.category
+
 
 @dataclass(slots=True, eq=False)
 class Call:
@@ -46,6 +54,7 @@ class Call:
     place: Place
     phase: Phase | None
     records_graph: bool = False
+    is_timed: bool = True
 
     @property
     def is_op(self) -> bool:
@@ -74,7 +83,7 @@ class _Sweep:
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self._stacks: dict[int, list[Place]] = defaultdict(lambda: [Place(float("inf"))])
-        # Each thread numbers the nodes that it makes. The first thread to make one runs the forward pass.
+        # Each thread numbers the nodes that it makes. If a node does not say which did, the first one did.
         self._makers: dict[int, tuple[list[int], list[Place]]] = {}
         self._last_node: dict[int, Place] = {}
         self._first_pass: list[Call] = []  # the ops outside any node
@@ -93,8 +102,11 @@ class _Sweep:
             return
         place, kind = outer.inner(span.end), span.kind
         place.position = len(self._first_pass)
+        if span.context:
+            place.learn(span.context)
         if kind is Kind.OP:
             place.call = self._add_call(span.name, span.start, span.end, place, span.sequence >= 0)
+            place.call.is_timed = span.is_timed
         elif kind is Kind.SOURCE:
             place.source = span.name
         elif kind is Kind.NODE:
@@ -129,7 +141,7 @@ class _Sweep:
 
     def _maker(self, node: Span, place: Place) -> Place | None:
         """Where a node was made: in the last op whose number is not above the node's."""
-        thread = node.thread if place.node else next(iter(self._makers), node.thread)
+        thread = node.maker or (node.thread if place.node else next(iter(self._makers), node.thread))
         numbers, places = self._makers.get(thread, ([], []))
         position = bisect_right(numbers, node.sequence)
         return places[position - 1] if position else None

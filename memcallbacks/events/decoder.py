@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from memcallbacks.events.blocks import Block, follow_blocks
 from memcallbacks.events.calls import Call, place_calls
-from memcallbacks.events.model import Allocation, Category, Levels, Phase, TensorInfo, Trace
+from memcallbacks.events.model import Allocation, Category, Levels, Phase, Site, TensorInfo, Trace
 from memcallbacks.units import max_known
 
 
@@ -29,7 +29,7 @@ class OpRow(NamedTuple):
     active_bytes: int | None
     reserved_bytes: int | None
     start_s: float
-    duration_s: float
+    duration_s: float | None
     compiled: bool
     moment: int
     peak_moment: int
@@ -71,6 +71,11 @@ class Decoded(NamedTuple):
     storages: list[StorageRow]
     extents: dict[str, Extent]
     survivors: dict[tuple[str, int], StorageRow]  # born in the step and not freed, by device and address
+
+    def peak_site(self, device: str) -> Site:
+        """The first op that reaches the peak. None does in a step that is at its highest as it starts."""
+        op = max((op for op in self.ops if op.device == device), key=attrgetter("peak_bytes"), default=None)
+        return Site(op.phase, op.module, op.op, op.source) if op and op.peak_moment else Site()
 
 
 def decode(trace: Trace) -> Decoded:
@@ -201,7 +206,7 @@ def _op_rows(
                 levels[now].active,
                 levels[now].reserved,
                 (call.start - all_calls[0].start) / 1e9,
-                (call.end - call.start) / 1e9,
+                (call.end - call.start) / 1e9 if call.is_timed else None,
                 place.compiled,
                 now,
                 peak_moment,

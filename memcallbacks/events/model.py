@@ -56,10 +56,32 @@ class Kind(Enum):
     SOURCE = auto()  # a call made by the user's own code, named `path:line`
     PHASE = auto()  # a stretch known to be in that phase; "" undoes an outer one, for a closure
     CATEGORY = auto()  # what is born in here and stays unnamed has that category
+    STACK = auto()  # a stretch of which only the `context` is known
+
+
+class Site(NamedTuple):
+    """Where in a program something happened."""
+
+    phase: Phase | None = None
+    module: str | None = None
+    op: str | None = None
+    source: str | None = None
+
+
+class Context(NamedTuple):
+    """What a Python stack tells: the names of the spans of these kinds that would be around its top."""
+
+    module: str | None = None
+    source: str | None = None
+    phase: str | None = None
+    category: str | None = None
 
 
 class Span(NamedTuple):
-    """A stretch of one thread's time. `sequence` is autograd's number, which ties a node to its op."""
+    """A stretch of one thread's time. `sequence` is autograd's number, which ties a node to its op.
+
+    A node's `maker` is the thread that numbered it, if known. A span that `is_timed` has its true length.
+    """
 
     start: int
     end: int
@@ -67,6 +89,9 @@ class Span(NamedTuple):
     kind: Kind
     name: str
     sequence: int = -1
+    context: Context | None = None
+    maker: int | None = None
+    is_timed: bool = True
 
 
 class TensorInfo(NamedTuple):
@@ -96,6 +121,7 @@ class Trace:
     allocations: list[Allocation] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     tensors: list[TensorInfo] = field(default_factory=list)
+    lacks_threads: bool = False  # some that allocated were not recorded
 
 
 def classify(name: str) -> tuple[Kind, str] | None:

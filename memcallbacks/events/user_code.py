@@ -17,6 +17,8 @@ _LIBRARIES = frozenset(sys.stdlib_module_names) | {
 _LIBRARY_FOLDERS = ("site-packages/", "dist-packages/", "torchinductor_", "/lib/python3")
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARY_ROOTS = tuple(f"{Path(root).as_posix()}/" for root in (_PACKAGE, sysconfig.get_path("stdlib")))
+# Parts of paths that tell most libraries, for the recorder, which cannot ask `user_path` in time.
+LIBRARY_PARTS = (*_LIBRARY_FOLDERS, *_LIBRARY_ROOTS, "<frozen ", "<eval_with_key>")
 _TYPED_IN = ("<stdin", "<ipython-input", "<python-input")
 
 

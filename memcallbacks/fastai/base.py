@@ -39,6 +39,7 @@ class BaseCallback(Adapter):
         driver_peak: bool = False,
         nvtx: bool = False,
         verbose: bool = True,
+        engine: str = "auto",
     ) -> None:
         if learn is not None and not hasattr(learn, "opt_func"):
             raise UsageError(f"{learn!r} is not a Learner. Pass options by keyword, as in trace='all'.")

@@ -13,7 +13,7 @@ from memcallbacks.importers.files import whole
 from memcallbacks.store.folders import new_manifest
 from memcallbacks.store.notes import Message
 from memcallbacks.store.run_data import MemoryData
-from memcallbacks.store.schema import RegionRow, StepRow, log_table, trace_tables
+from memcallbacks.store.schema import RegionRow, StepRow, log_table, set_peak_site, trace_tables
 from memcallbacks.units import counted, format_bytes
 
 # Ranges that torch opens itself, as opposed to the user's `record_function`.
@@ -84,6 +84,7 @@ def assemble(imported: Imported, path: Path) -> MemoryData:
         for device, extent in decoded.extents.items():
             # The CPU allocator counts only the blocks that were born under the profiler.
             row = identity | StepRow(device=device, peak_exact=device != "cpu") | _levels(extent)
+            set_peak_site(row, decoded.peak_site(device))
             steps.append(row | step.columns | step.device_columns.get(device, {}))
             regions += _regions(step, row, imported.origin)
     run.logs = {"steps": log_table("steps", steps), "regions": log_table("regions", regions)}

@@ -89,7 +89,8 @@ class _Process:
         yield from _levels(device, start, {"allocated_bytes": step.start_bytes})
         # Slices of a track must nest, but two threads' ops can overlap: each ends by the next one's start.
         starts = np.maximum.accumulate(start + _nanoseconds(ops["start_s"]))
-        ends = starts + _nanoseconds(ops["duration_s"])
+        untimed = np.append(np.diff(starts), 0)  # such an op lasts until the next
+        ends = starts + np.where(ops["duration_s"].isna(), untimed, _nanoseconds(ops["duration_s"]))
         ends[:-1] = np.minimum(ends[:-1], starts[1:])
         starts, ends = starts.tolist(), ends.tolist()
 

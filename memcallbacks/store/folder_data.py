@@ -17,7 +17,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from memcallbacks.errors import warn
+from memcallbacks.events.model import Site
 from memcallbacks.store.folders import Address, Folder, rank_name, read_manifest
+from memcallbacks.store.last_op import LAST_OP, parse_last_op
 from memcallbacks.store.notes import KINDS, Note, Opened
 from memcallbacks.store.run_data import RunData, empty, listing
 from memcallbacks.store.schema import LOGS, conform, log_table
@@ -26,6 +28,7 @@ from memcallbacks.store.writer import NOTES, part_name
 T = TypeVar("T")
 _SILENCE_OF_THE_DEAD_S = 600  # a process on another host that has stored nothing for this long is gone
 _PART = re.compile(r"([0-9]{9,})\.(parquet|jsonl)")
+_OF_TRACES = ("step", "traced", "same_as_step")
 _UNREADABLE = (OSError, ValueError, TypeError, OverflowError, pa.ArrowException)
 
 
@@ -55,6 +58,17 @@ class FolderData(RunData):
         return sorted({int(file[1]) for file in files if file})
 
     def log(self, name: str, rank: int, columns: Sequence[str] | None = None) -> pa.Table:
+        if name != "steps" or (columns is not None and not {"traced", "same_as_step"} & set(columns)):
+            return self._log(name, rank, columns)
+        # A step's trace may be stored after its row, when it has turned out to be the highest.
+        table = self._log(name, rank, columns and list(dict.fromkeys([*columns, *_OF_TRACES])))
+        is_stored = pc.is_in(table["step"], pa.array(self.traced_steps(rank), pa.int64()))
+        for column, value in (("traced", True), ("same_as_step", None)):
+            known = pc.if_else(is_stored, pa.scalar(value, table[column].type), table[column])
+            table = table.set_column(table.column_names.index(column), column, known)
+        return table if columns is None else table.select(list(columns))
+
+    def _log(self, name: str, rank: int, columns: Sequence[str] | None) -> pa.Table:
         blank, numbers = empty(name, columns), self._numbers(name, rank)
         if lost := sorted(set(range(len(numbers))) - set(numbers)):
             self._report(rank, name, f"its file number {listing(lost)} is missing")
@@ -104,6 +118,11 @@ class FolderData(RunData):
             return list(filter(None, self._lines(rank, NOTES, _parse_note)))
         return []
 
+    def last_op(self, rank: int) -> Site:
+        with suppress(OSError):
+            return parse_last_op(self._read(rank, LAST_OP))
+        return Site()
+
     def _last(self, rank: int, column: str) -> float | None:
         """The highest value of a column of `steps` that only grows."""
         blank = empty("steps", [column])
@@ -131,12 +150,14 @@ class FolderData(RunData):
     def _files(self, rank: int) -> Iterator[tuple[str, bytes]]:
         """A rank's files as they are, so that a copy needs little memory and keeps what we do not know."""
         for name in self._home(rank).files(rank_name(rank)):
-            if not name.endswith(".partial"):
+            if name != LAST_OP and not name.endswith(".partial"):
                 try:
                     yield name, self._read(rank, name)
                 except FileNotFoundError:  # it was packed just now
                     packed = name.removesuffix(".jsonl") + ".parquet"
                     yield packed, self._read(rank, packed)
+        with suppress(OSError):  # it may be a link to another machine's memory
+            yield LAST_OP, self._read(rank, LAST_OP)
 
 
 def _parse_row(row_type: type, fields: dict[str, Any]) -> Any:

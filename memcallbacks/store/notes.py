@@ -39,6 +39,7 @@ class Opened(Note):
     start: int = 0
     torch: str = ""
     cudnn_benchmark: bool = False
+    engine: str = "profiler"  # the only one before release 0.4.0
 
 
 @dataclass(frozen=True, kw_only=True)

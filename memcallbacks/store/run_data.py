@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from memcallbacks.errors import UsageError
+from memcallbacks.events.model import Site
 from memcallbacks.options import device_label, is_index
 from memcallbacks.store.folders import MANIFEST, Address, Folder, encode_manifest, rank_name
 from memcallbacks.store.notes import FAULT, STORE, Closed, Message, Note, Opened, Status, only
@@ -71,6 +72,15 @@ class RunData(ABC):
 
     def _is_alive(self, rank: int, opened: Opened) -> bool:
         return False
+
+    def last_op(self, rank: int) -> Site:
+        """The op and line that came last in a rank that is running or was killed, if they are known."""
+        return Site()
+
+    @property
+    def engine(self) -> str | None:
+        opened = [note for rank in self.ranks()[:1] for note in only(Opened, self.notes(rank))]
+        return opened[-1].engine if opened else None
 
     @property
     def sizes_are_requested(self) -> bool:
@@ -188,9 +198,9 @@ def empty(name: str, columns: Sequence[str] | None = None) -> pa.Table:
 
 def to_frame(table: pa.Table) -> pd.DataFrame:
     frame = table.to_pandas(types_mapper=_NULLABLE.get, use_threads=False)  # a thread pool would outlive us
-    if "tensor_shape" in frame:
-        shapes = [None if shape is None else tuple(shape) for shape in table["tensor_shape"].to_pylist()]
-        frame["tensor_shape"] = pd.Series(shapes, dtype=object)
+    for name in {"tensor_shape", "batch_shape"}.intersection(frame):
+        shapes = [None if shape is None else tuple(shape) for shape in table[name].to_pylist()]
+        frame[name] = pd.Series(shapes, dtype=object)
     return frame
 
 

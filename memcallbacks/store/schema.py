@@ -10,6 +10,7 @@ from typing import Any, Literal, TypedDict, Union, get_args, get_origin, get_typ
 import pyarrow as pa
 
 from memcallbacks.events.decoder import Decoded, OpRow, StorageRow
+from memcallbacks.events.model import Phase, Site
 from memcallbacks.options import Stage
 
 FORMAT = "memcallbacks-run"
@@ -51,6 +52,15 @@ class StepRow(TypedDict, total=False):
     outside_bytes: int | None
     device_used_bytes: int | None
     device_total_bytes: int | None
+    batch_shape: tuple[int, ...] | None
+    peak_phase: Phase | None
+    peak_module: str | None
+    peak_op: str | None
+    peak_source: str | None
+    gap_peak_op: str | None
+    gap_peak_source: str | None
+    same_as_step: int | None
+    rows_missing: bool
 
 
 class EpochRow(TypedDict, total=False):
@@ -82,6 +92,10 @@ class EpochRow(TypedDict, total=False):
     heap_peak_bytes: int | None
     driver_peak_bytes: int | None
     device_used_peak_bytes: int | None
+    peak_phase: Phase | None
+    peak_module: str | None
+    peak_op: str | None
+    peak_source: str | None
 
 
 class RegionRow(TypedDict, total=False):
@@ -121,6 +135,13 @@ LOGS = {"steps": StepRow, "epochs": EpochRow, "regions": RegionRow}  # these gro
 TRACES = {"ops": OpRow, "storages": StorageRow}  # these have one file per traced step
 _OF_STEP = ("step", "epoch", "global_rank")
 SCHEMAS = {name: _schema(row, _OF_STEP if name in TRACES else ()) for name, row in (LOGS | TRACES).items()}
+
+
+PEAK_SITE = [f"peak_{name}" for name in Site._fields]
+
+
+def set_peak_site(row: StepRow | EpochRow, site: Site) -> None:
+    row["peak_phase"], row["peak_module"], row["peak_op"], row["peak_source"] = site
 
 
 def log_table(name: str, rows: Sequence[Mapping[str, object]]) -> pa.Table:

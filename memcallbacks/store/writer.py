@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from io import FileIO
+from mmap import mmap
 from pathlib import Path
 
 import msgspec
@@ -22,6 +23,7 @@ import pyarrow.parquet as pq
 from memcallbacks.errors import warn
 from memcallbacks.events.decoder import Decoded
 from memcallbacks.store.folders import rank_name, written_whole
+from memcallbacks.store.last_op import open_last_op, remove_last_op
 from memcallbacks.store.notes import STORE, Closed, Message, Note, Opened, Status
 from memcallbacks.store.schema import LOGS, Row, StepRow, log_table, trace_tables
 
@@ -160,10 +162,18 @@ class Writer:
             with self._guarded():
                 _write_line(self._notes, encode_note(note))
 
+    def open_last_op(self) -> mmap | None:
+        """The mapped file that is to name the last op, until `close`. A run can do without it."""
+        with suppress(OSError):
+            return open_last_op(self._own_path())
+        return None
+
     def end_epoch(self) -> None:
         """Make the run so far safe, wherever it is kept."""
 
     def close(self, status: Status) -> None:
+        with suppress(OSError):
+            remove_last_op(self._own_path())
         with self._guarded():
             for log in self._logs.values():
                 log.pack()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from memcallbacks import legacy
+from memcallbacks.capture import engines
 from memcallbacks.errors import UsageError
 from memcallbacks.options import Options, options_in
 from memcallbacks.run import Run
@@ -30,6 +31,7 @@ class Adapter:
         driver_peak: bool = False,
         nvtx: bool = False,
         verbose: bool = True,
+        engine: str = "auto",
     ) -> None:
         """Check the options. Nothing is measured or stored until training begins.
 
@@ -44,13 +46,16 @@ class Adapter:
             driver_peak: Sample the GPU driver's figure for this process, and keep its peak per epoch.
             nvtx: Mark steps, phases and regions for Nsight Systems.
             verbose: Print the summary at the end, on rank 0.
+            engine: "native" for our own recorder, "profiler" for torch's, or "auto" for the first that works.
+                `MEMCALLBACKS_ENGINE` says what "auto" means.
 
         Raises:
-            ValueError: If an argument is not valid. Nothing raises once training runs.
+            ValueError: If an argument is not valid, or "native" cannot run. Nothing raises in training.
         """
         if misplaced:
             raise UsageError(self._positional_error)
         self._tracker = Tracker(Options(**options_in(locals())))
+        engines.require(engine)
 
     @property
     def results(self) -> Run:

@@ -2,7 +2,8 @@
 
 from memcallbacks.capture.counters.process import HEAP, RSS
 from memcallbacks.capture.readings import PROCESS, Interval, Key, difference
-from memcallbacks.store.schema import EpochRow, RegionRow, Row, StepRow
+from memcallbacks.events.model import Site
+from memcallbacks.store.schema import EpochRow, RegionRow, Row, StepRow, set_peak_site
 
 
 def step_row(identity: StepRow, step: Interval, gap: Interval, device: str) -> StepRow:
@@ -11,6 +12,8 @@ def step_row(identity: StepRow, step: Interval, gap: Interval, device: str) -> S
     row["time_s"] = step.time_s
     row["rss_peak_exact"] = step.is_exact(RSS)
     row["gap_peak_bytes"] = gap.peaks.get((device, "allocated"))
+    if site := gap.sites.get((device, "allocated")):
+        row["gap_peak_op"], row["gap_peak_source"] = site.op, site.source
     if device != "cpu":
         row["alloc_retries"] = _delta(step, (device, "alloc_retries"))
         row["pinned_bytes"] = step.end((PROCESS, "pinned"))
@@ -51,6 +54,7 @@ def _add_allocated(row: Row, interval: Interval, device: str) -> None:
 
 def _add_all_levels(row: StepRow | EpochRow, interval: Interval, device: str) -> None:
     _add_allocated(row, interval, device)
+    set_peak_site(row, interval.sites.get((device, "allocated")) or Site())
     has_cache = device != "cpu"  # without one, the three levels are the same
     active = _levels(interval, (device, "active" if has_cache else "allocated"))
     reserved = _levels(interval, (device, "reserved")) if has_cache else active

@@ -10,19 +10,11 @@ from typing import Any
 
 from memcallbacks.capture.readings import Interval, Sample
 from memcallbacks.capture.sampler import Sampler
-from memcallbacks.capture.tensors.parallel import ran_replicas
-from memcallbacks.events.decoder import Decoded, decode
-from memcallbacks.events.model import Trace
 from memcallbacks.options import Stage
 from memcallbacks.store.schema import EpochRow, RegionRow, StepRow
 from memcallbacks.tracking.rows import epoch_row, region_row, step_row
+from memcallbacks.tracking.traces import Traces
 from memcallbacks.watchers.base import Fit, Watcher
-
-_DATA_PARALLEL = (
-    "nn.DataParallel runs forward on threads that a trace does not see. The peaks and levels of steps "
-    "include it, but ops, modules, categories and the place of the peak leave it out, and its activations "
-    "count as `other`. To see those, track on one device or with DistributedDataParallel."
-)
 
 
 @dataclass
@@ -58,7 +50,10 @@ class Timeline:
         self._stage: Stage = "train"  # the one that the time between steps belongs to
         self._regions: list[Region] = []
         self._region_depth = 0
-        self.sampler = Sampler(fit.options, fit.tracked, self._absorb, fit.warn_once)
+        self.sampler = Sampler(
+            fit.options, fit.engine, fit.tracked, self._absorb, fit.warn_once, fit.writer.open_last_op
+        )
+        self._traces = Traces(fit, self.sampler)
 
     def begin(self) -> None:
         with self.sampler.between_recordings():
@@ -101,7 +96,7 @@ class Timeline:
         self.end_step()
         with self.sampler.between_recordings():
             self._epoch_number = number
-            self.sampler.review_devices()
+            self.sampler.review_models()
             self.notify("epoch_began")
 
     def end_epoch(self, stage: Stage | None = None) -> list[EpochRow]:
@@ -112,6 +107,7 @@ class Timeline:
             with self.sampler.between_recordings():
                 for name in [name for name in self._epochs if stage in (None, name)]:
                     rows += self._epoch_rows(name, self._epochs.pop(name))
+                    self._traces.epoch_ended(name, self.next_step)
                 self._stage = next(reversed(self._epochs), self._stage)
                 if rows:
                     self._fit.writer.append("epochs", rows)
@@ -133,9 +129,8 @@ class Timeline:
         epoch = self._epochs.get(stage) or _Epoch(Interval(self.sampler.latest), self._epoch_number)
         self._epochs[stage], self._stage = epoch, stage
         with self.sampler.between_recordings():
-            traced = self._fit.schedule.wants(self.next_step, stage, opens_epoch=epoch.step_count == 0)
-            self.sampler.prepare_step(batch, traced)
-            self._fit.tracked.watch_batch(batch)
+            planned = self._fit.schedule.wants(self.next_step, stage, opens_epoch=epoch.step_count == 0)
+            batch_shape = self.sampler.begin_step(stage, batch, planned)
             self._now = Interval(self.sampler.latest)
             self._step = {
                 "step": self.next_step,
@@ -146,50 +141,37 @@ class Timeline:
                 "batch_idx": epoch.step_count if batch_idx is None else batch_idx,
                 "global_step": global_step,
                 "traced": False,
+                "rows_missing": False,
+                "batch_shape": batch_shape,
             }
             self.notify("step_began", self._step)
         self._step_began = time.perf_counter()
 
-    def end_step(self) -> list[StepRow]:
+    def end_step(self, *, ran_out: bool = False) -> list[StepRow]:
+        """End the open step, if there is one. One that `ran_out` of memory is traced if it can be."""
         if self._step is None:
             return []
         self._now.duration_s = time.perf_counter() - self._step_began
         step, self._step = self._step, None
-        with self.sampler.between_recordings() as trace:
-            decoded = self._store_trace(trace, step) if trace else None
+        with self.sampler.between_recordings() as recorded:
             rows = [step_row(step, self._now, self._gap, device) for device in self._devices]
+            decoded = self._traces.step_ended(recorded, rows, ran_out=ran_out) if recorded else None
+            step["traced"] = decoded is not None
             self._fit.writer.append("steps", rows)
             self._fit.schedule.step_done(step["stage"])
             epoch = self._epochs[step["stage"]]
             epoch.step_count, epoch.last_step = epoch.step_count + 1, self.next_step
             self.next_step, self.last_step = self.next_step + 1, step
             self.notify("step_ended", rows, decoded)
-            del trace, decoded  # the sampler hands their memory back as this block ends
+            del recorded, decoded  # the sampler hands their memory back as this block ends
             self._now = self._gap = Interval(self.sampler.latest)
         return rows
-
-    def _store_trace(self, trace: Trace, step: StepRow) -> Decoded | None:
-        with self.sampler.falling_back_to_counters():
-            if ran_replicas(trace):
-                self._distrust(trace, step)
-            decoded = decode(trace)
-            self._fit.writer.add_trace(decoded, step)
-            step["traced"] = True
-            return decoded
-        return None
-
-    def _distrust(self, trace: Trace, step: StepRow) -> None:
-        """Say that a trace lacks the forward pass. A peak that may have come from it is only a bound."""
-        self._fit.warn_once("data_parallel", _DATA_PARALLEL)
-        if not self._fit.options.reset_peaks:
-            for interval in (self._now, self._epochs[step["stage"]].interval):
-                interval.inexact.update((device, "allocated") for device in trace.start)
 
     def discard_step(self) -> None:
         """Make the open step, which turned out to be set-up, a part of the gap before the first real one."""
         if self._step is not None:
             step, self._step = self._step, None
-            with self.sampler.between_recordings(discard_trace=True):
+            with self.sampler.between_recordings(discard=True):
                 self._gap = self._now
                 if not self._epochs[step["stage"]].step_count:
                     del self._epochs[step["stage"]]
@@ -226,4 +208,4 @@ class Timeline:
         """End whatever is open."""
         self.end_epoch()
         with self.sampler.between_recordings():
-            pass  # hands on the samples of regions that came after the last epoch
+            self._traces.finish()  # the block also hands on the samples of regions after the last epoch

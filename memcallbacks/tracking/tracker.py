@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar
 
 import torch
 
-from memcallbacks.capture import ranks
+from memcallbacks.capture import engines, ranks
 from memcallbacks.capture.schedule import Schedule
 from memcallbacks.capture.tensors.models import TrackedModels
 from memcallbacks.capture.torch_private import in_backward
@@ -35,7 +35,9 @@ T = TypeVar("T")
 
 
 def _watchers(fit: Fit) -> list[Watcher]:
-    watchers = [LeakWatcher(fit), HostWatcher(fit), PeakWatcher(fit), OutOfMemoryWatcher(fit)]
+    watchers = [LeakWatcher(fit), HostWatcher(fit), OutOfMemoryWatcher(fit)]
+    if fit.engine == "profiler":  # it cannot go back to a step that has ended
+        watchers.append(PeakWatcher(fit))
     return [*watchers, NvtxRanges(fit)] if fit.options.nvtx else watchers
 
 
@@ -107,14 +109,27 @@ class Tracker:
     def _start(self, tracked: TrackedModels, wanted: str | None, root_dir: str) -> None:
         self.rank, agree = ranks.current(), ranks.agreement(wanted or root_dir)
         benchmark = bool(torch.backends.cudnn.benchmark)
-        opened = Opened(world_size=ranks.count(), torch=str(torch.__version__), cudnn_benchmark=benchmark)
+        engine, second_choice = engines.choose(self.options.engine)
+        opened = Opened(
+            world_size=ranks.count(), torch=str(torch.__version__), cudnn_benchmark=benchmark, engine=engine
+        )
         writer = self.directory.open(wanted, root_dir, agree, self.rank, opened)
         self._cleanup.callback(lambda: writer.close(self._status))
         number, first_step = self.directory.next_fit, self.directory.next_step
         schedule = Schedule(self.options.trace)
         self._fit = Fit(
-            number, self.rank, self.options, tracked, schedule, self.directory, writer, self._warn_once
+            number,
+            self.rank,
+            self.options,
+            engine,
+            tracked,
+            schedule,
+            self.directory,
+            writer,
+            self._warn_once,
         )
+        if second_choice:
+            self._warn_once("engine", second_choice)
         self._timeline = timeline = Timeline(self._fit, first_step, _watchers(self._fit))
         self._cleanup.callback(timeline.notify, "close")
         self._cleanup.callback(timeline.sampler.close)
@@ -223,7 +238,7 @@ class Tracker:
     def fail(self, timeline: Timeline, error: BaseException) -> None:
         """Report an exception that is leaving a step or the fit. The user may yet catch it and carry on."""
         in_step = timeline.in_step
-        timeline.end_step()
+        timeline.end_step(ran_out=find_oom(error) is not None)
         if self._reported != id(error):
             self._reported = id(error)
             timeline.notify("failed", error, timeline.last_step if in_step else None)
@@ -239,7 +254,7 @@ class Tracker:
 
     @_while_running
     def _begin_region(self, timeline: Timeline, name: str) -> Region | None:
-        # Checkpointing runs the same code again in backward, and other threads are not recorded.
+        # Checkpointing runs the same code again in backward, and regions are those of one thread.
         elsewhere = in_backward() or threading.get_ident() != self._thread
         return None if elsewhere else timeline.begin_region(name)
 

@@ -6,7 +6,7 @@ from memcallbacks.capture.schedule import Schedule
 from memcallbacks.capture.tensors.models import TrackedModels
 from memcallbacks.errors import WarnOnce
 from memcallbacks.events.decoder import Decoded
-from memcallbacks.options import Options
+from memcallbacks.options import EngineName, Options
 from memcallbacks.store.directory import RunDirectory
 from memcallbacks.store.schema import EpochRow, StepRow
 from memcallbacks.store.writer import Writer
@@ -19,6 +19,7 @@ class Fit:
     number: int
     rank: int
     options: Options
+    engine: EngineName
     tracked: TrackedModels
     schedule: Schedule
     directory: RunDirectory

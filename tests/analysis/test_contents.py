@@ -14,6 +14,8 @@ from memcallbacks import MemoryTracker, MemoryTrackerCallback
 from tests.jobs import cross_entropy, nbytes, saved_bytes, small_net, state_bytes, train_step
 from tests.trainers import QUIET
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 
 def sizes(run, at="peak", **filters):
     return run.breakdown(at, **filters).set_index("category").size_bytes

@@ -12,6 +12,8 @@ from memcallbacks import MemoryTracker
 from tests.jobs import small_net, train_step
 from tests.support import MIB
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 
 def line_of(text):
     lines = inspect.getsource(inspect.getmodule(line_of) or line_of).splitlines()
@@ -19,7 +21,7 @@ def line_of(text):
 
 
 @pytest.fixture(scope="module")
-def resnet(tmp_path_factory):
+def resnet(tmp_path_factory, engine):
     """An eighth of the batch of 32, so an eighth of the bytes."""
     model, images = resnet34(), torch.randn(4, 3, 224, 224)
     with MemoryTracker(model, dirpath=tmp_path_factory.mktemp("resnet")) as tracker:
@@ -207,9 +209,9 @@ def test_top_ops_of_an_epoch_takes_each_labels_highest():
 )
 def test_a_question_that_the_run_cannot_answer_says_why(ask, words):
     with MemoryTracker(trace=[0, 1, 4]) as tracker:
-        for _ in range(5):
+        for step in range(5):
             with tracker.step():
-                torch.ones(4)
+                torch.ones(4 + step)
     with pytest.raises(ValueError, match=words):
         ask(tracker.results)
 

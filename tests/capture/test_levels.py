@@ -16,6 +16,8 @@ from memcallbacks import MemoryTracker
 from tests.jobs import nbytes, small_net, state_bytes, train_step
 from tests.support import MIB, run_python
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 
 def block(mib):
     return torch.ones(mib * MIB, dtype=torch.uint8)
@@ -169,7 +171,7 @@ def test_a_peak_between_steps_is_the_epochs_and_the_runs(after_step):
     assert "between steps" in str(run.peak())
 
 
-def test_an_untraced_peak_says_so_and_points_to_a_traced_step():
+def test_an_untraced_peak_says_so_and_points_to_a_traced_step(engine):
     with MemoryTracker(trace=[0]) as tracker:
         for mib in (1, 8):
             with tracker.step():
@@ -177,7 +179,7 @@ def test_an_untraced_peak_says_so_and_points_to_a_traced_step():
     peak = tracker.results.peak()
     assert (peak.step, peak.op, peak.highest_traced.step, peak.highest_traced.op) == (
         1,
-        None,
+        "aten::ones" if engine == "native" else None,
         0,
         "aten::ones",
     )

@@ -125,7 +125,7 @@ def test_the_mark_that_windows_keeps_is_exact_only_for_a_new_record():
 
     meter = process.PortableRssMeter()
     meter._process = FakeWindowsProcess()
-    assert [meter.read()[process.RSS] for _ in range(3)][1:] == [(200, 200, False), (150, 900, True)]
+    assert [meter.read()[process.RSS][:3] for _ in range(3)][1:] == [(200, 200, False), (150, 900, True)]
 
 
 @pytest.mark.parametrize("users_own", [False, True])

@@ -67,7 +67,7 @@ def replicated():
 
 
 @pytest.mark.parametrize("form", ["class", "function", "no_grad"])
-def test_data_parallel_gets_one_message_and_torchs_peaks(replicated, form):
+def test_data_parallel_has_torchs_peaks_and_the_profiler_says_what_it_lacks(replicated, form, engine):
     (model, batch), theirs = replicated, []
 
     def work():
@@ -78,14 +78,14 @@ def test_data_parallel_gets_one_message_and_torchs_peaks(replicated, form):
                 nn.DataParallel(model, [0, 1])(batch)
         theirs.extend(peaks())
 
-    run, (message,) = track_with_messages(work, model, steps=2, devices=BOTH)
-    assert "DataParallel" in message
-    assert "DataParallel" in run.summary()
+    run, messages = track_with_messages(work, model, steps=2, devices=BOTH)
+    assert ["DataParallel" in message for message in messages] == ([] if engine == "native" else [True])
+    assert ("DataParallel" in run.summary()) == (engine == "profiler")
     assert list(run.steps()["peak_bytes"]) == theirs
     assert run.steps()["peak_exact"].all()
 
 
-def test_without_resets_no_peak_from_a_trace_of_data_parallel_is_exact(replicated):
+def test_without_resets_no_peak_from_the_profilers_trace_of_data_parallel_is_exact(replicated, on_profiler):
     model, batch = nn.DataParallel(replicated[0], [0, 1]), replicated[1]
     for device in BOTH:
         empty(1024 * MIB, device)  # so the counters have a higher peak, and cannot tell

@@ -10,7 +10,7 @@ from memcallbacks import MemoryTracker
 from tests.gpu.tracking import DEVICE, SQUARE, by_category, by_op, counter, empty, op, stack, track
 from tests.support import MIB
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("engine")]
 
 LEVELS = ("allocated", "active", "reserved")
 
@@ -141,7 +141,7 @@ def test_pinned_bytes():
         assert pinned.isna().all()
 
 
-def test_levels_include_what_an_unrecorded_thread_allocates():
+def test_levels_include_what_another_thread_allocates():
     kept, start = [], counter("allocated")
 
     def work():
@@ -160,13 +160,13 @@ def test_levels_include_what_an_unrecorded_thread_allocates():
     assert run.tensors()["size_bytes"].sum() == start + 3 * MIB
 
 
-def test_without_resets_the_users_peak_stands_and_lower_ones_are_bounds_unless_traced():
+def test_without_resets_the_users_peak_stands_and_lower_ones_are_bounds_or_recorded(engine):
     kept, sizes = empty(512), iter([MIB, MIB // 2, MIB // 2])
     torch.cuda.reset_peak_memory_stats(DEVICE)
     start = counter("allocated")
     steps = track(lambda: empty(next(sizes)), steps=3, reset_peaks=False, trace=[2], devices=[DEVICE]).steps()
-    assert list(steps["peak_bytes"] - start) == [MIB, 0, MIB // 2]
-    assert list(steps["peak_exact"]) == [True, False, True]
+    assert list(steps["peak_bytes"] - start) == [MIB, MIB // 2 if engine == "native" else 0, MIB // 2]
+    assert list(steps["peak_exact"]) == [True, engine == "native", True]
     assert torch.cuda.max_memory_allocated(kept.device) == start + MIB
 
 

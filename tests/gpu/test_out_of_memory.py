@@ -1,6 +1,7 @@
 """Real out-of-memory errors of CUDA's allocator, in each phase of training."""
 
 import gc
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -210,12 +211,13 @@ def test_a_copy_to_a_full_device_is_the_op_that_asked(leave_room, second_device)
     assert report.breakdown["size_bytes"].sum() == torch.cuda.memory_allocated(second_device)
 
 
-def test_an_error_on_a_thread_of_data_parallel_is_not_put_down_to_a_recorded_op(leave_room, second_device):
+def test_an_error_on_a_thread_of_data_parallel_has_its_own_op_or_none(leave_room, second_device, engine):
     model = nn.DataParallel(nn.Sequential(nn.Linear(8, 8), nn.ConstantPad1d((0, UNIT), 0)).to(DEVICE), [0, 1])
     leave_room(UNIT, second_device)
-    with pytest.warns(MemcallbacksWarning, match="DataParallel"):
+    with pytest.warns(MemcallbacksWarning, match="DataParallel") if engine == "profiler" else nullcontext():
         report = run_out(lambda: model(torch.ones(2, 8)), model, devices=[DEVICE, second_device])
-    assert (report.device, report.phase, report.op) == (second_device, "forward", None)
+    assert (report.device, report.phase) == (second_device, "forward")
+    assert (report.op, report.module) == (("aten::pad", "1") if engine == "native" else (None, ""))
 
 
 def test_an_error_that_a_library_catches_does_not_end_tracing():

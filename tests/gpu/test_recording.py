@@ -12,7 +12,7 @@ from memcallbacks import MemoryTracker
 from memcallbacks.units import KIB
 from tests.gpu.tracking import DEVICE, empty, track
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("engine")]
 
 
 @contextmanager
@@ -146,7 +146,7 @@ def test_a_peak_survives_every_way_to_reset_it(way, reset_peaks):
     assert torch.cuda.max_memory_allocated() == level
 
 
-def test_a_reset_that_goes_round_us_leaves_no_exact_peak():
+def test_a_reset_that_goes_round_us_leaves_an_exact_peak_only_to_the_recorder(engine):
     older, reset = [empty(100 * KIB), empty(512)], torch._C._cuda_resetPeakMemoryStats
     level = torch.cuda.memory_allocated()
 
@@ -156,4 +156,6 @@ def test_a_reset_that_goes_round_us_leaves_no_exact_peak():
         reset(0)
 
     (step,) = track(work, trace="none").steps(device=DEVICE).itertuples()
-    assert (step.peak_bytes, step.peak_exact) == (level, False)
+    assert (step.peak_bytes, step.peak_exact) == (
+        (level + 900 * KIB, True) if engine == "native" else (level, False)
+    )

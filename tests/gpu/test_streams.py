@@ -11,7 +11,7 @@ from memcallbacks.units import KIB
 from tests.gpu.tracking import DEVICE, by_op, counter, empty, op, track
 from tests.support import MIB
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("engine")]
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import warnings
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import nn
@@ -8,9 +9,18 @@ from memcallbacks.errors import MemcallbacksWarning
 from tests.support import MIB
 
 DEVICE = "cuda:0"
+CPU = torch.profiler.ProfilerActivity.CPU
 SQUARE = 256 * 256 * 4  # the bytes of a weight in `stack`
 
-op = torch._C._profiler._RecordFunctionFast  # makes one op, with a name of its own, of a block of code
+
+@contextmanager
+def op(name):
+    """Makes one op, with a name of its own, of a block of code. Torch does that only under a profiler."""
+    with (
+        nullcontext() if torch.autograd._profiler_enabled() else torch.profiler.profile(activities=[CPU]),
+        torch._C._profiler._RecordFunctionFast(name),
+    ):
+        yield
 
 
 def track_with_messages(*arguments, **options):

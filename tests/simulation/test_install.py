@@ -1,4 +1,4 @@
-"""Building the simulation, and asking for one that is not there."""
+"""Building the simulation and the recorder, and asking for one that is not there."""
 
 import os
 import platform
@@ -41,8 +41,20 @@ ASK = """
 """
 
 
-def test_a_wheel_has_the_simulation_for_any_python():
-    assert install_wheel().endswith("-py3-none-linux_x86_64.whl")
+ASK_FOR_THE_RECORDER = """
+    import json, sys
+    sys.path.insert(0, "site packages")
+    from memcallbacks.capture.native import loading
+
+    assert "site packages" in loading.__file__
+    print(json.dumps(loading.problem()))
+"""
+
+
+def test_a_wheel_has_the_simulation_and_the_recorder():
+    python = f"cp3{sys.version_info.minor}"
+    assert install_wheel().endswith(f"-{python}-{python}-linux_x86_64.whl")
+    assert printed(ASK_FOR_THE_RECORDER) is None
     assert printed(ASK) == "3 Tesla T4 (simulated)\n"
 
 
@@ -50,9 +62,15 @@ def test_a_wheel_has_the_simulation_for_any_python():
     ("compiler", "reason"),
     [("no-such-cc", "no C compiler named `no-such-cc`"), ("cc --no-such-flag", "--no-such-flag")],
 )
-def test_a_wheel_is_built_without_it_where_it_cannot_be_compiled(compiler, reason):
+def test_a_wheel_is_built_without_them_where_they_cannot_be_compiled(compiler, reason):
     assert install_wheel(CC=compiler).endswith("-py3-none-any.whl")
     assert reason in printed(ASK)
+    assert reason in printed(ASK_FOR_THE_RECORDER)
+
+
+def test_without_pythons_headers_a_wheel_has_the_simulation_for_any_python():
+    assert install_wheel(CC="cc -DPy_PYTHON_H").endswith("-py3-none-linux_x86_64.whl")
+    assert "could not compile it" in printed(ASK_FOR_THE_RECORDER)
 
 
 def test_another_platform_is_named(monkeypatch, tmp_path):

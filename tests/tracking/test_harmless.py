@@ -12,54 +12,21 @@ import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.profiler import profile, schedule
 
 import memcallbacks
 from memcallbacks import MemcallbacksWarning, MemoryTracker
 from memcallbacks.capture import ranks, sampler
-from memcallbacks.capture.cpu import level
-from memcallbacks.capture.profiler import event_tree, recordings
+from memcallbacks.capture.profiler import event_tree
 from memcallbacks.capture.tensors import models
-from memcallbacks.cli import main
 from memcallbacks.store import writer
-from memcallbacks.tracking import timeline, tracker
+from memcallbacks.tracking import timeline, traces, tracker
 from memcallbacks.watchers import base
 from memcallbacks.watchers.leaks import watcher
 from tests.jobs import installed, small_net, train_step
 from tests.support import MIB, run_python
+from tests.tracking.watching import broken, check, job, unwatched_weights, watch, watch_with_a_fault
 
-
-def job():
-    model = small_net()
-    return model, torch.optim.Adam(model.parameters())
-
-
-def watch(steps=4, each=train_step, **options):
-    model, optimizer = job()
-    with MemoryTracker(model, optimizer, **options) as watching:
-        for _ in range(steps):
-            with watching.step(), watching.region("all"):
-                each(model, optimizer)
-    return watching.results, model
-
-
-def rises(run):
-    return list(run.steps().eval("peak_bytes - start_bytes"))
-
-
-def broken(*_, **__):
-    raise RuntimeError("injected")
-
-
-def check(run, condition):
-    return main(["check", str(run.path), condition])
-
-
-def unwatched_weights(steps=4):
-    model, optimizer = job()
-    for _ in range(steps):
-        train_step(model, optimizer)
-    return list(model.parameters())
+pytestmark = pytest.mark.usefixtures("engine")
 
 
 @pytest.mark.parametrize("trace", ["auto", "all", "none"])
@@ -101,6 +68,7 @@ def test_no_tensor_or_model_is_kept_alive():
         ({"devices": ["gpu0"]}, "'gpu0' is not a device"),
         ({"dirpath": 7}, "dirpath=7"),
         ({"dirpath": __file__}, "is a file"),
+        ({"engine": "kineto"}, "engine='kineto'"),
         ({"reset_peaks": "no"}, "reset_peaks='no'"),
         ({"model": "resnet"}, "`model` got a str"),
         ({"optimizer": torch.nn.ReLU()}, "`optimizer` got a ReLU"),
@@ -151,55 +119,6 @@ def test_a_compiled_model_is_not_recompiled_and_its_graph_is_not_broken():
     assert set(products.module) == {""}
     assert set(products.phase) == {"forward", "backward"}
     assert "net.0.weight.grad" in set(watching.results.tensors("end", step=3).tensor)
-
-
-def saw_linear(profiler):
-    return "aten::linear" in {event.name for event in profiler.events()}
-
-
-def test_a_profiler_started_before_us_wins():
-    with profile() as theirs, pytest.warns(MemcallbacksWarning, match="pauses") as caught:
-        run, _ = watch()
-    assert saw_linear(theirs)
-    assert len(caught) == 1
-    assert run.steps().peak_bytes.isna().all()
-    assert run.steps().rss_peak_bytes.notna().all()
-
-
-@pytest.mark.parametrize("trace", ["all", "none"])
-def test_a_profiler_started_inside_a_step_wins_and_we_come_back(trace):
-    profilers = iter([None, None, theirs := profile(), None])
-
-    def each(model, optimizer):
-        if profiler := next(profilers):
-            with profiler:
-                train_step(model, optimizer)
-        else:
-            train_step(model, optimizer)
-
-    with pytest.warns(MemcallbacksWarning, match="pauses"):
-        steps = watch(each=each, trace=trace)[0].steps()
-    assert saw_linear(theirs)
-    assert list(steps.peak_bytes.isna()) == [False, False, True, False]
-    assert list(steps.peak_exact) == [True, True, False, True]
-    assert steps.peak_bytes[3] == steps.peak_bytes[1]
-
-
-@pytest.mark.parametrize("wait", [0, 2])
-def test_a_scheduled_profiler_wins_even_while_it_warms_up(wait):
-    seen = []
-    plan = schedule(wait=wait, warmup=1, active=1, repeat=1)
-    with profile(schedule=plan, on_trace_ready=lambda done: seen.append(saw_linear(done))) as theirs:
-
-        def each(model, optimizer):
-            train_step(model, optimizer)
-            theirs.step()
-
-        with pytest.warns(MemcallbacksWarning, match="pauses"):
-            steps = watch(6, each, trace="all")[0].steps()
-    assert seen == [True]
-    assert steps.traced.iloc[-1]
-    assert not steps.traced[wait : wait + 2].any()
 
 
 @pytest.mark.parametrize("started", ["before", "inside"])
@@ -268,35 +187,11 @@ def test_a_tracker_left_open_at_exit_is_closed_and_a_default_run_is_silent():
     assert len(memcallbacks.load("run").steps()) == 6
 
 
-def test_a_second_tracker_steps_aside_and_corrupts_nothing():
-    first, second = MemoryTracker(), MemoryTracker()
-    before = installed()
-    with pytest.warns(MemcallbacksWarning, match="another tracker"), first, second:
-        for _ in range(2):
-            with first.step(), second.step():
-                torch.empty(1000, dtype=torch.uint8)
-    assert installed() == before
-    steps = first.results.steps()
-    assert list(steps.peak_bytes - steps.start_bytes) == [1000, 1000]
-    assert first.results.path != second.results.path
-    assert second.results.steps().peak_bytes.isna().tolist() == [True, True]
-
-
-def test_a_step_with_too_many_events_falls_back_to_counters(monkeypatch):
-    expected = rises(watch(trace="none")[0])
-    monkeypatch.setattr(event_tree, "MAX_EVENTS", 100)
-    with pytest.warns(MemcallbacksWarning, match="too many to trace") as caught:
-        run, _ = watch(trace="all")
-    assert len(caught) == 1
-    assert not run.steps().traced.any()
-    assert run.steps().peak_exact.all()
-    assert rises(run) == expected
-
-
 def test_set_up_before_the_first_step_costs_no_trace_and_keeps_its_peak(monkeypatch):
     monkeypatch.setattr(event_tree, "MAX_EVENTS", 1000)
+    monkeypatch.setenv("MEMCALLBACKS_RECORDER_MEMORY", "1MiB")
     with MemoryTracker() as watching:
-        for _ in range(2000):
+        for _ in range(10_000):
             torch.empty(1)
         torch.empty(MIB, dtype=torch.uint8)
         for _ in range(2):
@@ -307,68 +202,17 @@ def test_set_up_before_the_first_step_costs_no_trace_and_keeps_its_peak(monkeypa
     assert steps.gap_peak_bytes[0] == steps.start_bytes[0] + MIB
 
 
-@pytest.mark.parametrize("name", ["_ExtraFields_PyCall", "_ExtraFields_TorchOp", "_TensorMetadata"])
-def test_a_missing_profiler_type_costs_only_the_traces(name, monkeypatch):
-    expected = rises(watch(trace="none")[0])
-    monkeypatch.delattr(torch._C._profiler, name)
-    with pytest.warns(MemcallbacksWarning, match=f"{name}.*counters only"):
-        run, _ = watch()
-    assert (rises(run), run.status) == (expected, {0: "finished"})
-
-
-@pytest.mark.parametrize("for_their_profiler", [False, True])
-def test_a_recording_that_fails_as_it_closes_costs_only_the_traces(for_their_profiler, monkeypatch):
-    disable = torch._C._autograd._disable_profiler
-
-    def fail():  # as torch 2.6 does now and then, when Python threads end during a step
-        disable()
-        raise RuntimeError("Python replay stack is empty")
-
-    message = "your own profiler" if for_their_profiler else "stack is empty.*counters only"
-    with pytest.warns(MemcallbacksWarning, match=message), MemoryTracker(trace=[0]) as watching:
-        with watching.step():
-            monkeypatch.setattr(torch._C._autograd, "_disable_profiler", fail)
-            if for_their_profiler:
-                with profile():
-                    pass
-        with watching.step():
-            torch.empty(MIB, dtype=torch.uint8)
-    assert watching.results.status == {0: "finished"}
-    assert rises(watching.results)[1] == MIB
-
-
-def test_a_missing_private_call_falls_back_to_counters(monkeypatch):
-    monkeypatch.delattr(torch._C._autograd, "_enable_profiler_legacy")
-    with pytest.warns(MemcallbacksWarning, match="lacks _enable_profiler_legacy"):
-        steps = watch()[0].steps()
-    assert steps.peak_bytes.isna().all()
-    assert steps.rss_bytes.notna().sum() == 4
-
-
 # Where a fault is put, and how many of four steps are stored in spite of it.
 FAULTS = [
     *((timeline.Timeline, name, 0) for name in ("begin", "begin_step", "end_step", "discard_step")),
     *((timeline.Timeline, name, 0) for name in ("begin_region", "end_region")),
     (sampler.Sampler, "_read", 0),
-    (level.CpuLevel, "rescan", 0),
+    (sampler.Sampler, "_add_followed", 0),
     (models.TrackedModels, "describe_all", 0),
-    (recordings.LightRecording, "sizes", 0),
     (writer.Writer, "append", 0),
     *((timeline.Timeline, name, 4) for name in ("end_epoch", "finish")),
 ]
-TRACE_FAULTS = [(timeline, "decode"), (recordings.DetailedRecording, "read"), (writer.Writer, "add_trace")]
-
-
-def watch_with_a_fault(owner, name, monkeypatch):
-    """It warns once, leaves nothing installed, and training goes on unchanged."""
-    expected, before = unwatched_weights(), installed()
-    monkeypatch.setattr(owner, name, broken)
-    with pytest.warns(MemcallbacksWarning, match="injected") as caught:
-        run, model = watch()
-    assert len(caught) == 1
-    assert installed() == before
-    assert all(map(torch.equal, expected, model.parameters()))
-    return run
+TRACE_FAULTS = [(traces, "decode"), (sampler.Sampler, "_complete"), (writer.Writer, "add_trace")]
 
 
 @pytest.mark.parametrize(("owner", "name", "kept"), FAULTS, ids=[name for _, name, _ in FAULTS])
@@ -416,27 +260,12 @@ def test_a_later_fit_does_not_hide_that_tracking_stopped(monkeypatch):
     assert check(watching.results, "--no-leaks") == 1
 
 
-@pytest.mark.parametrize("call", ["_enable_profiler", "_enable_profiler_legacy", "_disable_profiler"])
-def test_ctrl_c_just_as_a_recording_opens_or_closes_leaves_nothing_on(call, monkeypatch):
-    real, before = getattr(torch._C._autograd, call), installed()
-
-    def interrupted(*arguments):
-        monkeypatch.setattr(torch._C._autograd, call, real)
-        real(*arguments)
-        raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt), MemoryTracker(trace=[1]) as watching:
-        with watching.step():
-            monkeypatch.setattr(torch._C._autograd, call, interrupted)
-        with watching.step():
-            pass
-    assert installed() == before
-    assert watching.results.status == {0: "interrupted"}
-
-
-@pytest.mark.parametrize(("owner", "name"), [(tracker, "_watchers"), (level.CpuLevel, "rescan")])
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(tracker, "_watchers"), (sampler, "process_meters"), (sampler.Sampler, "_hand_on_counted")],
+)
 def test_ctrl_c_while_the_tracker_starts_leaves_nothing_on(owner, name, monkeypatch):
-    def interrupted(*_):
+    def interrupted(*_, **__):
         monkeypatch.setattr(owner, name, real)
         raise KeyboardInterrupt
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,7 +51,7 @@ class AcceleratorMeter:
         self._watched: dict[tuple[str, int], _Device] = {}
         self._driver = Driver(sample_peaks=options.driver_peak)
         self._history: AllocatorHistory | None = AllocatorHistory(warn_once)
-        self._has_history = self._is_resetting = False
+        self._is_resetting = False
         self._cleanup = ExitStack()
         self._cleanup.callback(self._driver.close)
         self._cleanup.callback(self._history.end)
@@ -65,7 +65,7 @@ class AcceleratorMeter:
 
     @property
     def traceable(self) -> list[str]:
-        """The devices whose allocators report to the profiler."""
+        """The devices whose allocators report their events."""
         kinds = tuple(backend.kind for backend in self._backends if backend.reports_events)
         return [device for device in self.devices if device.startswith(kinds)]
 
@@ -137,32 +137,30 @@ class AcceleratorMeter:
                     device.gauges[name].mark = mark
         return result
 
-    def begin_trace(self) -> None:
-        """Turn the allocator's history on for the detailed recording that is about to open."""
-        cuda = self._cuda
-        if self._history and cuda and cuda.reports_events and torch.cuda.is_initialized():
-            try:
+    def begin_history(self) -> None:
+        """Turn the allocator's history on for a step that is to be traced."""
+        if self._history and self._has_allocator():
+            with self._guarding_history():
                 self._history.begin()
-                self._has_history = True
-            except Exception as error:
-                self._lose_history(error)
 
-    def end_trace(self, trace: Trace | None) -> None:
-        """Add what the profiler cannot know to the trace, which is None if it was lost."""
-        had_history, self._has_history = self._has_history, False
-        if trace:
-            self._keep_traceable(trace)
-            count_levels(trace)
-        if had_history and self._history:
-            try:
-                if trace and (snapshot := self._history.snapshot()):
-                    self._add_snapshot(trace, snapshot)
+    def end_history(self) -> None:
+        if self._history:
+            with self._guarding_history():
                 self._history.end()
-            except Exception as error:
-                self._lose_history(error)
-        if trace:
-            infer_addresses(trace)
-        if trace and any(device.startswith("cuda") for device in trace.start):
+
+    def _has_allocator(self) -> bool:
+        return bool((cuda := self._cuda) and cuda.reports_events and torch.cuda.is_initialized())
+
+    def complete(self, trace: Trace, *, is_recent: bool) -> None:
+        """Add what no engine knows. The allocator's own account helps only if the step `is_recent`."""
+        self._keep_traceable(trace)
+        count_levels(trace)
+        if is_recent and self._history and self._has_allocator():
+            with self._guarding_history():
+                if snapshot := self._history.snapshot():
+                    self._add_snapshot(trace, snapshot)
+        infer_addresses(trace)
+        if any(device.startswith("cuda") for device in trace.start):
             _workspaces.mark(trace)
 
     def _keep_traceable(self, trace: Trace) -> None:
@@ -198,14 +196,18 @@ class AcceleratorMeter:
                 "so its ops are missing from traces, and its memory is in reserved bytes, not in allocated.",
             )
 
-    def _lose_history(self, error: Exception) -> None:
-        history, self._history = self._history, None
-        with suppress(Exception):
-            if history:
-                history.end()
-        self._warn_once(
-            "history", f"the allocator's history cannot be read ({error!r}), so ops have no active bytes."
-        )
+    @contextmanager
+    def _guarding_history(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            history, self._history = self._history, None
+            with suppress(Exception):
+                if history:
+                    history.end()
+            self._warn_once(
+                "history", f"the allocator's history cannot be read ({error!r}), so ops have no active bytes."
+            )
 
     def close(self) -> None:
         self._cleanup.close()

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from memcallbacks.capture.engine import TooManyEvents
 from memcallbacks.capture.profiler.source_lines import operator_line
 from memcallbacks.capture.tensors.models import UNRESOLVED, Names
-from memcallbacks.capture.torch_private import device_name, dtype_facts
+from memcallbacks.capture.torch_private import CUSTOM_OPS, custom_op_kernels, device_name, dtype_facts
 from memcallbacks.events.functions import MARKED_FUNCTIONS, mark_of
 from memcallbacks.events.model import NO_ADDRESS, Allocation, Kind, Levels, Span, TensorInfo, Trace, classify
 from memcallbacks.events.user_code import user_path
@@ -19,12 +20,7 @@ from memcallbacks.events.user_code import user_path
 # Far above real models: a step of a 100-layer transformer makes about 300,000 events.
 MAX_EVENTS = 2_000_000
 
-_CUSTOM_OPS = "torch/_library/custom_ops.py"  # newer torch runs these without telling the profiler
 _classify = cache(classify)
-
-
-class TooManyEvents(Exception):
-    """A recording is past `MAX_EVENTS`."""
 
 
 def read_tree(roots: list[Any], names: Names, *, tracer_evicted: bool = False) -> Trace:
@@ -250,9 +246,9 @@ class _Reader:
 
 def custom_op_span(event: Any, site: Any) -> tuple[str, int] | None:
     """The op's name and autograd's sequence number, if this `__call__` is a custom op's."""
-    if not site.file_name.replace("\\", "/").endswith(_CUSTOM_OPS):
+    if not site.file_name.replace("\\", "/").endswith(CUSTOM_OPS):
         return None
-    names = _names_by_kernel()
+    names = {(code.co_name, code.co_firstlineno): name for code, name in custom_op_kernels()}
     name, sequence = None, -1
     events = event.children
     for inner in events:  # the list grows as we go
@@ -264,9 +260,3 @@ def custom_op_span(event: Any, site: Any) -> tuple[str, int] | None:
             sequence = fields.sequence_number if sequence < 0 else sequence
         events += inner.children
     return name or "custom::op", sequence
-
-
-def _names_by_kernel() -> dict[tuple[str, int], str]:
-    definitions = getattr(torch._library.custom_ops, "OPDEFS", {})
-    codes = {name: getattr(op._init_fn, "__code__", None) for name, op in definitions.items()}
-    return {(code.co_name, code.co_firstlineno): name for name, code in codes.items() if code}

@@ -16,6 +16,7 @@ import torch
 from memcallbacks.capture.profiler.event_tree import read_cpu_allocations, read_tree, with_orphans
 from memcallbacks.capture.profiler.log_levels import UnknownFreeMute, quiet_kineto
 from memcallbacks.capture.tensors.models import Names
+from memcallbacks.capture.torch_private import around_compiling
 from memcallbacks.events.model import Allocation, Trace
 
 _profiler: Any = torch._C._profiler
@@ -120,10 +121,7 @@ class DetailedRecording:
         # `filterwarnings` would make the user's once-only warnings show again.
         self._filters = cast(list[Any], warnings.filters)
         self._filters.insert(0, _TRACER_NOISE)
-        self._compiler = getattr(sys.modules.get("torch._dynamo"), "callback_handler", None)
-        if self._compiler:
-            self._compiler.register_start_callback(self._compile_began)
-            self._compiler.register_end_callback(self._compile_ended)
+        self._leave_compiler = around_compiling(self._compile_began, self._compile_ended)
 
     def _compile_began(self, *_: object) -> None:
         """Pause while the compiler works, which would cost ten times the time and hundreds of megabytes."""
@@ -135,10 +133,8 @@ class DetailedRecording:
         _autograd._enable_record_function(True)
 
     def close(self) -> None:
-        if self._compiler:
-            with suppress(ValueError):  # torch._dynamo.reset() clears the callbacks
-                self._compiler.remove_start_callback(self._compile_began)
-                self._compiler.remove_end_callback(self._compile_ended)
+        if self._leave_compiler:
+            self._leave_compiler()
         with suppress(ValueError):
             self._filters.remove(_TRACER_NOISE)
         successor = sys.getprofile()

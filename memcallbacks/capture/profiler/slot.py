@@ -109,18 +109,14 @@ def _before_fork() -> None:
         slot.close()
 
 
-# A forked loader worker would record without bound, and a tracer left on at exit crashes the interpreter.
-atexit.register(_uninstall)
+atexit.register(_uninstall)  # a tracer left on at exit crashes the interpreter
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_uninstall)
+    os.register_at_fork(before=_before_fork)
 
 
 @contextmanager
 def standalone_recording() -> Iterator[Trace]:
-    """Record a block apart from any tracker, which pauses. The trace is filled in when the block ends.
-
-    On the CPU, its levels count only the blocks that were born under some recording: sum the sizes instead.
-    """
+    """The profiler's side of `engines.standalone_recording`. A tracker that is running pauses."""
     if slot := ProfilerSlot.installed:
         slot.close()
     if profiler_is_on() or (slot._theirs_is_on if slot else _profiler_in_warm_up()):

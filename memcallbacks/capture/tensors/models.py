@@ -17,9 +17,8 @@ from memcallbacks.capture.tensors.scan import describe, gradient_of, instances, 
 from memcallbacks.capture.tensors.wrappers import class_name, unwrap_model, unwrap_optimizers, wraps
 from memcallbacks.events.model import Kind, TensorInfo, Trace
 
-_MAX_SEARCHES = 3  # each scans the heap
 _BATCH_DEPTH, _BATCH_WIDTH = 2, 32  # every step pays for this search
-# Marks a name that is only an id or an address so far; `TrackedModels.resolve` replaces it.
+# Marks a name that is only an id or an address so far.
 UNRESOLVED = "\0"
 
 
@@ -44,14 +43,14 @@ class Named(NamedTuple):
 class TrackedModels:
     """The models and optimizers of a fit. They give modules and tensors their names."""
 
-    def __init__(self, models: Iterable[nn.Module], optimizers: Iterable[Any]) -> None:
+    def __init__(self, models: Iterable[nn.Module], optimizers: Iterable[Any], searches: int = 3) -> None:
         self._models: list[weakref.ref[nn.Module]] = []
         self._optimizers: list[weakref.ref[Any]] = []
         self._wrappers: list[weakref.ref[DDP]] | None = None  # until they are first needed
         self._batch: list[tuple[str, weakref.ref[torch.Tensor]]] = []
         self._models_are_given = False
         self._searched: set[int] = set()
-        self._searches = 0
+        self._searches_left = searches  # for those that were not handed over. Each scans the heap
         self.watch(models, optimizers)
 
     def watch(self, models: Iterable[nn.Module], optimizers: Iterable[Any]) -> None:
@@ -152,14 +151,14 @@ class TrackedModels:
     def names(self) -> Names:
         return Names({id(module): name for name, module in self.named_modules()})
 
-    def discover(self, names: Names) -> None:
-        """Look for the models and optimizers that a trace met and that nobody handed over."""
+    def discover(self, names: Names) -> bool:
+        """Look for models and optimizers that a trace met and nobody handed over. True if it had to."""
         wanted = names.optimizers - set(map(id, self.optimizers))
         wanted |= set() if self._models_are_given else names.unknown_modules
-        if not wanted - self._searched or self._searches >= _MAX_SEARCHES:
-            return
+        if not wanted - self._searched or not self._searches_left:
+            return False
         self._searched |= wanted
-        self._searches += 1
+        self._searches_left -= 1
         found = [each for each in instances((nn.Module, torch.optim.Optimizer)) if id(each) in wanted]
         optimizers = unwrap_optimizers(each for each in found if not isinstance(each, nn.Module))
         self._optimizers += map(weakref.ref, optimizers)
@@ -167,21 +166,32 @@ class TrackedModels:
         inner = {id(child) for module in modules for child in module.modules() if child is not module}
         roots = [module for module in modules if id(module) not in inner and list(module.parameters())]
         self._models = self._models if self._models_are_given else list(map(weakref.ref, roots))
+        return True
 
-    def resolve(self, trace: Trace) -> None:
-        """Replace the ids and addresses that the reader left in place of names."""
+    def resolve_modules(self, trace: Trace) -> None:
+        """Replace the ids that the reader left in place of names."""
         modules = {f"{UNRESOLVED}{key}": name for key, name in self.names().modules.items()}
         trace.spans = [
             span._replace(name=modules[span.name]) if span.name in modules else span
             for span in trace.spans
             if span.kind is not Kind.MODULE or span.name in modules or not span.name.startswith(UNRESOLVED)
         ]
-        parameters = {f"{UNRESOLVED}{t.address}": t for t in trace.tensors if t.category == "parameter"}
-        for index, seen in enumerate(trace.tensors):
-            if seen.name and seen.name.startswith(UNRESOLVED):
-                owner = parameters.get(seen.name)
-                name = f"{owner.name}.grad" if owner and owner.name else None
-                trace.tensors[index] = seen._replace(name=name, module=owner.module if owner else None)
+
+
+def resolve_gradients(trace: Trace) -> None:
+    """Name the gradients that are known only by their parameter's address. One with no shape takes its."""
+    parameters = {f"{UNRESOLVED}{t.address}": t for t in trace.tensors if t.category == "parameter"}
+    resolved = []
+    for seen in trace.tensors:
+        if not (seen.name and seen.name.startswith(UNRESOLVED)):
+            resolved.append(seen)
+        elif owner := parameters.get(seen.name):
+            like = owner._replace(time=seen.time, address=seen.address) if seen.shape is None else seen
+            name = owner.name and f"{owner.name}.grad"
+            resolved.append(like._replace(category="gradient", name=name, module=owner.module))
+        elif seen.shape is not None:
+            resolved.append(seen._replace(name=None))
+    trace.tensors = resolved
 
 
 def alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:

@@ -14,6 +14,7 @@ from memcallbacks.events.model import TensorInfo
 T = TypeVar("T")
 
 _MAX_DEPTH, _MAX_ITEMS = 4, 1000  # of the containers that a batch or an optimizer's state is searched through
+SHARED_HEADER = 64  # bytes before the data of some kinds of shared memory
 _take_ownership: Any = getattr(torch.Tensor, "_fix_weakref", None)
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
@@ -102,6 +103,12 @@ def storages_of(tensor: torch.Tensor) -> list[tuple[torch.Tensor, torch.UntypedS
             except RuntimeError:  # its layout has no storage
                 return []
     return [found for part in parts if isinstance(part, torch.Tensor) for found in storages_of(part)]
+
+
+def shapes_of(tensors: Iterable[torch.Tensor]) -> list[tuple[int, tuple[int, ...]]]:
+    """The bytes and the shape of each tensor that has a shape."""
+    with torch._C.DisableTorchFunction():
+        return [(t.numel() * t.dtype.itemsize, tuple(t.shape)) for t in tensors if not t.is_nested]
 
 
 def describe(time: int, tensor: torch.Tensor, *identity: Any) -> list[TensorInfo]:

@@ -99,8 +99,6 @@ class Marker:
                     ticks.append((event.time, event.size, event.requested or event.size))
                     freed.append(sys.maxsize)
         if waiting or len(ticks) == len(self.marks):
-            raise PlanError(
-                f"The profiler reported no allocations on {device}, so there is nothing to plan by."
-            )
+            raise PlanError(f"No allocations were reported on {device}, so there is nothing to plan by.")
         times, size, requested = np.array(ticks, dtype=np.int64).T
         return Ticks(times, size, requested, np.array(freed, dtype=np.int64))

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from memcallbacks.capture.counters.cuda_history import AllocatorHistory, add_history
-from memcallbacks.capture.profiler.slot import standalone_recording
+from memcallbacks.capture.engines import standalone_recording
 from memcallbacks.capture.torch_private import device_name
 from memcallbacks.errors import warn
 from memcallbacks.events.model import Trace

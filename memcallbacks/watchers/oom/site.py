@@ -31,7 +31,7 @@ class Site:
     module: str | None = None
     source: str | None = None
     moved_bytes: int | None = None  # the weights of the model that was being moved
-    on_other_thread: bool = False  # it was raised there first, where no trace reaches
+    on_other_thread: bool = False  # it was raised there first, by a replica of DataParallel
     variables: dict[Place, str] = field(default_factory=dict)  # what the user's frames call their storages
     roles: dict[Place, Category] = field(default_factory=dict)  # of the storages that the phase works on
 

@@ -100,11 +100,13 @@ class OutOfMemoryWatcher(Watcher):
         return replace(measured, device=device, error=stated.error, **figures)
 
     def _with_trace(self, note: Oom, site: Site) -> Oom | None:
-        # A trace has nothing of other threads, and may know nothing of a model that has not yet run.
-        if site.on_other_thread or site.moved_bytes is not None:
+        # The profiler has nothing of other threads. A trace may know nothing of a model that has not yet run.
+        if (site.on_other_thread and self._fit.engine == "profiler") or site.moved_bytes is not None:
             return None
         devices = traced_among(self._fit.directory.data(), to_frame(log_table("steps", self._rows)))
         state = [at for place, at in self._left_by_optimizer.items() if site.roles.get(place) == "optimizer"]
+        # Beside other replicas, the op that failed need not be the step's last, but is its device's.
+        devices = [each for each in devices if each.device == note.device or not site.on_other_thread]
         return with_trace(note, devices, state)
 
     def _with_heap(self, note: Oom, site: Site) -> Oom:

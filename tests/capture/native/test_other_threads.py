@@ -9,12 +9,6 @@ from torch.utils.data import DataLoader
 from memcallbacks import MemoryTracker
 
 
-@pytest.fixture
-def as_one_of_two_ranks(monkeypatch):
-    """With gloo it is a race which thread frees a block. Here it is certain."""
-    monkeypatch.setattr("memcallbacks.capture.ranks.count", lambda: 2)
-
-
 def on_another_thread(work):
     thread = Thread(target=work)
     thread.start()
@@ -30,7 +24,6 @@ def rises(run, column):
     return (steps[column] - steps["start_bytes"][0]).tolist()
 
 
-@pytest.mark.usefixtures("as_one_of_two_ranks")
 @pytest.mark.parametrize("trace", ["none", "all"])
 def test_a_block_that_another_thread_frees_leaves_the_level_at_once(trace):
     with MemoryTracker(trace=trace) as tracker:
@@ -48,7 +41,6 @@ def test_a_block_that_another_thread_frees_leaves_the_level_at_once(trace):
         assert born["freed_op"].notna().all()
 
 
-@pytest.mark.usefixtures("as_one_of_two_ranks")
 @pytest.mark.parametrize("trace", ["none", "all"])
 def test_a_batch_that_another_thread_makes_counts_once(trace):
     with MemoryTracker(trace=trace) as tracker:
@@ -68,10 +60,7 @@ def test_a_batch_that_another_thread_makes_counts_once(trace):
 
 @pytest.mark.parametrize("trace", ["none", "all"])
 @pytest.mark.parametrize("strategy", sorted(torch.multiprocessing.get_all_sharing_strategies()))
-@pytest.mark.parametrize("is_rank", [False, True])
-def test_batches_from_loader_workers_do_not_drift(request, strategy, trace, is_rank):
-    if is_rank:
-        request.getfixturevalue("as_one_of_two_ranks")
+def test_batches_from_loader_workers_do_not_drift(request, strategy, trace, engine):
     before = torch.multiprocessing.get_sharing_strategy()
     request.addfinalizer(lambda: torch.multiprocessing.set_sharing_strategy(before))
     torch.multiprocessing.set_sharing_strategy(strategy)
@@ -90,7 +79,7 @@ def test_batches_from_loader_workers_do_not_drift(request, strategy, trace, is_r
 
 
 @pytest.mark.parametrize("trace", ["none", "all"])
-def test_storages_that_are_resized_in_place(as_one_of_two_ranks, trace):
+def test_storages_that_are_resized_in_place(trace):
     older = block(9000)
     with MemoryTracker(trace=trace) as tracker:
         for size in (9000, 0, 2000, 0):
@@ -101,10 +90,7 @@ def test_storages_that_are_resized_in_place(as_one_of_two_ranks, trace):
 
 
 @pytest.mark.parametrize("trace", ["none", "all"])
-@pytest.mark.parametrize("is_rank", [False, True])
-def test_blocks_from_an_earlier_fit_leave_the_level_once_if_they_were_in_it(request, trace, is_rank):
-    if is_rank:
-        request.getfixturevalue("as_one_of_two_ranks")
+def test_blocks_from_an_earlier_fit_leave_the_level_once_if_they_were_in_it(trace, engine):
     logits, label = torch.ones(5000, requires_grad=True), torch.tensor(0)
     with MemoryTracker(trace=trace) as tracker, tracker.step():
         seen = [block(3000) for _ in range(200)]

@@ -12,15 +12,13 @@ from typing import NamedTuple
 
 import torch
 
-from memcallbacks.capture.cpu.other_threads import AllocationRecording, CrossThreadFrees, follow_other_threads
 from memcallbacks.capture.profiler.log_levels import UnknownFreeMute
 from memcallbacks.capture.profiler.recordings import LightRecording, absorb_first_complaint
 from memcallbacks.capture.readings import Reading
-from memcallbacks.capture.tensors.scan import all_tensors, storages_of
-from memcallbacks.events.model import Allocation, Levels, TensorInfo, Trace
+from memcallbacks.capture.tensors.scan import SHARED_HEADER, all_tensors, storages_of
+from memcallbacks.events.model import Allocation, Levels, Trace
 
 _SAME_FREE_NS = 1_000_000  # the allocator's report of a scanned block's free follows ours at once
-_SHARED_HEADER = 64  # bytes before the data of some kinds of shared memory
 
 
 class _Event(NamedTuple):
@@ -51,17 +49,8 @@ class CpuLevel:
         self._recorded: dict[int, int] = defaultdict(int)  # live blocks that recordings saw born, by size
         self._mute = UnknownFreeMute()
         self._exact = True
-        self._other_threads: CrossThreadFrees | None = None
-
-    @property
-    def light_recording(self) -> type[LightRecording | AllocationRecording]:
-        """The kind of recording that an untraced step needs."""
-        return AllocationRecording if self._other_threads else LightRecording
 
     def close(self) -> None:
-        if self._other_threads:
-            self._other_threads.close()
-            self._other_threads = None
         self._counted.clear()
         self._frees.clear()
         self._mute.off()
@@ -74,7 +63,6 @@ class CpuLevel:
         self.level = 0
         self.count_external(all_tensors())
         self.count_external(known)
-        self._other_threads = follow_other_threads()
 
     def count_external(self, tensors: Iterable[torch.Tensor]) -> None:
         """Count storages that no recording saw born: NumPy's memory, or a batch that another thread made."""
@@ -83,9 +71,7 @@ class CpuLevel:
                 if storage.device.type != "cpu" or storage.data_ptr() in self._counted:
                     continue
                 size, shared = storage.nbytes(), storage.is_shared()
-                if self._other_threads and storage.resizable() and not shared:
-                    continue  # the allocator made it, so it is in the total
-                sizes = (size, size + _SHARED_HEADER) if shared else (size,)
+                sizes = (size, size + SHARED_HEADER) if shared else (size,)
                 maybe_recorded = any(map(self._recorded.get, sizes))
                 if not (maybe_recorded and (shared or storage.resizable())):
                     counted = _Counted(storage, self._on_free)
@@ -111,7 +97,7 @@ class CpuLevel:
             self._mute.on()
 
     def follow_allocations(self, allocations: list[Allocation], sample_times: list[int]) -> list[Reading]:
-        return self._readings(self._followed(allocations, []), sample_times)
+        return self._readings(self._followed(allocations), sample_times)
 
     def follow_light(
         self, recording: LightRecording, opened_at: int, sample_times: list[int]
@@ -143,7 +129,7 @@ class CpuLevel:
     def follow_trace(self, trace: Trace, sample_times: list[int]) -> list[Reading]:
         """The readings from a trace, whose CPU events also get their absolute levels."""
         reported = sorted((each for each in trace.allocations if each.device == "cpu"), key=lambda e: e.time)
-        events = self._followed(reported, trace.tensors)
+        events = self._followed(reported)
         trace.allocations = [event for event in trace.allocations if event.device != "cpu"]
         level, main_thread = self.level, trace.spans[0].thread if trace.spans else 0
         trace.start["cpu"] = Levels(level, level, level)
@@ -155,10 +141,7 @@ class CpuLevel:
             )
         return self._readings(events, sample_times)
 
-    def _followed(self, reported: list[Allocation], tensors: list[TensorInfo]) -> list[_Event]:
-        if self._other_threads:
-            scanned = {*self._counted, *(counted.address for _, counted in list(self._frees))}
-            reported = self._other_threads.complete(reported, tensors, scanned)
+    def _followed(self, reported: list[Allocation]) -> list[_Event]:
         events = self._with_frees([_Event(e.time, e.size, e.address, e.thread) for e in reported])
         if resized := self._resized():
             self._exact = False  # when it happened is unknown
@@ -196,7 +179,7 @@ class CpuLevel:
                 continue
             elif recorded.get(-event.size):
                 recorded[-event.size] -= 1
-            elif not self._other_threads:  # the scan missed it, so the level was too low until now
+            else:  # the scan missed it, so the level was too low until now
                 self._exact &= free is not None
                 continue
             events.append(event)

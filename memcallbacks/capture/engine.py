@@ -1,0 +1,98 @@
+"""What the sampler needs of an engine: our own recorder, or torch's profiler."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from mmap import mmap
+from typing import NamedTuple, Protocol
+
+from memcallbacks.capture.readings import Sample
+from memcallbacks.capture.tensors.models import Named, TrackedModels
+from memcallbacks.errors import WarnOnce
+from memcallbacks.events.model import Trace
+
+CPU = ("cpu", "allocated")
+
+
+class TooManyEvents(Exception):
+    """A recording is past its engine's limit."""
+
+
+class Recording(Protocol):
+    """The events of a step that has just ended. They last until the next one begins, unless they are kept."""
+
+    is_whole: bool
+
+    def signature(self, devices: Sequence[str]) -> Hashable | None:
+        """What two steps share if they did the same on these devices. None if the engine cannot tell."""
+
+    def keep(self) -> None: ...
+
+    def read(self) -> Trace:
+        """The events, with the CPU's start level if it has one. Gradients may be unresolved."""
+
+
+class TraceGuard:
+    """Guards work on a trace. If that fails, the step keeps its levels, and no later one is traced."""
+
+    def __init__(self, warn_once: WarnOnce) -> None:
+        self.has_failed = False
+        self._warn_once = warn_once
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.has_failed = True
+            cause = error if isinstance(error, TooManyEvents) else f"a trace could not be read ({error!r})."
+            self._warn_once("trace", f"{cause} Later steps get counters only.")
+
+
+class Setting(NamedTuple):
+    """What an engine works with in one fit. `open_page` maps the file that is to name the last op."""
+
+    tracked: TrackedModels
+    wants_ops: bool
+    guard: TraceGuard
+    warn_once: WarnOnce
+    open_page: Callable[[], mmap | None]
+
+
+class Engine:
+    """Follows the allocators between samples. This base follows nothing, and leaves only the counters.
+
+    At each end of a step or an epoch the sampler calls `stop`, perhaps `begin_step`, and then `resume`.
+    """
+
+    counts_cuda = False  # whether its samples have the peaks of CUDA's devices, over all threads
+
+    def __init__(self) -> None:
+        self._marks = 0
+
+    def mark(self) -> None:
+        """Note a moment, for which `stop` is to give a sample too."""
+        self._marks += 1
+
+    def stop(self, *, discard: bool) -> tuple[list[Sample], Recording | None]:
+        """A sample for each mark and one for now; and the open step's events, unless they are unwanted."""
+        marks, self._marks = self._marks, 0
+        return [{} for _ in range(marks + 1)], None
+
+    def begin_step(
+        self, kind: Hashable, batch: list[Named], *, planned: bool, watches_cpu: bool
+    ) -> tuple[bool, Sample]:
+        """Count the batch. Returns whether the step is being recorded, and the CPU's reading as it begins.
+
+        A `planned` step is sure to be traced. Steps of two kinds never repeat each other.
+        """
+        return False, {}
+
+    def resume(self, *, watches_cpu: bool) -> Sample:
+        """Go on. Returns the CPU's level, if the engine has had to count it afresh."""
+        return {}
+
+    def review_models(self) -> None:
+        """The models, or their modules, may be others by now."""
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,121 @@
+"""Says what the recorder's stacks mean: their module, source line and phase."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, cast
+
+from memcallbacks.capture.native import _recorder
+from memcallbacks.capture.tensors.models import TrackedModels
+from memcallbacks.capture.torch_private import CUSTOM_OPS, custom_op_kernels
+from memcallbacks.events import user_code
+from memcallbacks.events.calls import ALLOC
+from memcallbacks.events.functions import MARKED_FUNCTIONS, mark_of
+from memcallbacks.events.model import Context, Kind, Phase, Site
+
+_MODULE_CALL = "_wrapped_call_impl"
+
+
+class CustomOp(NamedTuple):
+    """A call of a `torch.library.custom_op`, and the op's name once the stack has reached its kernel."""
+
+    caller: int
+    name: str | None = None
+
+
+class Stack(NamedTuple):
+    """What a stack tells. In an autograd node, `context` is from the frames inside that alone."""
+
+    context: Context = Context()
+    maker: Context | None = None  # in a node: where that was made
+    custom_op: CustomOp | None = None
+
+
+class Stacks:
+    """Reads stacks by their ids, each once for as long as the names of the modules stay the same."""
+
+    def __init__(
+        self, tracked: TrackedModels, user_path: Callable[[str], str | None] = user_code.user_path
+    ) -> None:
+        self._tracked, self._user_path = tracked, user_path
+        self._names = tracked.names()
+        self._stacks: dict[int, Stack] = {}
+        self._sites: dict[tuple[int, int, int], Site] = {}
+        self._texts = {0: ""}
+
+    def review(self) -> Iterable[int]:
+        """Take the modules' names anew, and return the addresses of those that have one."""
+        names = self._tracked.names()
+        if names.modules != self._names.modules:
+            self._names, self._stacks, self._sites = names, {}, {}
+        return names.modules
+
+    def discover(self, ids: Iterable[int]) -> None:
+        """Look for the models and optimizers in these stacks that nobody handed over."""
+        for stack in ids:
+            self[stack]
+        if self._tracked.discover(self._names):
+            self.review()
+
+    def text(self, number: int) -> str:
+        if (text := self._texts.get(number)) is None:
+            text = self._texts[number] = _recorder.text(number)
+        return text
+
+    def __getitem__(self, number: int) -> Stack:
+        if stack := self._stacks.get(number):
+            return stack
+        unread = []  # no recursion: a stack may be as deep as Python allows
+        while number and number not in self._stacks:
+            unread.append((number, frame := _recorder.frame(number)))
+            number = frame[0]
+        stack = self._stacks.get(number, Stack())
+        for number, frame in reversed(unread):
+            stack = self._stacks[number] = self._extended(stack, *frame)
+        return stack
+
+    def _extended(
+        self, outer: Stack, caller: int, file: int, function: int, line: int, owner: int, is_distinct: int
+    ) -> Stack:
+        if not file:
+            return Stack(maker=_whole(outer))
+        (module, source, phase, category), maker, custom_op = outer
+        path, name = self.text(file), self.text(function)
+        if name == _MODULE_CALL and owner:
+            if is_distinct and owner in self._names.modules:
+                module, phase = self._names.modules[owner], "recompute" if maker else "forward"
+            else:
+                self._names.unknown_modules.add(owner)
+        elif owner:
+            self._names.optimizers.add(owner)
+        if name in MARKED_FUNCTIONS and (mark := mark_of(path, name)):
+            phase, category = (mark[1], category) if mark[0] is Kind.PHASE else (phase, mark[1])
+        if own_path := self._user_path(path):
+            source = f"{own_path}:{line}"
+        if custom_op is None and name == "__call__" and path.endswith(CUSTOM_OPS):
+            custom_op = CustomOp(caller)
+        elif custom_op and custom_op.name is None:
+            kernels = {(code.co_filename, code.co_name): op for code, op in custom_op_kernels()}
+            custom_op = custom_op._replace(name=kernels.get((path, name)))
+        return Stack(Context(module, source, phase, category), maker, custom_op)
+
+    def site(self, place: tuple[int, int, int], *, knows_ops: bool) -> Site:
+        """Where a peak fell, in a step that need not be decoded for that."""
+        if (site := self._sites.get(place)) is None:
+            op, stack, in_forward = self.text(place[0]), self[place[1]], place[2]
+            if stack.custom_op and stack.custom_op.name:
+                op, stack = stack.custom_op.name, self[stack.custom_op.caller]
+            module, source, phase, _ = _whole(stack)
+            phase = phase or ("forward" if in_forward else "other")
+            site = self._sites[place] = Site(
+                cast(Phase, phase), module, op or (ALLOC if knows_ops else None), source
+            )
+        return site
+
+
+def _whole(stack: Stack) -> Context:
+    """A stack's context, with what its node inherits from the op that made it."""
+    if stack.maker is None:
+        return stack.context
+    inherited = stack.maker._replace(phase="backward", category=None)
+    return Context(
+        *(outer if inner is None else inner for inner, outer in zip(stack.context, inherited, strict=True))
+    )
