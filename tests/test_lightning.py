@@ -214,7 +214,7 @@ def test_an_exception_goes_on_unchanged_and_the_run_so_far_opens(memory, error):
     assert run.status == {0: "failed" if isinstance(error, Exception) else "interrupted"}
 
 
-def test_lightnings_own_profiler_wins(memory):
+def test_lightnings_own_profiler_wins_over_the_profiler_engine(memory, on_profiler):
     fitter = trainer(memory, profiler="pytorch")
     with pytest.warns(memcallbacks.MemcallbacksWarning, match="pauses") as caught:
         fitter.fit(Regressor(), loader(6))
@@ -224,6 +224,13 @@ def test_lightnings_own_profiler_wins(memory):
     assert len(steps) == 12
     assert steps.peak_bytes.isna().any()
     assert steps.rss_bytes.notna().all()
+
+
+def test_lightnings_own_profiler_runs_beside_the_recorder(memory):
+    fitter = trainer(memory, profiler="pytorch")
+    fitter.fit(Regressor(), loader(6))
+    assert "aten::addmm" in {event.name for event in fitter.profiler.function_events}
+    assert memory.results.steps().peak_exact.tolist() == [True] * 12
 
 
 def test_the_callback_pickles_before_and_after_a_fit(memory):

@@ -10,14 +10,16 @@ _undone: WeakSet[Callable[..., Any]] = WeakSet()  # they only pass calls on, unt
 
 def intercept(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:
     """Calls of `owner.name(...)` become `around(original, ...)`. Returns what undoes that."""
-    original = getattr(owner, name)
+    original, is_on = getattr(owner, name), True
 
     @wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return original(*args, **kwargs) if call in _undone else around(original, *args, **kwargs)
+        return around(original, *args, **kwargs) if is_on else original(*args, **kwargs)
 
     def undo() -> None:
-        _undone.add(call)  # someone may have wrapped it in turn, and then it has to stay
+        nonlocal is_on
+        is_on = False  # someone may have wrapped it in turn, and then it has to stay
+        _undone.add(call)
         while (outermost := getattr(owner, name)) in _undone:
             setattr(owner, name, outermost.__wrapped__)
 

@@ -1,4 +1,4 @@
-"""Which steps get an operator trace."""
+"""Which steps are planned for an operator trace before they begin."""
 
 from collections.abc import Collection
 
@@ -9,10 +9,13 @@ _FIRST_PAIR, _THEN_EVERY = 50, 2000  # two steps in a row show what one leaves t
 
 
 class Schedule:
-    """Chooses the steps to trace. Unless asked, it goes by step numbers, so that all ranks pause together."""
+    """Plans steps for a trace. Unless asked, it goes by step numbers, so that all ranks pause together.
 
-    def __init__(self, trace: str | Collection[int]) -> None:
-        self._trace = trace
+    An engine that can trace a step after it has ended needs no `spot_checks`.
+    """
+
+    def __init__(self, trace: str | Collection[int], *, spot_checks: bool) -> None:
+        self._trace, self._spot_checks = trace, spot_checks
         self._training_steps = 0
         self._epoch_traces = 0
         self._requested = 0
@@ -29,7 +32,8 @@ class Schedule:
             self._epoch_traces += 1
             return True
         pair = step - step % 2
-        return pair == _FIRST_PAIR or (pair > 0 and pair % _THEN_EVERY == 0) or self._requested > 0
+        is_spot = pair == _FIRST_PAIR or (pair > 0 and pair % _THEN_EVERY == 0)
+        return (is_spot and self._spot_checks) or self._requested > 0
 
     def step_done(self, stage: str) -> None:
         self._training_steps += stage == "train"

@@ -24,10 +24,7 @@ class Block:
     tensors: list[TensorInfo] = field(default_factory=list)
     readers: list[Call] = field(default_factory=list)
     category: Category = "other"
-
-    @property
-    def is_workspace(self) -> bool:
-        return self.born_in is not None and self.born_in is self.freed_in and self.born_in.is_op
+    is_workspace: bool = False  # one op both made and freed it
 
     def learn(self, source: Allocation | TensorInfo) -> None:
         """Take what only the allocator knows, from an event of this block or a record of it."""
@@ -70,25 +67,29 @@ def follow_blocks(
             block.tensors.append(info)
             if reader := call_at.get(info.time):
                 block.readers.append(reader)
-        block.learn(info)
+        if info.stream is not None or info.requested:
+            block.learn(info)
 
     for moment, (event, call) in enumerate(events, 1):
-        while waiting and waiting[-1].time <= event.time:
+        time, _, _, address, size, _, stream, requested = event
+        while waiting and waiting[-1].time <= time:
             add(waiting.pop())
-        used.add(event.address)
-        block = live.pop(event.address, None)
-        if event.size > 0:
+        used.add(address)
+        block = live.pop(address, None)
+        if size > 0:
             if block and block.born_in:  # its free was on a thread that nobody recorded
                 block.freed = moment
-            block = live[event.address] = Block(event.size, moment, born_in=call)
+            block = live[address] = Block(size, moment, None, call)
             blocks.append(block)
         else:
             if block is None or block.born_in is None:
                 block = block or Block(0)
-                block.size = -event.size
+                block.size = -size
                 blocks.append(block)
             block.freed, block.freed_in = moment, call
-        block.learn(event)
+            block.is_workspace = block.born_in is call and call.is_op
+        if stream is not None or requested:
+            block.learn(event)
     while waiting:
         add(waiting.pop())
 
@@ -115,8 +116,9 @@ def _categorize(blocks: list[Block], calls: list[Call]) -> None:
     if not any(call.phase == "backward" for call in calls):
         forward_end = max((call.index for call in calls if call.place.phase == "forward"), default=None)
     has_names = any(b.readers or (b.identity and b.identity.category == "parameter") for b in blocks)
+    collectives = {call for call in calls if call.op.startswith(_COLLECTIVES)}
     for block in blocks:
-        block.category = _category(block, forward_end)
+        block.category = _category(block, forward_end, collectives)
         if not has_names and block.category == "temporary":
             block.category = _category_by_lifetime(block)
 
@@ -131,11 +133,11 @@ def _category_by_lifetime(block: Block) -> Category:
     return "activation" if born_in and born_in.phase == "other" and dies_in_backward else "temporary"
 
 
-def _category(block: Block, forward_end: int | None) -> Category:
+def _category(block: Block, forward_end: int | None, collectives: set[Call]) -> Category:
     born_in, freed_in = block.born_in, block.freed_in
     if block.identity and block.identity.category:
         return block.identity.category
-    read_in = {reader.phase for reader in block.readers}
+    read_in = [reader.phase for reader in block.readers]
     if born_in and born_in.place.category:
         # What FSDP reduces into and then hands to the optimizer is the gradient's shard.
         is_shard = born_in.phase == "backward" and "optimizer" in read_in
@@ -148,9 +150,9 @@ def _category(block: Block, forward_end: int | None) -> Category:
         outlives_forward = forward_end is not None and (not freed_in or freed_in.index > forward_end)
         if born_in.records_graph and outlives_forward:
             return "activation"
-    if any(reader.op.startswith(_COLLECTIVES) for reader in block.readers):
+    if collectives and not collectives.isdisjoint(block.readers):
         return "communication"
-    if _outlives_accumulation(block):
+    if ("backward" in read_in or (born_in and born_in.place.node)) and _outlives_accumulation(block):
         return "gradient"
     if "forward" in read_in and (born_in is None or born_in.phase == "other"):
         return "input"

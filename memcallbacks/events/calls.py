@@ -12,6 +12,8 @@ from memcallbacks.events.model import Allocation, Category, Context, Kind, Phase
 
 ALLOC, FREE, COMPILED = "(alloc)", "(free)", "(compiled region)"
 
+_LOOSE = (ALLOC, FREE)
+_OP, _NODE, _STACK = Kind.OP, Kind.NODE, Kind.STACK  # looking one up in the enum is slow
 _BOOKKEEPING = "aten::detach"  # checkpointing adds these to one pass and not to the other
 _SLACK = 8  # ops that checkpointing may run before the function, to note the random state
 
@@ -31,16 +33,19 @@ class Place:
     differentiated: bool = False  # the node that it made has run
     position: int = 0  # how many ops had run outside any node when it began
 
-    def inner(self, end: int) -> "Place":
-        return Place(end, self.phase, self.module, self.source, self.category, self.node, self.compiled)
-
-    def learn(self, context: Context) -> None:
+    def inner(self, end: int, context: Context | None) -> "Place":
+        if context is None:
+            return Place(end, self.phase, self.module, self.source, self.category, self.node, self.compiled)
         module, source, phase, category = context
-        if module is not None:
-            self.module = module
-        if phase is not None:
-            self.phase = cast(Phase, phase) or None
-        self.source, self.category = source or self.source, cast(Category, category) or self.category
+        return Place(
+            end,
+            self.phase if phase is None else phase or None,
+            self.module if module is None else module,
+            source or self.source,
+            category or self.category,
+            self.node,
+            self.compiled,
+        )
 
 
 @dataclass(slots=True, eq=False)
@@ -54,17 +59,14 @@ class Call:
     place: Place
     phase: Phase | None
     records_graph: bool = False
+    is_op: bool = True
     is_timed: bool = True
-
-    @property
-    def is_op(self) -> bool:
-        return self.op not in (ALLOC, FREE)
 
 
 def place_calls(spans: list[Span], allocations: list[Allocation]) -> tuple[list[Call], list[Call]]:
     """All calls in order, and the call that each allocation belongs to. Allocations must be in time order."""
     sweep = _Sweep()
-    waiting = sorted(spans, key=lambda span: (span.start, -span.end, span.kind is Kind.OP))[::-1]
+    waiting = sorted(spans, key=lambda span: (span.start, -span.end, span.kind is _OP))[::-1]
     owners = []
     for allocation in allocations:
         while waiting and waiting[-1].start <= allocation.time:
@@ -90,42 +92,39 @@ class _Sweep:
         self._positions: dict[Span, int] = {}  # by node, the `position` of what made it
         self._suspects: dict[Span, list[Call]] = {}  # by node, its calls from the first that records a graph
 
-    def _place_at(self, thread: int, time: int) -> Place:
-        stack = self._stacks[thread]
-        while stack[-1].end < time:
-            stack.pop()
-        return stack[-1]
-
     def enter(self, span: Span) -> None:
-        outer = self._place_at(span.thread, span.start + 1)
+        start, end, thread, kind, name, sequence, context, _, is_timed = span
+        stack = self._stacks[thread]
+        while stack[-1].end <= start:
+            stack.pop()
+        outer = stack[-1]
         if outer.call:
             return
-        place, kind = outer.inner(span.end), span.kind
+        stack.append(place := outer.inner(end, context))
+        if kind is _STACK:
+            return
         place.position = len(self._first_pass)
-        if span.context:
-            place.learn(span.context)
-        if kind is Kind.OP:
-            place.call = self._add_call(span.name, span.start, span.end, place, span.sequence >= 0)
-            place.call.is_timed = span.is_timed
+        if kind is _OP:
+            place.call = self._add_call(name, start, end, place, sequence >= 0)
+            place.call.is_timed = is_timed
         elif kind is Kind.SOURCE:
-            place.source = span.name
-        elif kind is Kind.NODE:
+            place.source = name
+        elif kind is _NODE:
             self._enter_node(span, place)
         elif kind is Kind.MODULE:
-            place.module = span.name
+            place.module = name
             place.phase = "recompute" if outer.node else "forward"
         elif kind is Kind.PHASE:
-            place.phase = cast(Phase, span.name) or None
+            place.phase = cast(Phase, name) or None
         elif kind is Kind.CATEGORY:
-            place.category = cast(Category, span.name)
+            place.category = cast(Category, name)
         elif kind is Kind.COMPILED:
             place.compiled = True
-        if span.sequence >= 0 and kind is not Kind.NODE:
-            numbers, places = self._makers.setdefault(span.thread, ([], []))
-            if not numbers or span.sequence >= numbers[-1]:
-                numbers.append(span.sequence)
+        if sequence >= 0 and kind is not _NODE:
+            numbers, places = self._makers.setdefault(thread, ([], []))
+            if not numbers or sequence >= numbers[-1]:
+                numbers.append(sequence)
                 places.append(place)
-        self._stacks[span.thread].append(place)
 
     def _enter_node(self, span: Span, place: Place) -> None:
         if place.node in self._suspects:
@@ -147,7 +146,10 @@ class _Sweep:
         return places[position - 1] if position else None
 
     def owner(self, allocation: Allocation) -> Call:
-        place = self._place_at(allocation.thread, allocation.time)
+        stack = self._stacks[allocation.thread]
+        while stack[-1].end < allocation.time:
+            stack.pop()
+        place = stack[-1]
         if place.call:
             return place.call
         op = FREE if allocation.size < 0 else COMPILED if place.compiled else ALLOC
@@ -158,7 +160,7 @@ class _Sweep:
         return self._add_call(op, allocation.time, allocation.time, place)
 
     def _add_call(self, op: str, start: int, end: int, place: Place, records_graph: bool = False) -> Call:
-        call = Call(len(self.calls), op, start, end, place, place.phase, records_graph)
+        call = Call(len(self.calls), op, start, end, place, place.phase, records_graph, op not in _LOOSE)
         self.calls.append(call)
         if place.node is None:
             if call.is_op and op != _BOOKKEEPING:

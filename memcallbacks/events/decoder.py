@@ -1,12 +1,12 @@
 """From one step's plain events to its op rows and storage lifetimes."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from operator import attrgetter
 from typing import NamedTuple
 
 from memcallbacks.events.blocks import Block, follow_blocks
 from memcallbacks.events.calls import Call, place_calls
-from memcallbacks.events.model import Allocation, Category, Levels, Phase, Site, TensorInfo, Trace
+from memcallbacks.events.model import Allocation, Category, Levels, Phase, Site, TensorInfo, Trace, make
 from memcallbacks.units import max_known
 
 
@@ -81,8 +81,8 @@ class Decoded(NamedTuple):
 def decode(trace: Trace) -> Decoded:
     """Decode the devices in `trace.start`. A start level that is unknown is taken from the first event."""
     by_time = attrgetter("time")  # the sort is stable, which keeps events that tie in their true order
-    allocations = sorted((event for event in trace.allocations if event.device in trace.start), key=by_time)
-    tensors = sorted((seen for seen in trace.tensors if seen.device in trace.start), key=by_time)
+    allocations = sorted([event for event in trace.allocations if event.device in trace.start], key=by_time)
+    tensors = sorted([seen for seen in trace.tensors if seen.device in trace.start], key=by_time)
     calls, owners = place_calls(trace.spans, allocations)
     _find_unmarked_update(calls, tensors)
     labels = _labels(calls)
@@ -97,14 +97,14 @@ def decode(trace: Trace) -> Decoded:
             continue
         seen = [info for info in tensors if info.device == device]
         blocks = follow_blocks(events, seen, calls, start.allocated)
-        levels = [start, *(event.levels for event, _ in events)]
+        levels = [start, *[event.levels for event, _ in events]]
         own_calls = [call for call in calls if device in devices_of[call]]
         decoded.ops.extend(_op_rows(device, own_calls, labels, events, blocks, levels, calls))
         for block in blocks:
             decoded.storages.append(row := _storage_row(device, block))
             if block.born_in and block.freed is None:
                 decoded.survivors[device, events[block.born - 1][0].address] = row
-        peak = Levels(*map(max_known, zip(*levels, strict=True)))
+        peak = Levels(*(max_known(set(column)) for column in zip(*levels, strict=True)))
         decoded.extents[device] = Extent(start, levels[-1], peak)
     decoded.ops.sort(key=attrgetter("op_index"))
     return decoded
@@ -112,9 +112,9 @@ def decode(trace: Trace) -> Decoded:
 
 def _find_unmarked_update(calls: list[Call], tensors: list[TensorInfo]) -> None:
     """Mark as the optimizer what reads weights after backward, in a step that has no Python calls."""
-    last_backward = max((call.index for call in calls if call.phase == "backward"), default=len(calls))
+    last_backward = next((call.index for call in reversed(calls) if call.phase == "backward"), len(calls))
     unplaced = [call for call in calls[last_backward:] if call.phase == "other" and not call.place.source]
-    if not unplaced or any(call.phase == "optimizer" for call in calls):
+    if not unplaced or any(call.phase == "optimizer" for call in reversed(calls)):
         return
     weights = {seen.address for seen in tensors if seen.category in ("parameter", "optimizer")}
     times = {seen.time for seen in tensors if not seen.category and seen.address in weights}
@@ -126,13 +126,14 @@ def _find_unmarked_update(calls: list[Call], tensors: list[TensorInfo]) -> None:
 
 def _labels(calls: list[Call]) -> list[str]:
     """`layer1.0.conv1.forward.conv2d_1`: the same call has the same label in every step."""
-    counts: Counter[str] = Counter()
+    names = {op: op.rpartition("::")[2].strip("()").replace(" ", "_") for op in {call.op for call in calls}}
+    counts: dict[str, int] = {}
     labels = []
     for call in calls:
-        name = call.op.rpartition("::")[2].strip("()").replace(" ", "_")
-        stem = f"{call.place.module}.{call.phase}.{name}" if call.place.module else f"{call.phase}.{name}"
-        counts[stem] += 1
-        labels.append(f"{stem}_{counts[stem]}")
+        module, name = call.place.module, names[call.op]
+        stem = f"{module}.{call.phase}.{name}" if module else f"{call.phase}.{name}"
+        counts[stem] = count = counts.get(stem, 0) + 1
+        labels.append(f"{stem}_{count}")
     return labels
 
 
@@ -144,6 +145,8 @@ def _devices_of(
     devices: list[str],
 ) -> dict[Call, set[str]]:
     """A call has a row for each device that it allocates on; else for its input's, or the last call's."""
+    if len(devices) == 1:
+        return dict.fromkeys(calls, set(devices))
     devices_of: dict[Call, set[str]] = defaultdict(set)
     for allocation, call in zip(allocations, owners, strict=True):
         devices_of[call].add(allocation.device)
@@ -171,54 +174,54 @@ def _op_rows(
         moments_of[call].append(moment)
     allocated = [level.allocated or 0 for level in levels]
 
-    rows, now = [], 0
+    rows, now, began = [], 0, all_calls[0].start if all_calls else 0
     for call in calls:
         alloc = freed = held = workspace = 0
-        peak_moment = before = now
+        peak_moment = now
         for moment in moments_of.get(call, ()):
             size = events[moment - 1][0].size
             if moment in passing:
                 held += size
-                workspace = max(workspace, held)
+                workspace = held if held > workspace else workspace
             elif size > 0:
                 alloc += size
             else:
                 freed -= size
-            now = max(now, moment)
-        if now > before:
-            peak_moment = max(range(before, now + 1), key=allocated.__getitem__)
-        place = call.place
-        rows.append(
-            OpRow(
-                device,
-                call.index,
-                call.phase or "other",
-                place.module,
-                call.op,
-                labels[call.index],
-                place.source,
-                alloc,
-                freed,
-                alloc - freed,
-                workspace,
-                allocated[peak_moment],
-                allocated[now],
-                levels[now].active,
-                levels[now].reserved,
-                (call.start - all_calls[0].start) / 1e9,
-                (call.end - call.start) / 1e9 if call.is_timed else None,
-                place.compiled,
-                now,
-                peak_moment,
-            )
+            while now < moment:  # over other threads' events too
+                now += 1
+                if allocated[now] > allocated[peak_moment]:
+                    peak_moment = now
+        place, (_, active, reserved) = call.place, levels[now]
+        row = (
+            device,
+            call.index,
+            call.phase or "other",
+            place.module,
+            call.op,
+            labels[call.index],
+            place.source,
+            alloc,
+            freed,
+            alloc - freed,
+            workspace,
+            allocated[peak_moment],
+            allocated[now],
+            active,
+            reserved,
+            (call.start - began) / 1e9,
+            (call.end - call.start) / 1e9 if call.is_timed else None,
+            place.compiled,
+            now,
+            peak_moment,
         )
+        rows.append(make(OpRow, row))
     return rows
 
 
 def _storage_row(device: str, block: Block) -> StorageRow:
     born_in, identity, best_match = block.born_in, block.identity, block.best_match()
     module = born_in.place.module if born_in else None
-    return StorageRow(
+    row = (
         device,
         block.size,
         block.category,
@@ -236,3 +239,4 @@ def _storage_row(device: str, block: Block) -> StorageRow:
         block.freed,
         block.size if device == "cpu" else block.requested,
     )
+    return make(StorageRow, row)

@@ -20,6 +20,8 @@ Category = Literal[
 CATEGORIES: tuple[Category, ...] = get_args(Category)
 NO_ADDRESS = -1  # of an event whose block is not known yet
 
+make = tuple.__new__  # a named tuple from all its fields, at a third of the cost of its constructor
+
 
 class Levels(NamedTuple):
     """A device's absolute levels in bytes; None where they are unknown."""
@@ -73,8 +75,8 @@ class Context(NamedTuple):
 
     module: str | None = None
     source: str | None = None
-    phase: str | None = None
-    category: str | None = None
+    phase: Phase | Literal[""] | None = None
+    category: Category | None = None
 
 
 class Span(NamedTuple):

@@ -13,6 +13,8 @@ from memcallbacks.events.model import NO_ADDRESS, Allocation, Levels, Trace
 
 def count_levels(trace: Trace) -> None:
     """Give each orphan the levels that follow from the event before it."""
+    if NO_ADDRESS not in map(attrgetter("address"), trace.allocations):
+        return
     levels = dict(trace.start)
     trace.allocations.sort(key=attrgetter("time"))
     for index, event in enumerate(trace.allocations):

@@ -154,8 +154,9 @@ def trace_tables(decoded: Decoded, step: Mapping[str, Any]) -> dict[str, pa.Tabl
     all_rows: tuple[Sequence[tuple[Any, ...]], ...] = (decoded.ops, decoded.storages)
     for name, rows in zip(TRACES, all_rows, strict=True):
         schema = SCHEMAS[name]
-        columns = [[step[key]] * len(rows) for key in _OF_STEP] + list(map(list, zip(*rows, strict=True)))
-        tables[name] = pa.table(columns, schema=schema) if rows else schema.empty_table()
+        own = pa.array(rows, pa.struct(list(schema)[len(_OF_STEP) :])).flatten()
+        of_step = [pa.repeat(pa.scalar(step[key], pa.int64()), len(rows)) for key in _OF_STEP]
+        tables[name] = pa.table(of_step + own, schema=schema)
     return tables
 
 

@@ -37,8 +37,14 @@ def part_name(table: str, number: int, kind: str = "parquet") -> str:
 
 def encode_parquet(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
-    # Checksums turn silent damage into an error that the reader can report.
-    pq.write_table(table, sink, compression="zstd", write_statistics=False, write_page_checksum=True)
+    pq.write_table(
+        table,
+        sink,
+        compression="zstd",
+        use_dictionary=False,  # with zstd it makes the files larger, and takes half the time
+        write_statistics=False,
+        write_page_checksum=True,  # it turns silent damage into an error that the reader can report
+    )
     return bytes(sink.getvalue())
 
 

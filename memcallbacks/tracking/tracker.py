@@ -116,7 +116,7 @@ class Tracker:
         writer = self.directory.open(wanted, root_dir, agree, self.rank, opened)
         self._cleanup.callback(lambda: writer.close(self._status))
         number, first_step = self.directory.next_fit, self.directory.next_step
-        schedule = Schedule(self.options.trace)
+        schedule = Schedule(self.options.trace, spot_checks=engine == "profiler")
         self._fit = Fit(
             number,
             self.rank,

@@ -125,7 +125,7 @@ def test_a_healthy_workload_raises_no_alarm_and_asks_for_no_trace():
 
 def test_the_schedule_keeps_a_thousand_steps_to_a_few_traces_and_bounds_requests():
     def traces(asks):
-        schedule, count = Schedule("auto"), 0
+        schedule, count = Schedule("auto", spot_checks=True), 0
         for step in range(1000):
             count += schedule.wants(step, "train", opens_epoch=step == 0)
             schedule.step_done("train")

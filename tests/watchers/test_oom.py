@@ -73,7 +73,7 @@ def fail(phase, at, **options):
 
 @pytest.mark.parametrize("at", [1, 5], ids=["traced", "untraced"])
 @pytest.mark.parametrize("phase", ["forward", "backward", "recompute", "optimizer"])
-def test_the_place_is_stored_and_printed(phase, at, capsys):
+def test_the_place_is_stored_and_printed(phase, at, capsys, engine):
     run = fail(phase, at)
     report = memcallbacks.load(run.path).oom
     assert (report.step, report.phase, report.requested_bytes, report.cause) == (
@@ -82,16 +82,16 @@ def test_the_place_is_stored_and_printed(phase, at, capsys):
         TOO_MANY,
         "request",
     )
-    assert report.module == (
-        "3" if phase in ("forward", "recompute") or (phase, at) == ("backward", 1) else None
-    )
+    is_traced = at == 1 or engine == "native"
+    assert run.steps().traced.iloc[-1] == is_traced
+    assert report.module == ("3" if phase != "optimizer" and (is_traced or phase != "backward") else None)
     assert "# too much" in line_of(report.source)
     assert str(report) in capsys.readouterr().err
     assert found(run, "oom").severity == "error"
 
 
 @pytest.mark.parametrize("at", [1, 5], ids=["traced", "untraced"])
-def test_the_breakdown_is_that_of_the_moment(at):
+def test_the_breakdown_is_that_of_the_moment(at, engine):
     report = fail("forward", at).oom
     sizes = report.breakdown.set_index("category")["size_bytes"]
     assert sizes["parameter"] == 2 * (WIDTH + 1) * WIDTH * 4

@@ -14,7 +14,17 @@ from memcallbacks.capture.native.layout import DTYPES
 from memcallbacks.capture.native.stacks import CustomOp, Stacks
 from memcallbacks.capture.tensors.models import UNRESOLVED
 from memcallbacks.capture.torch_private import dtype_facts
-from memcallbacks.events.model import Allocation, Context, Kind, Levels, Span, TensorInfo, Trace, classify
+from memcallbacks.events.model import (
+    Allocation,
+    Context,
+    Kind,
+    Levels,
+    Span,
+    TensorInfo,
+    Trace,
+    classify,
+    make,
+)
 
 # `Kind` and `Record` in `src/recorder.h`.
 NOTHING, BLOCK, RESERVED, OP, NODE, RANGE, TENSOR, GRADIENT = range(8)
@@ -120,7 +130,7 @@ class _Reader:
         at = np.flatnonzero((self._kind == BLOCK) | (self._records["kind"] == RESERVED))
         columns = self._columns(at, "kind", "thread", "device", "address", "size", "level")
         reserved: dict[int, int] = {}
-        events, make = [], tuple.__new__  # a third of the cost of a named tuple's own constructor
+        events = []
         for moment, kind, thread, device, address, size, level in zip(
             self._times[at].tolist(), *columns, strict=True
         ):
@@ -143,7 +153,7 @@ class _Reader:
         devices, addresses, layouts = self._columns(at, "device", "tensor", "layout")
         heads = zip(times.tolist(), map(DEVICES.__getitem__, devices), addresses, strict=True)
         rows = map(tuple.__add__, heads, map(_tensor_facts, layouts))
-        return [*map(tuple.__new__, repeat(TensorInfo), rows), *self._gradients()]
+        return [*map(make, repeat(TensorInfo), rows), *self._gradients()]
 
     def _gradients(self) -> list[TensorInfo]:
         """Each is seen as it is freed, or else after all, so that a fuller description comes first."""
@@ -175,36 +185,35 @@ class _Reader:
         ends = np.where(kinds[at] == OP, np.clip(end_times[at], times[after - 1] + 1, ends), ends)
 
         spans: list[Span] = []
+        op, stack = Kind.OP, Kind.STACK
         loose: dict[int, int] = {}  # by thread, where in `spans` its run of loose blocks is
         custom = _CustomOps(stacks, spans)
         columns = self._columns(at, "kind", "thread", "stack", "name", "sequence", "maker")
+        meanings = {number: stacks[number] for number in set(columns[2])}
+        texts = {name: stacks.text(name) for name in np.unique(records["name"][at[~is_loose[at]]]).tolist()}
         for start, end, kind, thread, number, name, sequence, other in zip(
             times[at].tolist(), ends.tolist(), *columns, strict=True
         ):
-            context, maker, custom_op = stacks[number]
+            context, maker, custom_op = meanings[number]
             if thread not in self._own and number and context.phase is None:
                 context = context._replace(phase="other")
             run = loose.pop(thread, None)
             if kind == OP:
-                span = Span(
-                    start, end, thread, Kind.OP, stacks.text(name), sequence, context, None, other != 0
-                )
+                span = make(Span, (start, end, thread, op, texts[name], sequence, context, None, other != 0))
             elif kind == NODE:
-                text, around = stacks.text(name).partition(": ")[2], maker and Context(source=maker.source)
+                text, around = texts[name].partition(": ")[2], maker and Context(source=maker.source)
                 span = Span(start, end, thread, Kind.NODE, text, sequence, around, other or None)
             elif kind == RANGE:
-                what = _classify(text := stacks.text(name)) or (Kind.FUNCTION, text)
+                what = _classify(text := texts[name]) or (Kind.FUNCTION, text)
                 if what[0] is Kind.FUNCTION and sequence < 0:
                     continue
                 span = Span(start, end, thread, *what, sequence, context)
             elif run is not None and spans[run].context == context and not custom_op:
-                spans[run], loose[thread] = spans[run]._replace(end=start + 1), run
+                spans[run], loose[thread] = make(Span, (spans[run].start, start + 1, *spans[run][2:])), run
                 continue
             else:
-                span, loose[thread] = (
-                    Span(start - 1, start + 1, thread, Kind.STACK, "", -1, context),
-                    len(spans),
-                )
+                loose[thread] = len(spans)
+                span = make(Span, (start - 1, start + 1, thread, stack, "", -1, context, None, True))
             spans.append(span)
             if custom_op or custom.open:
                 custom.extend(span, custom_op)

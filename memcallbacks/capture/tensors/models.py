@@ -186,9 +186,10 @@ def resolve_gradients(trace: Trace) -> None:
         if not (seen.name and seen.name.startswith(UNRESOLVED)):
             resolved.append(seen)
         elif owner := parameters.get(seen.name):
-            like = owner._replace(time=seen.time, address=seen.address) if seen.shape is None else seen
-            name = owner.name and f"{owner.name}.grad"
-            resolved.append(like._replace(category="gradient", name=name, module=owner.module))
+            like, name = owner if seen.shape is None else seen, owner.name and f"{owner.name}.grad"
+            resolved.append(
+                TensorInfo(*seen[:3], like.size, like.shape, like.dtype, "gradient", name, owner.module)
+            )
         elif seen.shape is not None:
             resolved.append(seen._replace(name=None))
     trace.tensors = resolved

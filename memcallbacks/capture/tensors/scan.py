@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from memcallbacks.capture.torch_private import device_name, dtype_facts
-from memcallbacks.events.model import TensorInfo
+from memcallbacks.events.model import TensorInfo, make
 
 T = TypeVar("T")
 
@@ -62,10 +62,11 @@ def tensors_in(
     value: Any, name: str, depth: int = _MAX_DEPTH, width: int = _MAX_ITEMS
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors in a nest of containers, each with the expression that leads to it."""
-    items: Iterable[tuple[str, Any]] = ()
     if isinstance(value, torch.Tensor):
         yield name, value
-    elif isinstance(value, Mapping):
+        return
+    items: Iterable[tuple[str, Any]] = ()
+    if isinstance(value, Mapping):
         items = ((f"{name}[{_key_text(key)}]", item) for key, item in _stored_items(value))
     elif isinstance(value, list | tuple):
         items = ((f"{name}[{index}]", item) for index, item in enumerate(value))
@@ -90,19 +91,24 @@ def storages_of(tensor: torch.Tensor) -> list[tuple[torch.Tensor, torch.UntypedS
     """The plain tensors that hold this one's data, with their storages: a DTensor's shard, sparse parts."""
     # Subclasses such as fastai's would run slow Python code for each of these calls.
     with torch._C.DisableTorchFunction():
-        if hasattr(type(tensor), "__tensor_flatten__"):
-            parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]  # type: ignore[attr-defined]
-        elif tensor.layout in _SPARSE_PARTS:
-            parts = [getattr(tensor.detach(), name)() for name in _SPARSE_PARTS[tensor.layout]]
-        elif torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
-            return []  # a fake or wrapper tensor: asking for its address warns
-        else:
-            try:
-                storage = tensor.untyped_storage()
-                return [(tensor, storage)] if storage.data_ptr() and storage.nbytes() else []
-            except RuntimeError:  # its layout has no storage
-                return []
-    return [found for part in parts if isinstance(part, torch.Tensor) for found in storages_of(part)]
+        return _storages_of(tensor)
+
+
+def _storages_of(tensor: Any) -> list[tuple[torch.Tensor, torch.UntypedStorage]]:
+    is_subclass = type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+    if is_subclass and hasattr(type(tensor), "__tensor_flatten__"):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    elif tensor.layout in _SPARSE_PARTS:
+        parts = [getattr(tensor.detach(), name)() for name in _SPARSE_PARTS[tensor.layout]]
+    elif is_subclass and torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+        return []  # a fake or wrapper tensor: asking for its address warns
+    else:
+        try:
+            storage = tensor.untyped_storage()
+            return [(tensor, storage)] if storage.data_ptr() and storage.nbytes() else []
+        except RuntimeError:  # its layout has no storage
+            return []
+    return [found for part in parts if isinstance(part, torch.Tensor) for found in _storages_of(part)]
 
 
 def shapes_of(tensors: Iterable[torch.Tensor]) -> list[tuple[int, tuple[int, ...]]]:
@@ -111,18 +117,18 @@ def shapes_of(tensors: Iterable[torch.Tensor]) -> list[tuple[int, tuple[int, ...
         return [(t.numel() * t.dtype.itemsize, tuple(t.shape)) for t in tensors if not t.is_nested]
 
 
-def describe(time: int, tensor: torch.Tensor, *identity: Any) -> list[TensorInfo]:
-    """What is known of each storage behind a tensor. `identity` is its category, name and module."""
+def describe(
+    time: int,
+    tensor: torch.Tensor,
+    category: str | None = None,
+    name: str | None = None,
+    module: str | None = None,
+) -> list[TensorInfo]:
+    """What is known of each storage behind a tensor."""
+    found = []
     with torch._C.DisableTorchFunction():
-        return [
-            TensorInfo(
-                time,
-                device_name(storage.device),
-                storage.data_ptr(),
-                storage.nbytes(),
-                None if part.is_nested else tuple(part.shape),
-                dtype_facts(part.dtype)[0],
-                *identity,
-            )
-            for part, storage in storages_of(tensor)
-        ]
+        for part, storage in _storages_of(tensor):
+            block = time, device_name(storage.device), storage.data_ptr(), storage.nbytes()
+            shape, dtype = None if part.is_nested else tuple(part.shape), dtype_facts(part.dtype)[0]
+            found.append(make(TensorInfo, (*block, shape, dtype, category, name, module, None, None)))
+    return found

@@ -306,6 +306,7 @@ static const Cue *follow(Thread *thread, uint64_t key) {
       step.script = script;
       step.hash = hash + cue->line;
       step.count++;
+      __builtin_prefetch(cue + 8);  // the step's own work has pushed the script out of the cache
       return cue;
     }
     if (index == scripts.count) break;

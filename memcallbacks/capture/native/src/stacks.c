@@ -38,7 +38,7 @@ typedef _PyInterpreterFrame PythonFrame;
 #endif
 
 enum { MAX_FRAMES = 256, MAX_TEXT = 1024 };  // of a deeper stack, the outer frames are left out
-enum { LINE_FRAMES = 8 };  // enough to get from a layer's op to the line that called the layer
+enum { LINE_FRAMES = 6 };  // enough to get from a layer's op to the line that called the layer
 
 Program program;
 

@@ -154,7 +154,7 @@ void visit_inputs(const void *call, void (*visit)(const Tensor *, Thread *), Thr
 
 // ---- hooks, each of which calls the real function too, so that torch's profiler sees what it always saw
 
-enum { NEW, DELETE, MAPPED, CUDA, GRADIENT_SLOT, DISPATCH, PYTHON_DISPATCH, IMPORT_COUNT };
+enum { NEW, DELETE, MAPPED, CUDA, GRADIENT_SLOT, DISPATCH, PYTHON_DISPATCH, NEW_RANGE, IMPORT_COUNT };
 static Import imports[IMPORT_COUNT];
 
 #define REAL(hook, import) ((__typeof__(hook) *)imports[import].real)
@@ -217,6 +217,12 @@ static StepCallbacks *on_dispatch(StepCallbacks *found, uint8_t scope) {
   return found;
 }
 
+// Other ranges ask in another way, which returns no `optional`.
+static void *on_range(void *found, uint8_t scope) {
+  dispatching((Dispatch){__builtin_frame_address(0), __builtin_return_address(0)});
+  return REAL(on_range, NEW_RANGE)(found, scope);
+}
+
 #define REPORT "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"
 #define CALLBACKS "_ZN2at27getStepCallbacksUnlessEmptyENS_11RecordScopeE"
 
@@ -228,6 +234,7 @@ static Import imports[IMPORT_COUNT] = {
     [GRADIENT_SLOT] = {"libtorch_cpu.so", "_ZN3c1010TensorImpl12mutable_gradEv", on_gradient_slot},
     [DISPATCH] = {"libtorch_cpu.so", CALLBACKS, on_dispatch},
     [PYTHON_DISPATCH] = {"libtorch_python.so", CALLBACKS, on_dispatch},
+    [NEW_RANGE] = {"libtorch_cpu.so", "_ZN2at16getStepCallbacksENS_11RecordScopeE", on_range},
 };
 
 const char *hook_torch(void) {
