@@ -96,7 +96,7 @@ class MemoryTracker(Adapter):
     ) -> AbstractContextManager[None]:
         """Mark one batch of a stage: "train", "val", "test", "predict" or "sanity".
 
-        Pass `batch` to name its tensors, and to count them on the CPU if NumPy or another thread made them.
+        Pass `batch` to name its tensors, to note its shape, and to count it on the CPU if NumPy made it.
         """
         if not isinstance(stage, str) or stage not in STAGES:
             shown = repr(stage) if isinstance(stage, str) else f"of type {type(stage).__name__}"

@@ -1,6 +1,7 @@
 """From one step's plain events to its op rows and storage lifetimes."""
 
 from collections import defaultdict
+from collections.abc import Mapping, Set
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -143,10 +144,10 @@ def _devices_of(
     owners: list[Call],
     seen: list[TensorInfo],
     devices: list[str],
-) -> dict[Call, set[str]]:
+) -> Mapping[Call, Set[str]]:
     """A call has a row for each device that it allocates on; else for its input's, or the last call's."""
     if len(devices) == 1:
-        return dict.fromkeys(calls, set(devices))
+        return dict.fromkeys(calls, frozenset(devices))
     devices_of: dict[Call, set[str]] = defaultdict(set)
     for allocation, call in zip(allocations, owners, strict=True):
         devices_of[call].add(allocation.device)

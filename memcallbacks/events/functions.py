@@ -1,5 +1,7 @@
 """The library functions whose calls say what is going on."""
 
+from typing import Any
+
 from memcallbacks.events.model import Kind
 
 _COMMUNICATION = (Kind.CATEGORY, "communication")
@@ -28,8 +30,8 @@ _MARKS = {
 MARKED_FUNCTIONS = frozenset(_MARKS)
 
 
-def mark_of(path: str, function: str) -> tuple[Kind, str] | None:
-    """The kind and name of the span that a call of this function stands for, if any."""
+def mark_of(path: str, function: str) -> tuple[Kind, Any] | None:
+    """The kind of span that a call of this function stands for, if any, and its phase or category."""
     marks = _MARKS.get(function, {})
     return next((marks[part] for part in marks if part in path.replace("\\", "/")), None)
 

@@ -41,7 +41,8 @@ class Adapter:
                 `memory_logs/version_N`. If another run is there, `results.path` is a numbered sibling.
             devices: The devices to watch; by default those in use. `[]` keeps only the process's figures.
             reset_peaks: Reset the peak counters at each step, which makes every peak exact. False leaves
-                `torch.cuda.max_memory_allocated()` and `ru_maxrss` alone, and gives lower bounds.
+                `torch.cuda.max_memory_allocated()` and `ru_maxrss` alone; the peaks of RSS and of active
+                bytes are then lower bounds, and on torch's profiler all of an accelerator's are.
             python_heap: Add tracemalloc's figures to each epoch. This slows Python down.
             driver_peak: Sample the GPU driver's figure for this process, and keep its peak per epoch.
             nvtx: Mark steps, phases and regions for Nsight Systems.

@@ -55,7 +55,7 @@ def test_without_resets_allocated_and_reserved_peaks_are_exact(trace):
         empty(next(sizes) * MIB, anchor.device)
         torch.cuda.empty_cache()
 
-    steps = track(work, steps=8, trace=trace, reset_peaks=False).steps()
+    steps = track(work, steps=8, trace=trace, reset_peaks=False, devices=[DEVICE]).steps()
     expected = [size * MIB for size in (100, 20, 40, 20, 20, 20, 60, 0)]
     assert list(steps.peak_bytes - steps.start_bytes) == expected
     assert list(steps.peak_reserved_bytes - steps.start_reserved_bytes) == expected
@@ -65,7 +65,7 @@ def test_without_resets_allocated_and_reserved_peaks_are_exact(trace):
 
 def test_two_trackers_both_have_exact_peaks():
     anchor = empty(512)
-    with MemoryTracker() as first, MemoryTracker() as second:
+    with MemoryTracker(devices=[DEVICE]) as first, MemoryTracker(devices=[DEVICE]) as second:
         for size in (900, 100, 500):
             with first.step(), second.step():
                 empty(size * 1024, anchor.device)
@@ -90,7 +90,7 @@ def test_data_parallel_has_its_forward_pass_by_module_on_each_device(second_devi
 def test_a_thread_that_prepares_batches_on_the_host_adds_no_rows_and_spoils_no_repeat():
     model = stack(2)
     loader = torch.utils.data.DataLoader(torch.ones(40 * 8, 256), 8, num_workers=1, pin_memory=True)
-    with MemoryTracker(model) as tracker:
+    with MemoryTracker(model, devices=[DEVICE]) as tracker:
         for batch in loader:
             with tracker.step():
                 model(batch.to(DEVICE)).sum().backward()

@@ -133,6 +133,7 @@ def test_retries_are_counted_for_each_step(leave_room):
 
 def test_pinned_bytes():
     kept = [empty(512)]
+    torch._C._host_emptyCache()
     run = track(lambda: kept.append(torch.empty(32 * MIB, pin_memory=True)), steps=2, devices=[DEVICE])
     pinned = run.steps()["pinned_bytes"]
     if hasattr(torch.cuda, "host_memory_stats_as_nested_dict"):

@@ -202,6 +202,24 @@ def test_runs_that_lack_requested_sizes_still_answer_with_a_warning(tmp_path):
         assert max_batch_size({size: load(f"run{size}") for size in (64, 128)}, "8GiB") > 128
 
 
+def test_a_step_that_was_traced_after_it_ended_counts_only_if_it_is_the_higher():
+    training = Training(lambda: mlp(depth=2))
+
+    def answer(shares, **options):
+        runs = {}
+        for size in (64, 128):
+            with MemoryTracker(training.model, training.optimizer, **options) as runs[size]:
+                for share in shares:
+                    with runs[size].step():
+                        training.step(zeros(int(size * share), 256))
+        return max_batch_size({size: tracker.results for size, tracker in runs.items()}, "8GiB")
+
+    planned = answer([1, 1, 1], trace="all")
+    assert answer([1, 1, 1, 1, 0.5]) == planned
+    with pytest.warns(MemcallbacksWarning, match="trace='all'"):
+        assert answer([1, 1, 1, 1, 64]) < planned / 32
+
+
 def test_each_stage_of_a_split_is_within_two_percent_of_its_peak_alone():
     """Each device has cuBLAS workspaces of its own, which are 4% of this one's peak or more."""
     torch._C._cuda_clearCublasWorkspaces()

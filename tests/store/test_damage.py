@@ -29,7 +29,7 @@ def run_in_progress(in_own_folder, monkeypatch):
 def flip_a_byte(path):
     data = bytearray(path.read_bytes())
     column = pq.ParquetFile(path).metadata.row_group(0).column(0)
-    data[column.dictionary_page_offset + column.total_compressed_size - 2] ^= 0xFF
+    data[column.data_page_offset + column.total_compressed_size - 2] ^= 0xFF
     path.write_bytes(data)
 
 

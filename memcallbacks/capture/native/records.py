@@ -90,7 +90,8 @@ class NativeRecording:
         records = np.frombuffer(self._kept, RECORD)
         kind = records["kind"]
         is_call = (kind == OP) | (kind == NODE) | (kind == RANGE)
-        self._stacks.discover(np.unique(records["stack"][is_call]).tolist())
+        # What another thread trains is not ours to name, nor safe to touch.
+        self._stacks.discover(np.unique(records["stack"][is_call & (records["thread"] == self._thread)]).tolist())
         ticks = np.where(is_call | (kind == BLOCK), records["time"], 0)
         offsets = _SPACING * np.arange(len(records) + 1)
         times = np.maximum.accumulate(np.append(self._nanoseconds(ticks), 0) - offsets) + offsets
@@ -189,7 +190,7 @@ class _Reader:
         loose: dict[int, int] = {}  # by thread, where in `spans` its run of loose blocks is
         custom = _CustomOps(stacks, spans)
         columns = self._columns(at, "kind", "thread", "stack", "name", "sequence", "maker")
-        meanings = {number: stacks[number] for number in set(columns[2])}
+        meanings = {number: stacks[number][:3] for number in set(columns[2])}
         texts = {name: stacks.text(name) for name in np.unique(records["name"][at[~is_loose[at]]]).tolist()}
         for start, end, kind, thread, number, name, sequence, other in zip(
             times[at].tolist(), ends.tolist(), *columns, strict=True

@@ -1,15 +1,15 @@
 """Says what the recorder's stacks mean: their module, source line and phase."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from memcallbacks.capture.native import _recorder
-from memcallbacks.capture.tensors.models import TrackedModels
+from memcallbacks.capture.tensors.models import Names, TrackedModels
 from memcallbacks.capture.torch_private import CUSTOM_OPS, custom_op_kernels
 from memcallbacks.events import user_code
 from memcallbacks.events.calls import ALLOC
 from memcallbacks.events.functions import MARKED_FUNCTIONS, mark_of
-from memcallbacks.events.model import Context, Kind, Phase, Site
+from memcallbacks.events.model import Context, Kind, Site
 
 _MODULE_CALL = "_wrapped_call_impl"
 
@@ -27,6 +27,8 @@ class Stack(NamedTuple):
     context: Context = Context()
     maker: Context | None = None  # in a node: where that was made
     custom_op: CustomOp | None = None
+    unknown_modules: tuple[int, ...] = ()  # this and the next are addresses
+    optimizers: tuple[int, ...] = ()
 
 
 class Stacks:
@@ -36,23 +38,25 @@ class Stacks:
         self, tracked: TrackedModels, user_path: Callable[[str], str | None] = user_code.user_path
     ) -> None:
         self._tracked, self._user_path = tracked, user_path
-        self._names = tracked.names()
+        self._names = tracked.names().modules
         self._stacks: dict[int, Stack] = {}
         self._sites: dict[tuple[int, int, int], Site] = {}
         self._texts = {0: ""}
 
     def review(self) -> Iterable[int]:
         """Take the modules' names anew, and return the addresses of those that have one."""
-        names = self._tracked.names()
-        if names.modules != self._names.modules:
+        names = self._tracked.names().modules
+        if names != self._names:
             self._names, self._stacks, self._sites = names, {}, {}
-        return names.modules
+        return names
 
     def discover(self, ids: Iterable[int]) -> None:
         """Look for the models and optimizers in these stacks that nobody handed over."""
-        for stack in ids:
-            self[stack]
-        if self._tracked.discover(self._names):
+        met = Names()
+        for stack in map(self.__getitem__, ids):
+            met.unknown_modules.update(stack.unknown_modules)
+            met.optimizers.update(stack.optimizers)
+        if self._tracked.discover(met):
             self.review()
 
     def text(self, number: int) -> str:
@@ -77,15 +81,15 @@ class Stacks:
     ) -> Stack:
         if not file:
             return Stack(maker=_whole(outer))
-        (module, source, phase, category), maker, custom_op = outer
+        (module, source, phase, category), maker, custom_op, unknown_modules, optimizers = outer
         path, name = self.text(file), self.text(function)
         if name == _MODULE_CALL and owner:
-            if is_distinct and owner in self._names.modules:
-                module, phase = self._names.modules[owner], "recompute" if maker else "forward"
+            if is_distinct and owner in self._names:
+                module, phase = self._names[owner], "recompute" if maker else "forward"
             else:
-                self._names.unknown_modules.add(owner)
+                unknown_modules += (owner,)
         elif owner:
-            self._names.optimizers.add(owner)
+            optimizers += (owner,)
         if name in MARKED_FUNCTIONS and (mark := mark_of(path, name)):
             phase, category = (mark[1], category) if mark[0] is Kind.PHASE else (phase, mark[1])
         if own_path := self._user_path(path):
@@ -95,7 +99,7 @@ class Stacks:
         elif custom_op and custom_op.name is None:
             kernels = {(code.co_filename, code.co_name): op for code, op in custom_op_kernels()}
             custom_op = custom_op._replace(name=kernels.get((path, name)))
-        return Stack(Context(module, source, phase, category), maker, custom_op)
+        return Stack(Context(module, source, phase, category), maker, custom_op, unknown_modules, optimizers)
 
     def site(self, place: tuple[int, int, int], *, knows_ops: bool) -> Site:
         """Where a peak fell, in a step that need not be decoded for that."""
@@ -104,9 +108,11 @@ class Stacks:
             if stack.custom_op and stack.custom_op.name:
                 op, stack = stack.custom_op.name, self[stack.custom_op.caller]
             module, source, phase, _ = _whole(stack)
-            phase = phase or ("forward" if in_forward else "other")
             site = self._sites[place] = Site(
-                cast(Phase, phase), module, op or (ALLOC if knows_ops else None), source
+                phase or ("forward" if in_forward else "other"),
+                module,
+                op or (ALLOC if knows_ops else None),
+                source,
             )
         return site
 
@@ -116,6 +122,5 @@ def _whole(stack: Stack) -> Context:
     if stack.maker is None:
         return stack.context
     inherited = stack.maker._replace(phase="backward", category=None)
-    return Context(
-        *(outer if inner is None else inner for inner, outer in zip(stack.context, inherited, strict=True))
-    )
+    pairs = zip(stack.context, inherited, strict=True)
+    return Context._make(outer if inner is None else inner for inner, outer in pairs)

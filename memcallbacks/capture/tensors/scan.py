@@ -1,6 +1,7 @@
 """Finds the tensors that are alive, and the storages behind them, without keeping any."""
 
 import gc
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from itertools import islice
@@ -40,14 +41,11 @@ def all_tensors() -> Iterator[torch.Tensor]:
     if _take_ownership:
         for tensor in tensors:
             _take_ownership(tensor)
-    for tensor in tensors:
-        try:
-            gradient = gradient_of(tensor)
-        except RuntimeError:  # another thread was quicker
-            continue
-        yield tensor
-        if gradient is not None:
-            yield gradient
+    yield from tensors
+    # A gradient that Python has yet to touch is not among them. Reading `.grad` while another thread sets it
+    # to None crashes torch.
+    if threading.active_count() == 1:
+        yield from (gradient for gradient in map(gradient_of, tensors) if gradient is not None)
 
 
 def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -1,6 +1,7 @@
 """A step's peak at any batch size, from traced steps at two."""
 
 from bisect import bisect_right
+from collections import Counter
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ _DEVICE_STEP = ["global_rank", "device", "step"]
 _OP = ["global_rank", "device", "label"]
 _MADE_WITH_THE_MODEL = ("parameter", "buffer")  # before any batch, so their blocks are the same at each size
 _OF_FIXED_SIZE = (*_MADE_WITH_THE_MODEL, "gradient", "optimizer")
+_HIGHER = 1.01
 
 
 class PeakCurve:
@@ -21,7 +23,7 @@ class PeakCurve:
     def __init__(
         self, small: int, small_steps: list[TracedStep], large: int, large_steps: list[TracedStep]
     ) -> None:
-        smaller, larger = [*map(_Blocks, small_steps)], [*map(_Blocks, large_steps)]
+        smaller, larger = _telling(small_steps), _telling(large_steps)
         rows = _op_rows(larger)
         at_large = rows.groupby(_OP)["requested"].transform("max")
         at_small = rows[_OP].merge(_op_rows(smaller).groupby(_OP, as_index=False).max(), how="left")[
@@ -40,7 +42,7 @@ class PeakCurve:
         if any(step.lacks_requests for step in (*smaller, *larger)):
             warn(
                 "a run lacks the sizes that were asked of the allocator, so its rounding is taken to grow "
-                "with the batch, and the answer may be far off. Track new runs, or use larger batches."
+                "with the batch, and the answer may be far off. Track new runs with trace='all'."
             )
 
     def at(self, size: int) -> int:
@@ -58,6 +60,19 @@ def first_optimizer_state(storages: pd.DataFrame) -> pd.Series:
     is_state = storages["category"] == "optimizer"
     was_there = (is_state & storages["born_op"].isna()).groupby([storages[key] for key in _DEVICE_STEP])
     return is_state & storages["freed_op"].isna() & ~was_there.transform("any")
+
+
+def _telling(steps: list[TracedStep]) -> list["_Blocks"]:
+    """A step that was chosen after it had ended lacks its requests, so it counts only if it is the higher."""
+    pairs = [(step, _Blocks(step)) for step in steps]
+    known: Counter[tuple[int, str]] = Counter()
+    for step, blocks in pairs:
+        known |= {(step.global_rank, step.device): 0 if blocks.lacks_requests else step.peak_bytes}
+    return [
+        blocks
+        for step, blocks in pairs
+        if not blocks.lacks_requests or step.peak_bytes > _HIGHER * known[step.global_rank, step.device]
+    ]
 
 
 def _op_rows(steps: list["_Blocks"]) -> pd.DataFrame:

@@ -38,7 +38,8 @@ def with_trace(note: Oom, devices: list[TracedStep], new_state: Collection[int])
     op = max(last_ops, key=lambda each: (each.op_index, each.device == note.device))
     if note.error.startswith(("RuntimeError", "OutOfMemoryError")):  # a MemoryError comes from no op
         note = replace(note, op=op.op)
-        if note.phase in ("other", "backward"):  # the traceback ends at `backward()`, or names no module
+        # The traceback ends at `backward()` or at DataParallel, or names no module.
+        if note.phase in ("other", "backward") or not note.module:
             module = note.module if op.module is None else op.module
             note = replace(note, phase=op.phase, module=module, source=op.source or note.source)
     if op.device == note.device:

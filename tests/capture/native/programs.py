@@ -74,7 +74,7 @@ def train(surprise=None, device="cpu", **options):
     gc.collect()
     model = Net(surprise).to(device)
     optimizer = torch.optim.Adam(model.parameters())
-    with MemoryTracker(model, optimizer, **options) as tracker:
+    with MemoryTracker(model, optimizer, devices=[device], **options) as tracker:
         for step in range(STEPS):
             model.is_odd, batch = step == ODD_STEP, torch.ones(ROWS, WIDTH, device=device)
             with tracker.step(batch=batch):

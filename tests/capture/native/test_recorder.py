@@ -9,6 +9,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -71,10 +72,13 @@ def test_another_thread_that_leaves_the_routine_gets_its_rows_and_the_step_keeps
         for step in range(10):  # noqa: B007
             with tracker.step():
                 train_step(model, optimizer)
-    usual, odd = (tracker.results.ops(step=step).query("op.str.startswith('aten')") for step in (2, 8))
-    theirs = odd[odd.alloc_bytes == MIB]
-    assert theirs[["op", "phase"]].values.tolist() == [["aten::ones", "other"]]
-    assert list(odd.drop(theirs.index).label) == list(usual.label)
+    usual, odd = (tracker.results.ops(step=step) for step in (2, 8))
+    (theirs,) = odd[odd.alloc_bytes == MIB].itertuples()
+    # Its op began while the step still repeated another, and so has no name.
+    assert (theirs.op, theirs.phase) == ("(alloc)", "other")
+    assert "# the block" in line_of(theirs.source)
+    own = [list(ops.label[ops.phase != "other"]) for ops in (odd, usual)]
+    assert own[0] == own[1]
 
 
 def test_a_thread_that_only_looks_at_tensors_adds_no_rows_and_spoils_no_repeat():
@@ -155,6 +159,30 @@ def test_fits_on_several_threads_all_get_traces_and_leave_nothing():
     assert installed() == before
     for run in runs:
         assert (run.ops(step=1).query("op == 'aten::linear'").module.dropna().tolist()) == ["0", "3"]
+
+
+def test_the_gradients_of_what_another_thread_trains_are_never_read():
+    """Torch crashes if one thread reads `.grad` while another sets it to None."""
+    model, read, may_train = small_net(), set(), threading.Event()
+    optimizer = torch.optim.Adam(model.parameters())
+    train_step(model, optimizer)
+
+    class Watched(nn.Parameter):
+        @property
+        def grad(self):
+            read.add(threading.current_thread())
+            return super().grad
+
+        grad = grad.setter(torch.Tensor.grad.__set__)
+
+    model[0].weight.__class__ = Watched
+    thread = threading.Thread(target=lambda: may_train.wait() and train_step(model, optimizer))
+    thread.start()
+    with MemoryTracker() as tracker:
+        may_train.set()
+        thread.join()
+    assert read == {thread}
+    assert "optimizer" in set(tracker.results.ops().phase)
 
 
 def test_a_second_tracker_gets_all_that_the_first_does_even_if_it_starts_within_a_step():
@@ -377,10 +405,10 @@ def test_forks_beside_a_busy_thread_neither_hang_nor_record():
     done = threading.Event()
 
     def churn():
-        while not done.is_set():
+        for _ in takewhile(lambda _: not done.is_set(), range(50_000)):  # more might outgrow the recorder
             torch.ones(10).add(1)
 
-    with MemoryTracker() as tracker:
+    with MemoryTracker(trace=[]) as tracker:
         thread = threading.Thread(target=churn)
         thread.start()
         try:
