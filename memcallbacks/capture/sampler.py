@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from mmap import mmap
 from typing import Any
 
+import pyarrow as pa
+
 from memcallbacks.capture import engines
 from memcallbacks.capture.counters.accelerators import AcceleratorMeter
 from memcallbacks.capture.counters.process import RSS, process_meters
@@ -162,6 +164,7 @@ class Sampler:
         self._has_worked = False
         before, now = self.latest.get(RSS, UNKNOWN).level, self._process[0].read()[RSS].level
         if before and now and now - before > _WORTH_TRIMMING:
+            pa.default_memory_pool().release_unused()
             with suppress(OSError, AttributeError, TypeError):  # only glibc has it
                 ctypes.CDLL(None).malloc_trim(0)
         for meter in self._process:

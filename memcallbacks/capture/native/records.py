@@ -91,7 +91,9 @@ class NativeRecording:
         kind = records["kind"]
         is_call = (kind == OP) | (kind == NODE) | (kind == RANGE)
         # What another thread trains is not ours to name, nor safe to touch.
-        self._stacks.discover(np.unique(records["stack"][is_call & (records["thread"] == self._thread)]).tolist())
+        self._stacks.discover(
+            np.unique(records["stack"][is_call & (records["thread"] == self._thread)]).tolist()
+        )
         ticks = np.where(is_call | (kind == BLOCK), records["time"], 0)
         offsets = _SPACING * np.arange(len(records) + 1)
         times = np.maximum.accumulate(np.append(self._nanoseconds(ticks), 0) - offsets) + offsets
