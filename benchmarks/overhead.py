@@ -16,6 +16,7 @@ from functools import partial
 from unittest import mock
 
 import lightning as L
+import psutil
 import torch
 from lightning.pytorch.callbacks import DeviceStatsMonitor
 from lightning.pytorch.loggers import CSVLogger
@@ -138,7 +139,8 @@ def take_turns(variants, name, device, count, turn):
     for pipe in pipes.values():
         pipe.recv()
     for child in multiprocessing.active_children() if device != "cuda" else ():
-        os.sched_setaffinity(child.pid, {max(os.sched_getaffinity(0))})
+        for thread in psutil.Process(child.pid).threads():  # a GPU's backward pass has its own
+            os.sched_setaffinity(thread.id, {max(os.sched_getaffinity(0))})
     for _ in range(0, count, turn):
         for label, pipe in pipes.items():
             pipe.send("go")

@@ -79,9 +79,9 @@ class Engine:
         return [{} for _ in range(marks + 1)], None
 
     def begin_step(
-        self, kind: Hashable, batch: list[Named], *, planned: bool, watches_cpu: bool
+        self, kind: Hashable, tensors: list[Named], *, planned: bool, watches_cpu: bool
     ) -> tuple[bool, Sample]:
-        """Count the batch. Returns whether the step is being recorded, and the CPU's reading as it begins.
+        """Count these tensors. Returns whether the step is recorded, and the CPU's reading as it begins.
 
         A `planned` step is sure to be traced. Steps of two kinds never repeat each other.
         """

@@ -15,8 +15,8 @@ from memcallbacks.capture.counters.accelerators import AcceleratorMeter
 from memcallbacks.capture.counters.process import RSS, process_meters
 from memcallbacks.capture.engine import CPU, Recording, Setting, TraceGuard
 from memcallbacks.capture.readings import UNKNOWN, Reading, Sample
-from memcallbacks.capture.tensors.models import Named, TrackedModels, resolve_gradients
-from memcallbacks.capture.tensors.scan import describe, shapes_of, tensors_in
+from memcallbacks.capture.tensors.models import TrackedModels, describe_all, resolve_gradients
+from memcallbacks.capture.tensors.scan import shapes_of
 from memcallbacks.errors import WarnOnce
 from memcallbacks.events.model import Levels, TensorInfo, Trace
 from memcallbacks.options import EngineName, Options
@@ -79,7 +79,7 @@ class Sampler:
     def _watches_cpu(self) -> bool:
         if self._options.devices is not None:
             return "cpu" in self._options.devices
-        return not self._accelerators.devices or "cpu" in self._parameter_devices
+        return not self._accelerators.devices or self._has_cpu_parameters
 
     def _can_trace(self) -> bool:
         """Whether a trace would hold allocations. MPS and cudaMallocAsync report none."""
@@ -90,7 +90,7 @@ class Sampler:
 
     def review_models(self) -> None:
         """Look at the models anew, as they may have moved or changed since the fit began."""
-        self._parameter_devices = self._tracked.parameter_devices()
+        self._has_cpu_parameters = self._tracked.has_cpu_parameters()
         self._engine.review_models()
 
     # Samples
@@ -176,19 +176,15 @@ class Sampler:
         """Between recordings: count the batch, and have the step recorded. Returns the batch's shape."""
         can_trace, watches_cpu = self._can_trace(), self._watches_cpu()
         step = RecordedStep(planned and can_trace)
-        self._tracked.watch_batch(batch)
-        if step.is_planned or watches_cpu:  # worth a deeper search
-            inputs = [Named(tensor, "input", name, None) for name, tensor in tensors_in(batch, "batch")]
-        else:
-            inputs = self._tracked.batch()
+        named = self._tracked.watch_batch(batch, deeply=step.is_planned or watches_cpu)
+        shapes = shapes_of(each.tensor for each in named)
         if step.is_planned:
             self.review_models()
-            step.tensors = self._tracked.describe_all(inputs)
-        elif can_trace:
-            step.tensors = [info for named in inputs for info in describe(0, *named)]
-        shapes = shapes_of(named.tensor for named in inputs)
+            named = [*self._tracked.named_tensors(), *named]
+        if can_trace:
+            step.tensors = describe_all(named)
         is_recorded, counted = self._engine.begin_step(
-            (stage, *shapes), inputs, planned=step.is_planned, watches_cpu=watches_cpu
+            (stage, *shapes), named, planned=step.is_planned, watches_cpu=watches_cpu
         )
         self._hand_on_counted(counted)
         if is_recorded and can_trace:
@@ -200,7 +196,7 @@ class Sampler:
     def snapshot_gradients(self) -> None:
         """Name the tensors that are there now, in case they are gone by the end of a planned step."""
         if self._step and self._step.is_planned:
-            self._step.tensors += self._tracked.describe_all()
+            self._step.tensors += describe_all(self._tracked.named_tensors())
 
     def keep(self, step: RecordedStep) -> None:
         """Let `trace_of` be asked for this step after later ones have run."""
@@ -224,7 +220,7 @@ class Sampler:
             trace.start[device] = Levels(
                 *(step.start.get((device, n), UNKNOWN).level for n in Levels._fields)
             )
-        named = self._described = self._tracked.describe_all()
+        named = self._described = describe_all(self._tracked.named_tensors())
         if step.named_before is not None:  # what was there both before and after it was there all along
             before = {info[1:] for info in step.named_before if info.category != "gradient"}
             named = [info for info in named if info[1:] in before]

@@ -208,7 +208,7 @@ FAULTS = [
     *((timeline.Timeline, name, 0) for name in ("begin_region", "end_region")),
     (sampler.Sampler, "_read", 0),
     (sampler.Sampler, "_add_followed", 0),
-    (models.TrackedModels, "describe_all", 0),
+    (models.TrackedModels, "watch_batch", 0),
     (writer.Writer, "append", 0),
     *((timeline.Timeline, name, 4) for name in ("end_epoch", "finish")),
 ]

@@ -106,12 +106,11 @@ class NativeEngine(Engine):
         return samples, NativeRecording(step, reading, self._stacks) if step and not discard else None
 
     def begin_step(
-        self, kind: Hashable, batch: list[Named], *, planned: bool, watches_cpu: bool
+        self, kind: Hashable, tensors: list[Named], *, planned: bool, watches_cpu: bool
     ) -> tuple[bool, Sample]:
         self._watch_cpu(watches_cpu)
         if watches_cpu:
-            named = [*self._setting.tracked.named_tensors(), *batch] if planned else batch
-            cpu_blocks.count(each.tensor for each in named)
+            cpu_blocks.count(each.tensor for each in tensors)
         if planned and self._leave_compiler:  # torch._dynamo.reset() may have dropped our callbacks
             self._leave_compiler()
             self._leave_compiler = None

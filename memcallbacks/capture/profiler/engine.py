@@ -101,7 +101,7 @@ class ProfilerEngine(Engine):
         return trace
 
     def begin_step(
-        self, kind: Hashable, batch: list[Named], *, planned: bool, watches_cpu: bool
+        self, kind: Hashable, tensors: list[Named], *, planned: bool, watches_cpu: bool
     ) -> tuple[bool, Sample]:
         counts_cpu = watches_cpu and (planned or not self._is_rank)
         if not (planned or counts_cpu) or not self._slot.is_free():
@@ -109,8 +109,7 @@ class ProfilerEngine(Engine):
         if counts_cpu and self._update_cpu_level():
             if planned:
                 self._cpu.drop_resized()
-                self._cpu.count_external(named.tensor for named in self._setting.tracked.named_tensors())
-            self._cpu.count_external(named.tensor for named in batch)
+            self._cpu.count_external(named.tensor for named in tensors)
         self._is_tracing = planned
         return planned, self._level()
 

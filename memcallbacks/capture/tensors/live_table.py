@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from memcallbacks.capture import ranks
-from memcallbacks.capture.tensors.models import Named, TrackedModels
+from memcallbacks.capture.tensors.models import Named, TrackedModels, describe_all
 from memcallbacks.capture.tensors.scan import all_tensors, describe, instances
 from memcallbacks.capture.torch_private import node_of
 from memcallbacks.events.model import Category, TensorInfo
@@ -37,7 +37,7 @@ def live_storages(
     with torch._C.DisableTorchFunction():
         others = [info for t in all_tensors() for info in describe(0, t, graphed if node_of(t) else "other")]
     storages: dict[tuple[str, int], TensorInfo] = {}
-    for seen in (*tracked.describe_all(extra), *others):
+    for seen in (*describe_all([*tracked.named_tensors(), *extra]), *others):
         storages.setdefault((seen.device, seen.address), seen)
     return sorted(storages.values(), key=lambda seen: -seen.size)
 

@@ -17,7 +17,7 @@ from memcallbacks.capture.tensors.scan import describe, gradient_of, instances, 
 from memcallbacks.capture.tensors.wrappers import class_name, unwrap_model, unwrap_optimizers, wraps
 from memcallbacks.events.model import Kind, TensorInfo, Trace
 
-_BATCH_DEPTH, _BATCH_WIDTH = 2, 32  # every step pays for this search
+_SHALLOW = (2, 32)  # the depth and width of a search that every step on a GPU pays for
 # Marks a name that is only an id or an address so far.
 UNRESOLVED = "\0"
 
@@ -59,10 +59,11 @@ class TrackedModels:
             self._models, self._models_are_given = given, True
         self._optimizers = list(map(weakref.ref, unwrap_optimizers(optimizers))) or self._optimizers
 
-    def watch_batch(self, batch: Any) -> None:
-        """Remember which tensors are a step's batch, without keeping them."""
-        found = tensors_in(batch, "batch", _BATCH_DEPTH, _BATCH_WIDTH)
+    def watch_batch(self, batch: Any, *, deeply: bool) -> list[Named]:
+        """A step's batch, whose tensors are remembered without being kept."""
+        found = list(tensors_in(batch, "batch", *() if deeply else _SHALLOW))
         self._batch = [(name, weakref.ref(tensor)) for name, tensor in found]
+        return [Named(tensor, "input", name, None) for name, tensor in found]
 
     def batch(self) -> list[Named]:
         """What is still alive of the last batch."""
@@ -76,9 +77,8 @@ class TrackedModels:
     def optimizers(self) -> list[Any]:
         return alive(self._optimizers)
 
-    def parameter_devices(self) -> set[str]:
-        """The types of the devices that hold parameters, such as "cpu"."""
-        return {parameter.device.type for model in self.models for parameter in model.parameters()}
+    def has_cpu_parameters(self) -> bool:
+        return any(parameter.is_cpu for model in self.models for parameter in model.parameters())
 
     def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
         """Every module with its name. A wrapper has the same name as the module that it wraps."""
@@ -140,14 +140,6 @@ class TrackedModels:
             for index, bucket in enumerate(buckets_of(wrapper)):
                 yield Named(bucket, "communication", f"DDP bucket {index}", None)
 
-    def describe_all(self, extra: Iterable[Named] = ()) -> list[TensorInfo]:
-        now = time.time_ns()
-        by_storage: dict[tuple[str, int], list[TensorInfo]] = defaultdict(list)
-        for named in (*self.named_tensors(), *extra):
-            for seen in describe(now, *named):
-                by_storage[seen.device, seen.address].append(seen)
-        return list(map(_as_one, by_storage.values()))
-
     def names(self) -> Names:
         return Names({id(module): name for name, module in self.named_modules()})
 
@@ -176,6 +168,16 @@ class TrackedModels:
             for span in trace.spans
             if span.kind is not Kind.MODULE or span.name in modules or not span.name.startswith(UNRESOLVED)
         ]
+
+
+def describe_all(tensors: Iterable[Named]) -> list[TensorInfo]:
+    """One description for each storage behind these tensors."""
+    now = time.time_ns()
+    by_storage: dict[tuple[str, int], list[TensorInfo]] = defaultdict(list)
+    for named in tensors:
+        for seen in describe(now, *named):
+            by_storage[seen.device, seen.address].append(seen)
+    return list(map(_as_one, by_storage.values()))
 
 
 def resolve_gradients(trace: Trace) -> None:

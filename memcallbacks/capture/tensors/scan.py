@@ -4,7 +4,7 @@ import gc
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
-from itertools import islice
+from itertools import compress, islice
 from typing import Any, TypeVar
 
 import torch
@@ -30,8 +30,9 @@ def instances(base: type[T] | tuple[type[T], ...]) -> list[T]:
     """Every live instance. It scans the whole heap, in tenths of a second: never do it per step."""
     objects = gc.get_objects()
     # `isinstance` would ask each object for its `__class__`, which wakes up lazy proxies.
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, base)}
-    return [found for found in objects if type(found) in kinds]
+    kinds = list(map(type, objects))
+    wanted = {kind for kind in set(kinds) if issubclass(kind, base)}
+    return list(compress(objects, map(wanted.__contains__, kinds)))
 
 
 def all_tensors() -> Iterator[torch.Tensor]:
