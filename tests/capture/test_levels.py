@@ -245,3 +245,15 @@ def test_a_second_block_adds_a_fit_to_the_same_run():
     steps = memcallbacks.load("memory_logs").steps()
     assert steps[["step", "fit", "batch_idx"]].values.tolist() == [[0, 0, 0], [1, 0, 1], [2, 1, 0], [3, 1, 1]]
     assert steps.allocated_bytes.nunique() == 1
+
+
+def test_a_view_that_cannot_say_whether_it_is_a_leaf_is_counted():
+    base = torch.ones(MIB)
+    view, _ = base.view(-1).requires_grad_().chunk(2)
+    base.add_(1)
+    with pytest.raises(RuntimeError, match="modified inplace"):
+        view.is_leaf  # noqa: B018
+    with MemoryTracker() as tracker, tracker.step():
+        del base, view, _
+    step = tracker.results.steps().iloc[0]
+    assert step.start_bytes - step.allocated_bytes == 4 * MIB

@@ -50,11 +50,13 @@ def all_tensors() -> Iterator[torch.Tensor]:
 
 
 def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    with torch._C.DisableTorchFunction():
-        # Asking if a view is a leaf rebuilds its graph, and raises for FSDP's, whose base has changed.
-        if (base := tensor._base) is not None and base.requires_grad:
-            return None
-        return tensor.grad if tensor.is_leaf else None
+    try:
+        with torch._C.DisableTorchFunction():
+            if (base := tensor._base) is not None and base.requires_grad:
+                return None  # asking if it is a leaf would rebuild its graph
+            return tensor.grad if tensor.is_leaf else None
+    except RuntimeError:  # a view whose base has changed, or an object that older torch has emptied
+        return None
 
 
 def tensors_in(
