@@ -39,8 +39,5 @@ def test_duckdb_reads_a_run_as_documented():
     with tracker:
         with tracker.step():
             pass
-        both = duckdb.sql("""
-            FROM read_parquet('memory/rank*/steps/*.parquet')
-            UNION ALL BY NAME FROM read_json('memory/rank*/steps/*.jsonl') ORDER BY step
-        """)
-        assert both.df()["step"].tolist() == [0, 1, 2, 3, 4]
+        database = duckdb.connect().execute(re.search(r"```sql\n(.*?)```", PAGE, re.DOTALL)[1])
+        assert database.sql("FROM steps ORDER BY step").df()["step"].tolist() == [0, 1, 2, 3, 4]
