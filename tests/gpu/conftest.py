@@ -27,15 +27,16 @@ def workspace_bytes():
 def leave_room(workspace_bytes):
     """A function that lets the allocator reserve only so many bytes more, until the test ends."""
 
+    def limit(fraction, device):
+        with torch.cuda.device(device):  # torch 2.6 would leave it as the current one
+            torch.cuda.set_per_process_memory_fraction(fraction)
+
     def leave_room(size, device=DEVICE):
         torch.cuda.empty_cache()
-        total = torch.cuda.mem_get_info(device)[1]
-        torch.cuda.set_per_process_memory_fraction(
-            (torch.cuda.memory_reserved(device) + size) / total, device
-        )
+        limit((torch.cuda.memory_reserved(device) + size) / torch.cuda.mem_get_info(device)[1], device)
         limited.append(device)
 
     limited = []
     yield leave_room
     for device in limited:
-        torch.cuda.set_per_process_memory_fraction(1.0, device)
+        limit(1.0, device)
