@@ -7,6 +7,7 @@ import os
 import random
 import subprocess
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from itertools import takewhile
@@ -227,7 +228,8 @@ def test_torchs_profiler_sees_what_it_sees_alone():
         with profile(profile_memory=True) as theirs:
             train_step(model, optimizer)
             optimizer.zero_grad()
-        seen.append({each.key: (each.count, each.self_cpu_memory_usage) for each in theirs.key_averages()})
+        # Not `key_averages()`, which gives a free to one op or the next by the clock.
+        seen.append(Counter((each.name(), each.nbytes()) for each in theirs.profiler.kineto_results.events()))
 
     step(), step()
     with MemoryTracker(model, optimizer) as tracker:
@@ -235,6 +237,7 @@ def test_torchs_profiler_sees_what_it_sees_alone():
             with tracker.step():
                 step()
     assert seen[2:] == [seen[1]] * 6
+    assert {"aten::linear", "[memory]"} <= {name for name, _ in seen[1]}
 
 
 def test_torch_func_has_the_peak_that_it_has_alone():
