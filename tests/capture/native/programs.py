@@ -10,6 +10,7 @@ from memcallbacks import MemoryTracker
 from tests.support import MIB
 
 WIDTH, ROWS, STEPS, ODD_STEP = 64, 32, 12, 9
+SPIKE = 64 * MIB  # above cuBLAS's workspace, which torch 2.16 takes anew in each product
 
 
 def block(size, device="cpu"):
@@ -32,7 +33,7 @@ class Scratch(torch.autograd.Function):
 
 
 class Net(nn.Module):
-    """In a step that is `odd`, it takes 8 MiB at the place that `surprise` names."""
+    """In a step that is `odd`, it takes a spike at the place that `surprise` names."""
 
     def __init__(self, surprise):
         super().__init__()
@@ -40,11 +41,11 @@ class Net(nn.Module):
         self.surprise, self.is_odd = surprise, False
 
     def size(self, place):
-        return 8 * MIB if self.is_odd and place == self.surprise else 512
+        return SPIKE if self.is_odd and place == self.surprise else 512
 
     def perhaps(self, place, device):
         if self.size(place) > 512:
-            block(8 * MIB, device)  # the surprise
+            block(SPIKE, device)  # the surprise
 
     def middle(self, inputs):
         hidden = self.second(inputs).relu()
