@@ -2,38 +2,67 @@
 
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from memcallbacks.events.op_bytes import OpBytes, op_bytes
 from memcallbacks.store.run_data import RunData
+from memcallbacks.store.schema import conform
 
 _RESERVED = ("start_reserved_bytes", "peak_reserved_bytes", "reserved_bytes")
+_NOT_REPEATED = [*OpBytes._fields, "active_bytes", "reserved_bytes", "start_s", "duration_s"]
 
 
 def repeated(run: RunData, name: str, rank: int, step: int, twin: int) -> pa.Table:
-    """The twin's "ops" or "storages", with this step's numbers and levels. What may differ is null."""
+    """The twin's "ops" or "storages", with this step's numbers, sizes and levels. What may differ is null."""
     table = run.trace(name, rank, twin)
-    rows = run.log("steps", rank, ["step", "epoch", "device", "start_bytes", *_RESERVED])
-    own, twins = (
-        {r["device"]: r for r in rows.filter(pc.field("step") == n).to_pylist()} for n in (step, twin)
-    )
-    devices = [device for device in own if device in twins]
-    position = pc.index_in(table["device"], pa.array(devices, pa.string()))
+    storages = table if name == "storages" else run.trace("storages", rank, twin)
+    slack = {row["device"]: row for row in run.log("slack", rank, step=step).to_pylist()}
+    parts = [table.slice(0, 0)]
+    for row in run.log(
+        "steps", rank, ["step", "epoch", "device", "start_bytes", *_RESERVED], step
+    ).to_pylist():
+        is_own = pc.field("device") == row["device"]
+        part = _resized(storages.filter(is_own), slack.get(row["device"]))
+        if name == "ops":
+            part = _ops(table.filter(is_own), part, row)
+        numbers = {column: pa.repeat(row[column], len(part)) for column in ("step", "epoch")}
+        parts.append(conform(_with(part, numbers), table.schema))
+    joined = pa.concat_tables(parts)
+    return joined.sort_by("op_index") if name == "ops" else joined
 
-    def by_device(values: list[Any]) -> pa.Array:
-        return pa.array(values, pa.int64()).take(position)
 
-    changed = {column: by_device([own[device][column] for device in devices]) for column in ("step", "epoch")}
-    if name == "ops":
-        rise = by_device([(own[d]["start_bytes"] or 0) - (twins[d]["start_bytes"] or 0) for d in devices])
-        changed |= {column: pc.add(table[column], rise) for column in ("peak_bytes", "allocated_bytes")}
-        # The CPU has no cache. Of an accelerator's, only a level that never moved is known for each op.
-        on_cpu, level = pc.equal(table["device"], "cpu"), changed["allocated_bytes"]
-        reserved = [{own[device][column] for column in _RESERVED} for device in devices]
-        unmoved = by_device([levels.pop() if len(levels) == 1 else None for levels in reserved])
-        changed["active_bytes"] = pc.if_else(on_cpu, level, pa.scalar(None, pa.int64()))
-        changed["reserved_bytes"] = pc.if_else(on_cpu, level, unmoved)
-        changed |= dict.fromkeys(("start_s", "duration_s"), pa.nulls(len(table), pa.float64()))
-    return pa.table(
-        [changed.get(column, table[column]) for column in table.column_names], schema=table.schema
-    )
+def _with(table: pa.Table, columns: dict[str, Any]) -> pa.Table:
+    return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns)
+
+
+def _resized(storages: pa.Table, slack: dict[str, Any] | None) -> pa.Table:
+    if slack is None:
+        return storages
+    born = storages["born_moment"]
+    moments = pc.if_else(pc.greater(born, 0), born, storages["freed_moment"])
+    extra = pa.array(slack["extra_bytes"]).take(pc.index_in(moments, pa.array(slack["moments"])))
+    return _with(storages, {"size_bytes": pc.add(storages["size_bytes"], extra.fill_null(0))})
+
+
+def _ops(ops: pa.Table, storages: pa.Table, step: dict[str, Any]) -> pa.Table:
+    """One device's ops, with the bytes that follow from its storages."""
+    names = ("size_bytes", "born_moment", "freed_moment", "born_op", "freed_op")
+    size, born, freed, born_op, freed_op = (storages[name].fill_null(-1).to_numpy() for name in names)
+    moments = np.append(born, freed)
+    events = np.argsort(moments)[np.count_nonzero(moments <= 0) :]
+    unknown = ops.drop_columns(_NOT_REPEATED)
+    if len(events) != pc.max(ops["moment"]).as_py():  # a file is damaged
+        return _with(unknown, {name: ops[name] for name in ("moment", "peak_moment")})
+
+    sizes = np.append(size, -size)[events]
+    owners = np.searchsorted(ops["op_index"].to_numpy(), np.append(born_op, freed_op)[events])
+    levels = np.append(step["start_bytes"] or 0, sizes).cumsum()
+    columns = op_bytes(len(ops), owners, sizes, np.tile(born_op == freed_op, 2)[events], levels)._asdict()
+    # The CPU has no cache. Of an accelerator's, only a level that never moved is known for each op.
+    if step["device"] == "cpu":
+        columns["active_bytes"] = columns["reserved_bytes"] = columns["allocated_bytes"]
+    elif len({step[name] for name in _RESERVED}) == 1:
+        columns["reserved_bytes"] = pa.repeat(step["reserved_bytes"], len(ops))
+    return _with(unknown, columns)

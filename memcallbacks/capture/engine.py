@@ -1,5 +1,6 @@
 """What the sampler needs of an engine: our own recorder, or torch's profiler."""
 
+import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from mmap import mmap
@@ -11,10 +12,19 @@ from memcallbacks.errors import WarnOnce
 from memcallbacks.events.model import Trace
 
 CPU = ("cpu", "allocated")
+DEVICES = ["cpu", *(f"cuda:{index}" for index in range(128))]  # as the recorder numbers them
 
 
 class TooManyEvents(Exception):
     """A recording is past its engine's limit."""
+
+
+class Slack(bytes):
+    """By how much a step's blocks were larger than their rounded requests, packed as in `recorder.h`."""
+
+    def on(self, device: str) -> dict[int, int]:
+        """By the moment of each event that has any. That of a free is negative."""
+        return {moment: size for at, moment, size in struct.iter_unpack("IIq", self) if DEVICES[at] == device}
 
 
 class Recording(Protocol):
@@ -24,6 +34,9 @@ class Recording(Protocol):
 
     def signature(self, devices: Sequence[str]) -> Hashable | None:
         """What two steps share if they did the same on these devices. None if the engine cannot tell."""
+
+    def slack(self) -> Slack:
+        """What may differ between two steps with one signature."""
 
     def keep(self) -> None: ...
 

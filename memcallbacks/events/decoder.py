@@ -5,9 +5,12 @@ from collections.abc import Mapping, Set
 from operator import attrgetter
 from typing import NamedTuple
 
+import numpy as np
+
 from memcallbacks.events.blocks import Block, follow_blocks
 from memcallbacks.events.calls import Call, place_calls
 from memcallbacks.events.model import Allocation, Category, Levels, Phase, Site, TensorInfo, Trace, make
+from memcallbacks.events.op_bytes import op_bytes
 from memcallbacks.units import max_known
 
 
@@ -169,30 +172,20 @@ def _op_rows(
     levels: list[Levels],
     all_calls: list[Call],
 ) -> list[OpRow]:
+    positions = {call: position for position, call in enumerate(calls)}
     passing = {moment for block in blocks if block.is_workspace for moment in (block.born, block.freed)}
-    moments_of: dict[Call, list[int]] = defaultdict(list)
-    for moment, (_, call) in enumerate(events, 1):
-        moments_of[call].append(moment)
-    allocated = [level.allocated or 0 for level in levels]
-
-    rows, now, began = [], 0, all_calls[0].start if all_calls else 0
-    for call in calls:
-        alloc = freed = held = workspace = 0
-        peak_moment = now
-        for moment in moments_of.get(call, ()):
-            size = events[moment - 1][0].size
-            if moment in passing:
-                held += size
-                workspace = held if held > workspace else workspace
-            elif size > 0:
-                alloc += size
-            else:
-                freed -= size
-            while now < moment:  # over other threads' events too
-                now += 1
-                if allocated[now] > allocated[peak_moment]:
-                    peak_moment = now
-        place, (_, active, reserved) = call.place, levels[now]
+    columns = op_bytes(
+        len(calls),
+        np.array([positions[call] for _, call in events], np.int64),
+        np.array([event.size for event, _ in events], np.int64),
+        np.array([moment in passing for moment in range(1, len(levels))], bool),
+        np.array([level.allocated or 0 for level in levels], np.int64),
+    )
+    rows, began = [], all_calls[0].start if all_calls else 0
+    for call, alloc, freed, delta, workspace, peak, allocated, moment, peak_moment in zip(
+        calls, *(column.tolist() for column in columns), strict=True
+    ):
+        place, (_, active, reserved) = call.place, levels[moment]
         row = (
             device,
             call.index,
@@ -203,16 +196,16 @@ def _op_rows(
             place.source,
             alloc,
             freed,
-            alloc - freed,
+            delta,
             workspace,
-            allocated[peak_moment],
-            allocated[now],
+            peak,
+            allocated,
             active,
             reserved,
             (call.start - began) / 1e9,
             (call.end - call.start) / 1e9 if call.is_timed else None,
             place.compiled,
-            now,
+            moment,
             peak_moment,
         )
         rows.append(make(OpRow, row))

@@ -21,7 +21,7 @@ from memcallbacks.events.model import Site
 from memcallbacks.store.folders import Address, Folder, rank_name, read_manifest
 from memcallbacks.store.last_op import LAST_OP, parse_last_op
 from memcallbacks.store.notes import KINDS, Note, Opened
-from memcallbacks.store.run_data import RunData, empty, listing
+from memcallbacks.store.run_data import RunData, empty, listing, of_step
 from memcallbacks.store.schema import LOGS, conform, log_table
 from memcallbacks.store.writer import NOTES, part_name
 
@@ -57,22 +57,25 @@ class FolderData(RunData):
         files = map(_PART.fullmatch, self._home(rank).names(f"{rank_name(rank)}/{name}"))
         return sorted({int(file[1]) for file in files if file})
 
-    def log(self, name: str, rank: int, columns: Sequence[str] | None = None) -> pa.Table:
+    def log(
+        self, name: str, rank: int, columns: Sequence[str] | None = None, step: int | None = None
+    ) -> pa.Table:
         if name != "steps" or (columns is not None and not {"traced", "same_as_step"} & set(columns)):
-            return self._log(name, rank, columns)
+            return self._log(name, rank, columns, step)
         # A step's trace may be stored after its row, when it has turned out to be the highest.
-        table = self._log(name, rank, columns and list(dict.fromkeys([*columns, *_OF_TRACES])))
+        table = self._log(name, rank, columns and list(dict.fromkeys([*columns, *_OF_TRACES])), step)
         is_stored = pc.is_in(table["step"], pa.array(self.traced_steps(rank), pa.int64()))
         for column, value in (("traced", True), ("same_as_step", None)):
             known = pc.if_else(is_stored, pa.scalar(value, table[column].type), table[column])
             table = table.set_column(table.column_names.index(column), column, known)
         return table if columns is None else table.select(list(columns))
 
-    def _log(self, name: str, rank: int, columns: Sequence[str] | None) -> pa.Table:
+    def _log(self, name: str, rank: int, columns: Sequence[str] | None, step: int | None) -> pa.Table:
         blank, numbers = empty(name, columns), self._numbers(name, rank)
         if lost := sorted(set(range(len(numbers))) - set(numbers)):
             self._report(rank, name, f"its file number {listing(lost)} is missing")
-        return pa.concat_tables([blank, *(self._part(name, rank, number, blank) for number in numbers)])
+        parts = (of_step(self._part(name, rank, number, blank), step) for number in numbers)
+        return pa.concat_tables([blank, *parts])
 
     def traced_steps(self, rank: int) -> list[int]:
         return self._numbers("ops", rank)

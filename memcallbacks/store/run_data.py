@@ -47,8 +47,10 @@ class RunData(ABC):
     def ranks(self) -> list[int]: ...
 
     @abstractmethod
-    def log(self, name: str, rank: int, columns: Sequence[str] | None = None) -> pa.Table:
-        """One of the tables in `LOGS`."""
+    def log(
+        self, name: str, rank: int, columns: Sequence[str] | None = None, step: int | None = None
+    ) -> pa.Table:
+        """One of the tables in `LOGS`, or only one `step`'s rows of it."""
 
     @abstractmethod
     def traced_steps(self, rank: int) -> list[int]: ...
@@ -173,9 +175,11 @@ class MemoryData(RunData):
     def ranks(self) -> list[int]:
         return [self.rank]
 
-    def log(self, name: str, rank: int, columns: Sequence[str] | None = None) -> pa.Table:
+    def log(
+        self, name: str, rank: int, columns: Sequence[str] | None = None, step: int | None = None
+    ) -> pa.Table:
         blank = empty(name, columns)
-        return conform(self.logs[name], blank.schema) if name in self.logs else blank
+        return conform(of_step(self.logs[name], step), blank.schema) if name in self.logs else blank
 
     def traced_steps(self, rank: int) -> list[int]:
         return sorted(self.traces)
@@ -189,6 +193,10 @@ class MemoryData(RunData):
 
 def _on(where: Filter, table: pa.Table) -> pa.Table:
     return table if where.device is None else table.filter(pc.equal(table["device"], where.device_name))
+
+
+def of_step(table: pa.Table, step: int | None) -> pa.Table:
+    return table if step is None else table.filter(pc.equal(table["step"], step))
 
 
 def empty(name: str, columns: Sequence[str] | None = None) -> pa.Table:

@@ -18,7 +18,7 @@ VERSION = 1
 
 
 class StepRow(TypedDict, total=False):
-    """A row of `steps`. In all three kinds of row, a column that is left out is null."""
+    """A row of `steps`. In all kinds of row, a column that is left out is null."""
 
     step: int
     global_rank: int
@@ -115,7 +115,17 @@ class RegionRow(TypedDict, total=False):
     peak_exact: bool
 
 
-Row = StepRow | EpochRow | RegionRow
+class SlackRow(TypedDict, total=False):
+    """A row of `slack`: how a step's blocks differ from those of the step that it repeats."""
+
+    step: int
+    global_rank: int
+    device: str
+    moments: tuple[int, ...]
+    extra_bytes: tuple[int, ...]
+
+
+Row = StepRow | EpochRow | RegionRow | SlackRow
 _ARROW_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), tuple: pa.list_(pa.int64())}
 
 
@@ -131,7 +141,12 @@ def _arrow_type(hint: Any) -> pa.DataType:
     return pa.string() if kind in (str, Literal) else _ARROW_TYPES[kind]
 
 
-LOGS = {"steps": StepRow, "epochs": EpochRow, "regions": RegionRow}  # these grow row by row
+LOGS = {
+    "steps": StepRow,
+    "epochs": EpochRow,
+    "regions": RegionRow,
+    "slack": SlackRow,
+}  # these grow row by row
 TRACES = {"ops": OpRow, "storages": StorageRow}  # these have one file per traced step
 _OF_STEP = ("step", "epoch", "global_rank")
 SCHEMAS = {name: _schema(row, _OF_STEP if name in TRACES else ()) for name, row in (LOGS | TRACES).items()}

@@ -3,7 +3,7 @@
 from memcallbacks.capture.counters.process import HEAP, RSS
 from memcallbacks.capture.readings import PROCESS, Interval, Key, difference
 from memcallbacks.events.model import Site
-from memcallbacks.store.schema import EpochRow, RegionRow, Row, StepRow, set_peak_site
+from memcallbacks.store.schema import EpochRow, RegionRow, StepRow, set_peak_site
 
 
 def step_row(identity: StepRow, step: Interval, gap: Interval, device: str) -> StepRow:
@@ -45,7 +45,7 @@ def region_row(identity: RegionRow, region: Interval, device: str) -> RegionRow:
     return row
 
 
-def _add_allocated(row: Row, interval: Interval, device: str) -> None:
+def _add_allocated(row: StepRow | EpochRow | RegionRow, interval: Interval, device: str) -> None:
     allocated = (device, "allocated")
     row["device"], row["duration_s"] = device, interval.duration_s
     row["start_bytes"], row["allocated_bytes"], row["peak_bytes"] = _levels(interval, allocated)

@@ -7,23 +7,15 @@ from typing import NamedTuple
 
 from memcallbacks.capture.sampler import RecordedStep, Sampler
 from memcallbacks.events.decoder import Decoded, decode
-from memcallbacks.events.model import Site
 from memcallbacks.options import OUTGROWN, Stage
 from memcallbacks.store.schema import StepRow, set_peak_site
+from memcallbacks.tracking.twins import Twins
 from memcallbacks.watchers.base import Fit
 
 _FREE_TRACES = 16  # for each reason. More follow ever more slowly, so that a long run stays small on disk
 _FREE_EPOCH_TRACES, _STEPS_PER_EPOCH_TRACE = 1000, 200
 
 Place = tuple[Stage, str]  # and a device
-
-
-class _Twin(NamedTuple):
-    """A traced step, as the steps that repeat it need it. Each dict is by device."""
-
-    step: int
-    sites: dict[str, Site]
-    named_bytes: dict[str, int]  # at its start, which a lower start could not hold
 
 
 class _Waiting(NamedTuple):
@@ -38,7 +30,7 @@ class Traces:
 
     def __init__(self, fit: Fit, sampler: Sampler) -> None:
         self._fit, self._sampler = fit, sampler
-        self._twins: dict[Hashable, _Twin] = {}  # by signature
+        self._twins = Twins()
         self._stored: Counter[Hashable] = Counter()  # by reason
         self._fit_peaks: dict[Place, int] = {}
         self._epoch_peaks: dict[Place, int] = {}
@@ -55,7 +47,8 @@ class Traces:
                 row["rows_missing"] = True
             return None
         signature = recorded.recording.signature([row["device"] for row in rows])
-        twin = self._twin_of(signature, rows)
+        slack = recorded.recording.slack()
+        repeat = self._twins.find(signature, slack, rows)
         in_fit, in_epoch = _new_highs(self._fit_peaks, rows), _new_highs(self._epoch_peaks, rows)
         for place in in_fit:
             self._fit_highest.pop(place, None)
@@ -63,28 +56,23 @@ class Traces:
             self._epoch_highest.pop(place, None)
 
         is_auto = self._fit.options.trace == "auto"
-        is_new = is_auto and twin is None
+        is_new = is_auto and repeat is None
         if (
             recorded.is_planned
             or (is_auto and ran_out and self._allows("ran out", step))
             or (is_new and (self._allows(stage, step) or (in_fit and self._allows("highest", step))))
         ):
-            return self._store(recorded, rows, signature)
-        if twin:
-            for row in rows:
-                row["same_as_step"] = twin.step
-                set_peak_site(row, twin.sites[row["device"]])
+            if (decoded := self._store(recorded, rows)) and signature is not None:
+                self._twins.add(signature, slack, rows, decoded)
+            return decoded
+        if repeat and (slack_rows := repeat.complete(rows)):
+            self._fit.writer.append("slack", slack_rows)
         # With a leak each step is the highest so far, and only the last is worth its trace.
         if is_auto and (in_fit or (is_new and in_epoch)):
             self._sampler.keep(recorded)
             highest = self._fit_highest if in_fit else self._epoch_highest
             highest.update(dict.fromkeys(in_fit or in_epoch, _Waiting(recorded, rows)))
         return None
-
-    def _twin_of(self, signature: Hashable, rows: list[StepRow]) -> _Twin | None:
-        twin = self._twins.get(signature)
-        fits = twin and all((row["start_bytes"] or 0) >= twin.named_bytes[row["device"]] for row in rows)
-        return twin if fits else None
 
     def _allows(self, reason: Hashable, step: int) -> bool:
         if is_allowed := self._stored[reason] < _FREE_TRACES + isqrt(step) // 2:
@@ -103,21 +91,18 @@ class Traces:
             self._store_late(self._fit_highest.popitem()[1])
 
     def _store_late(self, waiting: _Waiting | None) -> bool:
-        return bool(waiting and not waiting.rows[0]["traced"] and self._store(*waiting, signature=None))
+        return bool(waiting and not waiting.rows[0]["traced"] and self._store(*waiting))
 
-    def _store(self, recorded: RecordedStep, rows: list[StepRow], signature: Hashable) -> Decoded | None:
+    def _store(self, recorded: RecordedStep, rows: list[StepRow]) -> Decoded | None:
         trace = self._sampler.trace_of(recorded)
         if trace is None:
             return None
         with self._sampler.guard():
             decoded = decode(trace)
             self._fit.writer.add_trace(decoded, rows[0])
-            sites = {row["device"]: decoded.peak_site(row["device"]) for row in rows}
             for row in rows:  # those of a late trace are written already, but may not be packed yet
                 row["traced"], row["same_as_step"] = True, None
-                set_peak_site(row, sites[row["device"]])
-            if signature is not None:
-                self._twins[signature] = _Twin(rows[0]["step"], sites, _named_bytes(decoded, sites))
+                set_peak_site(row, decoded.peak_site(row["device"]))
             return decoded
         return None
 
@@ -131,11 +116,3 @@ def _new_highs(peaks: dict[Place, int], rows: list[StepRow]) -> list[Place]:
             peaks[place] = peak
             risen.append(place)
     return risen
-
-
-def _named_bytes(decoded: Decoded, devices: dict[str, Site]) -> dict[str, int]:
-    sizes = dict.fromkeys(devices, 0)
-    for row in decoded.storages:
-        if row.born_op is None and row.device in sizes and (row.category != "other" or row.tensor):
-            sizes[row.device] += row.size_bytes
-    return sizes

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from memcallbacks.capture.engine import CPU, Engine, Recording, Setting
+from memcallbacks.capture.engine import CPU, DEVICES, Engine, Recording, Setting
 from memcallbacks.capture.native import _recorder, cpu_blocks
 from memcallbacks.capture.native.loading import memory_limit
-from memcallbacks.capture.native.records import DEVICES, NativeRecording, Stretch
+from memcallbacks.capture.native.records import NativeRecording, Stretch
 from memcallbacks.capture.native.stacks import Stacks
 from memcallbacks.capture.patch import intercept
 from memcallbacks.capture.readings import Reading, Sample

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from memcallbacks.capture.engine import DEVICES, Slack
 from memcallbacks.capture.native import _recorder
 from memcallbacks.capture.native.layout import DTYPES
 from memcallbacks.capture.native.stacks import CustomOp, Stacks
@@ -47,7 +48,6 @@ _FIELDS = {
     "device": ("u1", 39),
 }
 RECORD = np.dtype(_FIELDS)  # type: ignore[call-overload]
-DEVICES = ["cpu", *(f"cuda:{index}" for index in range(128))]
 
 _SPACING = 4  # nanoseconds between two records at least, which leaves room for a span's ends
 _AFTER_ALL = 2**62
@@ -77,6 +77,9 @@ class NativeRecording:
     def signature(self, devices: Sequence[str]) -> Hashable:
         of_devices = dict(zip(DEVICES, self._gauges, strict=False))
         return self._signature, *((name, name in of_devices and of_devices[name][3]) for name in devices)
+
+    def slack(self) -> Slack:
+        return Slack(self._start.reader.slack())
 
     def keep(self) -> None:
         if self._kept is None:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from memcallbacks.capture import ranks
-from memcallbacks.capture.engine import CPU, Engine, Recording, Setting
+from memcallbacks.capture.engine import CPU, Engine, Recording, Setting, Slack
 from memcallbacks.capture.profiler.cpu_level import CpuLevel
 from memcallbacks.capture.profiler.recordings import DetailedRecording, LightRecording
 from memcallbacks.capture.profiler.slot import ProfilerSlot
@@ -31,6 +31,9 @@ class _ReadTrace:
 
     def signature(self, devices: Sequence[str]) -> Hashable | None:
         return None
+
+    def slack(self) -> Slack:
+        return Slack()
 
     def keep(self) -> None:
         pass

@@ -1,32 +1,45 @@
 // Records allocations and frees, and keeps every reader's peaks.
 #include "recorder.h"
 
+enum { CUDA_UNIT = 512 };  // every block is a multiple of it
+
 void add_gradient(const Thread *thread, int device, uint64_t address, uint64_t parameter) {
   Record *record = add_record(thread, GRADIENT, device);
   record->tensor.address = address;
   record->tensor.parameter = parameter;
 }
 
-static void update_gauges(int device, int64_t size, int64_t level, int64_t reserved, Place place) {
-  uint64_t hash = mix(size, (uint64_t)place.op << 32 | (size > 0 ? place.stack : 0));
+// The signature leaves out the slack, unless there is no room to note it.
+static void sign(Reader *reader, Gauge *gauge, const Event *event, Place place) {
+  bool has_room = reader->slack_count < reader->slack_capacity;
+  uint64_t where = (uint64_t)place.op << 32 | (event->size > 0 ? place.stack : 0);
+  gauge->signature = mix(gauge->signature, mix(mix(0, has_room ? event->requested : event->size), where));
+  gauge->moment++;
+  if (event->slack && has_room) {
+    reader->slack[reader->slack_count++] = (Slack){event->device, gauge->moment, event->slack};
+  }
+}
+
+static void update_gauges(const Event *event, Place place) {
   for (Reader *reader = recorder.readers; reader; reader = reader->next) {
-    Gauge *gauge = &reader->gauges[device];
-    gauge->signature = mix(gauge->signature, hash);
-    if (reserved > gauge->peak_reserved) gauge->peak_reserved = reserved;
-    if (gauge->peak < 0) gauge->peak = level - size;
-    if (level > gauge->peak) {
-      gauge->peak = level;
+    Gauge *gauge = &reader->gauges[event->device];
+    sign(reader, gauge, event, place);
+    if (event->reserved > gauge->peak_reserved) gauge->peak_reserved = event->reserved;
+    if (gauge->peak < 0) gauge->peak = event->level - event->size;
+    if (event->level > gauge->peak) {
+      gauge->peak = event->level;
       gauge->place = recorder.wants_ops ? place : place_of(this_thread());
     }
   }
 }
 
-static void add_block(Thread *thread, int device, uint64_t address, int64_t size, int64_t level,
-                      int64_t reserved) {
+static void add_block(Thread *thread, const Event *event) {
+  int device = event->device;
+  int64_t reserved = event->reserved;
   Place place = {0};
   // A gradient is often freed in a later step than made it, which needs its name as well.
-  uint64_t parameter = size < 0 ? table_take(&recorder.gradients, address) : 0;
-  const Cue *cue = follow_block(thread, mix(size, reserved + device), address, level);
+  uint64_t parameter = event->size < 0 ? table_take(&recorder.gradients, event->address) : 0;
+  const Cue *cue = follow_block(thread, event);
   if (cue) {
     place = (Place){cue->op, cue->stack, cue->in_forward};
   } else if (recorder.wants_ops) {
@@ -34,18 +47,23 @@ static void add_block(Thread *thread, int device, uint64_t address, int64_t size
     place = place_of(thread);
     cue_block(thread, place);
     if (reserved != recorder.reserved[device]) add_record(thread, RESERVED, device)->block.level = reserved;
-    if (parameter) add_gradient(thread, device, address, parameter);
+    if (parameter) add_gradient(thread, device, event->address, parameter);
     Record *record = add_record(thread, BLOCK, device);
-    record->block = (__typeof__(record->block)){recorder.last_time, address, size, level};
+    record->block =
+        (__typeof__(record->block)){recorder.last_time, event->address, event->size, event->level};
     record->stack = innermost(thread)->kind == OP ? 0 : place.stack;  // else the op has it
   }
   recorder.reserved[device] = reserved;
-  update_gauges(device, size, level, reserved, place);
+  update_gauges(event, place);
+}
+
+static void add_cpu_block(Thread *thread, uint64_t address, int64_t size) {
+  add_block(thread, &(Event){CPU, address, size, size, recorder.level += size});
 }
 
 static bool remove_cpu_block(Thread *thread, uint64_t address) {
   int64_t size = table_take(&recorder.blocks, address);
-  if (size) add_block(thread, CPU, address, -size, recorder.level -= size, 0);
+  if (size) add_cpu_block(thread, address, -size);
   return size;
 }
 
@@ -65,7 +83,7 @@ void cpu_allocated(uint64_t address, int64_t size) {
   if (!thread) return;
   remove_cpu_block(thread, address);  // memory from outside the allocator, whose end nobody told of
   if (table_set(&recorder.blocks, address, size)) {
-    add_block(thread, CPU, address, size, recorder.level += size, 0);
+    add_cpu_block(thread, address, size);
   } else {
     miss_block();
   }
@@ -89,10 +107,22 @@ void cpu_released(uint64_t address) {
   unlock();
 }
 
-void device_changed(int device, uint64_t address, int64_t size, int64_t level, int64_t reserved) {
+// A free tells nothing of the request, so the slack is kept until then.
+static void find_slack(Event *event) {
+  if (event->size > 0) {
+    event->slack = (event->size - event->requested) & -CUDA_UNIT;
+    if (event->slack) table_set(&recorder.slack, event->address, event->slack);
+  } else {
+    event->slack = -table_take(&recorder.slack, event->address);
+    event->requested = event->size - event->slack;
+  }
+}
+
+void device_changed(Event *event) {
   Thread *thread = enter();
   if (!thread) return;
-  if (device >= recorder.device_count) recorder.device_count = device + 1;
-  add_block(thread, device, address, size, level, reserved);
+  if (event->device >= recorder.device_count) recorder.device_count = event->device + 1;
+  find_slack(event);
+  add_block(thread, event);
   unlock();
 }

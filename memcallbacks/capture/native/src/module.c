@@ -10,6 +10,7 @@ typedef struct {
   Reader reader;
   bool is_open;
   Py_buffer page;
+  size_t slack_count;  // as the last step ended
 } ReaderObject;
 
 static PyObject *missing(const char *symbol) {
@@ -98,7 +99,14 @@ static PyObject *end(ReaderObject *self, PyObject *unused) {
   if (!check_open(self)) return NULL;
   lock();
   end_cues(true);
+  self->slack_count = self->reader.slack_count;
   return take_gauges(&self->reader, recorder.device_count);
+}
+
+// Other threads only add to it, so it is read without the lock.
+static PyObject *copy_slack(ReaderObject *self, PyObject *unused) {
+  if (!check_open(self)) return NULL;
+  return PyBytes_FromStringAndSize((const char *)self->reader.slack, self->slack_count * sizeof(Slack));
 }
 
 static PyObject *copy_records(ReaderObject *self, PyObject *arguments) {
@@ -155,6 +163,7 @@ static PyTypeObject ReaderType = {
                                   {"begin_step", (PyCFunction)begin, METH_VARARGS},
                                   {"end_step", (PyCFunction)end, METH_NOARGS},
                                   {"records", (PyCFunction)copy_records, METH_VARARGS},
+                                  {"slack", (PyCFunction)copy_slack, METH_NOARGS},
                                   {"set_page", (PyCFunction)set_page, METH_VARARGS},
                                   {"set_wants", (PyCFunction)set_wants, METH_VARARGS},
                                   {0}},

@@ -124,7 +124,16 @@ typedef struct {
   int64_t peak, peak_reserved;
   Place place;
   uint64_t signature;  // of its events since the step began
+  uint32_t moment;     // how many those are
 } Gauge;
+
+// CUDA's allocator hands out a cached block whole if the rest would be small. That rest is the block's slack.
+// It depends on the cache, and so differs between steps that do the same. `capture/engine.py` has this layout
+// too.
+typedef struct {
+  uint32_t device, moment;
+  int64_t bytes;  // negative for a free
+} Slack;
 
 typedef struct Reader {
   struct Reader *next;
@@ -132,6 +141,8 @@ typedef struct Reader {
   uint16_t thread;     // the one that began its step
   uint64_t signature;  // of that thread's ops since
   char *page;          // a mapped file that always names the last op and its line
+  Slack *slack;        // of the step's events that have any
+  size_t slack_count, slack_capacity;
   Gauge gauges[DEVICE_COUNT];
 } Reader;
 
@@ -152,6 +163,7 @@ typedef struct {
   uint64_t pass;    // it moves on with each node and each step, which end a forward pass
   Table blocks;     // the sizes of the CPU's live blocks
   Table gradients;  // the parameters of the blocks that are gradients
+  Table slack;      // of CUDA's live blocks that have any
   int64_t level;    // the CPU's
   int64_t reserved[DEVICE_COUNT];
   int device_count;
@@ -218,10 +230,18 @@ static inline Record *add_record(const Thread *thread, Kind kind, int device) {
 
 // ---- blocks.c: allocations and frees
 
+// An allocation, or with negative sizes a free, and the device's levels after it.
+typedef struct {
+  int device;
+  uint64_t address;
+  int64_t size, requested, level, reserved;
+  int64_t slack;
+} Event;
+
 void cpu_allocated(uint64_t address, int64_t size);
 void cpu_freed(uint64_t address, bool is_expected);
 void cpu_released(uint64_t address);
-void device_changed(int device, uint64_t address, int64_t size, int64_t level, int64_t reserved);
+void device_changed(Event *event);
 void add_gradient(const Thread *thread, int device, uint64_t address, uint64_t parameter);
 
 // ---- calls.c: ops, autograd's nodes and other ranges
@@ -259,7 +279,7 @@ void begin_cues(uint64_t seed, bool may_follow);
 void end_cues(bool is_whole_step);
 void catch_up(void);
 const Cue *follow_dispatch(Thread *thread, Dispatch dispatch);
-const Cue *follow_block(Thread *thread, uint64_t key, uint64_t address, int64_t level);
+const Cue *follow_block(Thread *thread, const Event *event);
 void cue_op(Thread *thread);
 void cue_block(Thread *thread, Place place);
 void settle(Thread *thread, bool begins_node);

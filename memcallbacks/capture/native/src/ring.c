@@ -5,7 +5,7 @@
 
 #include "recorder.h"
 
-_Static_assert(sizeof(Record) == 40, "`records.py` reads this layout");
+_Static_assert(sizeof(Record) == 40 && sizeof(Slack) == 16, "Python reads these layouts");
 
 Recorder recorder;
 
@@ -33,7 +33,8 @@ Thread *enter(void) {
 }
 
 static bool open_ring(size_t bytes) {
-  // Of 64 parts the ring gets 40, the arena 10, scripts 12 and makers 1. A page counts once it is used.
+  // Of 64 parts the ring gets 40, the arena 10, scripts 12, makers 1 and a reader's slack 1. A page counts
+  // once it is used.
   size_t part = (size_t)1 << (63 - __builtin_clzl(bytes / 64));
   recorder = (Recorder){.capacity = part, .maker_count = part / sizeof(Maker), .pass = 1, .device_count = 1};
   recorder.ring = calloc(recorder.capacity, sizeof(Record));
@@ -48,6 +49,7 @@ static void close_ring(void) {
   free(recorder.makers);
   table_clear(&recorder.blocks);
   table_clear(&recorder.gradients);
+  table_clear(&recorder.slack);
   table_clear(&program.modules);
   arena_close();
   scripts_close();
@@ -70,7 +72,7 @@ void serve_readers(void) {
 }
 
 void reset_gauge(Gauge *gauge, int device) {
-  *gauge = (Gauge){device == CPU ? recorder.level : -1, -1, .signature = gauge->signature};
+  *gauge = (Gauge){device == CPU ? recorder.level : -1, -1, .signature = gauge->signature, gauge->moment};
 }
 
 bool add_reader(Reader *reader, size_t bytes) {
@@ -78,6 +80,8 @@ bool add_reader(Reader *reader, size_t bytes) {
     close_ring();
     return false;
   }
+  reader->slack = malloc(recorder.capacity);
+  reader->slack_capacity = reader->slack ? recorder.capacity / sizeof(Slack) : 0;
   end_cues(false);  // a script knows the steps of one reader only
   for (int device = 0; device < DEVICE_COUNT; device++) reset_gauge(&reader->gauges[device], device);
   reader->next = recorder.readers;
@@ -90,14 +94,16 @@ void remove_reader(Reader *reader) {
   Reader **link = &recorder.readers;
   while (*link != reader) link = &(*link)->next;
   *link = reader->next;
+  free(reader->slack);
   if (!recorder.readers) close_ring();
   serve_readers();
 }
 
 void begin_step(Reader *reader, uint64_t seed, bool may_follow) {
   reader->signature = seed;
+  reader->slack_count = 0;
   for (int device = 0; device < recorder.device_count; device++) {
-    reader->gauges[device].signature = recorder.reserved[device] = 0;
+    reader->gauges[device].signature = reader->gauges[device].moment = recorder.reserved[device] = 0;
   }
   recorder.pass++;
   if (recorder.readers->next) return;

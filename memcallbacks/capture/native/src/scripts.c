@@ -1,13 +1,15 @@
 // Spares a step that repeats an earlier one the cost of torch's callbacks, which is most of the recorder's.
 //
 // A script is an earlier step's records and cues. While each cue of this step is the script's next, the
-// callbacks are off, and only addresses, levels and times are noted. At the first one that is not, the ring
+// callbacks are off, and only blocks, levels and times are noted. At the first one that is not, the ring
 // catches up: it gets the script's records so far, with what was noted, and recording goes on from there.
 #include <stdlib.h>
 #include <string.h>
 #include <unwind.h>
 
 #include "recorder.h"
+
+_Static_assert(sizeof(Cue) >= 3 * sizeof(uint64_t), "what is noted of a block takes its cue's place");
 
 enum { MAX_SCRIPTS = 16, MAX_ENDINGS = 64, MAX_OPEN = 2 * MAX_SCOPES };
 
@@ -166,6 +168,7 @@ static void copy_noted(const Script *script) {
     if (cue->is_block) {
       Record *record = record_at(step.first + block_of(script, cue));
       record->block.address = *noted++;
+      record->block.size = *noted++;
       record->block.level = *noted++;
     } else if (cue->line) {
       record_at(step.first + cue->position)->call.time = *noted++;
@@ -333,11 +336,13 @@ const Cue *follow_dispatch(Thread *thread, Dispatch dispatch) {
   return cue;
 }
 
-const Cue *follow_block(Thread *thread, uint64_t key, uint64_t address, int64_t level) {
+const Cue *follow_block(Thread *thread, const Event *event) {
+  uint64_t key = mix(mix(0, event->requested), event->reserved + event->device), address = event->address;
   const Cue *cue = recorder.is_following ? follow(thread, key) : NULL;
   if (!cue) return add_cue(thread, key), NULL;
   step.noted[step.noted_count++] = address;
-  step.noted[step.noted_count++] = level;
+  step.noted[step.noted_count++] = event->size;
+  step.noted[step.noted_count++] = event->level;
   if (cue->is_gradient) {
     table_set(&recorder.gradients, address, step.script->records[block_of(step.script, cue)].block.level);
   }

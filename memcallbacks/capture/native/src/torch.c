@@ -154,7 +154,8 @@ void visit_inputs(const void *call, void (*visit)(const Tensor *, Thread *), Thr
 
 // ---- hooks, each of which calls the real function too, so that torch's profiler sees what it always saw
 
-enum { NEW, DELETE, MAPPED, CUDA, GRADIENT_SLOT, DISPATCH, PYTHON_DISPATCH, NEW_RANGE, IMPORT_COUNT };
+enum { NEW, DELETE, MAPPED, GRADIENT_SLOT, DISPATCH, PYTHON_DISPATCH, NEW_RANGE, CUDA };
+enum { ROUNDING = CUDA + 1, OLD_ROUNDING, IMPORT_COUNT };
 static Import imports[IMPORT_COUNT];
 
 #define REAL(hook, import) ((__typeof__(hook) *)imports[import].real)
@@ -176,11 +177,20 @@ static void on_mapped(void *address, int64_t size, size_t level, size_t reserved
   REAL(on_mapped, MAPPED)(address, size, level, reserved, device);
 }
 
+// CUDA's allocator reports the block's size alone. But first it asks how to round a request of 512 B or more.
+static __thread int64_t requested;
+
+static size_t on_rounding(size_t size) { return REAL(on_rounding, ROUNDING)(requested = size); }
+
+static size_t on_old_rounding(size_t size) { return REAL(on_old_rounding, OLD_ROUNDING)(requested = size); }
+
 static void on_cuda(void *address, int64_t size, size_t level, size_t reserved, Device device) {
-  int number = number_of(device);
-  if (size && number != CPU && number != OTHER_DEVICE) {
-    device_changed(number, (uintptr_t)address, size, level, reserved);
+  Event event = {number_of(device), (uintptr_t)address, size, size, level, reserved};
+  if (size > 0) {
+    if (requested && requested < size) event.requested = requested;
+    requested = 0;
   }
+  if (size && event.device != CPU && event.device != OTHER_DEVICE) device_changed(&event);
   REAL(on_cuda, CUDA)(address, size, level, reserved, device);
 }
 
@@ -224,22 +234,28 @@ static void *on_range(void *found, uint8_t scope) {
 }
 
 #define REPORT "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"
+#define DIVISIONS "24roundup_power2_divisionsEm"
 #define CALLBACKS "_ZN2at27getStepCallbacksUnlessEmptyENS_11RecordScopeE"
 
 static Import imports[IMPORT_COUNT] = {
     [NEW] = {"libc10.so", "_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm", on_new},
     [DELETE] = {"libc10.so", "_ZN3c1025ProfiledCPUMemoryReporter6DeleteEPv", on_delete},
     [MAPPED] = {"libtorch_cpu.so", REPORT, on_mapped},
-    [CUDA] = {"libc10_cuda.so", REPORT, on_cuda},
     [GRADIENT_SLOT] = {"libtorch_cpu.so", "_ZN3c1010TensorImpl12mutable_gradEv", on_gradient_slot},
     [DISPATCH] = {"libtorch_cpu.so", CALLBACKS, on_dispatch},
     [PYTHON_DISPATCH] = {"libtorch_python.so", CALLBACKS, on_dispatch},
     [NEW_RANGE] = {"libtorch_cpu.so", "_ZN2at16getStepCallbacksENS_11RecordScopeE", on_range},
+    [CUDA] = {"libc10_cuda.so", REPORT, on_cuda},
+    [ROUNDING] = {"libc10_cuda.so", "_ZN3c1016CachingAllocator26AcceleratorAllocatorConfig" DIVISIONS,
+                  on_rounding},
+    [OLD_ROUNDING] = {"libc10_cuda.so", "_ZN3c104cuda20CUDACachingAllocator19CUDAAllocatorConfig" DIVISIONS,
+                      on_old_rounding},
 };
 
 const char *hook_torch(void) {
   for (int index = 0; index < IMPORT_COUNT; index++) {
-    bool is_optional = index == CUDA && !find_library(imports[CUDA].library);
+    // With no hook on rounding, steps only repeat each other less often.
+    bool is_optional = index > CUDA || (index == CUDA && !find_library(imports[CUDA].library));
     if (!redirect(&imports[index]) && !is_optional) return imports[index].symbol;
   }
   return NULL;
