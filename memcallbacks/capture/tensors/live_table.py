@@ -20,7 +20,7 @@ COLUMNS = ["global_rank", "device", "size_bytes", "category", "tensor", "tensor_
 
 def everything() -> tuple[list[nn.Module], list[Any]]:
     """All the models and optimizers in the process."""
-    found = instances((nn.Module, torch.optim.Optimizer))
+    found = instances(nn.Module, torch.optim.Optimizer)
     # A module that is being built, or whose constructor failed, has no `_modules`.
     modules = [each for each in found if isinstance(each, nn.Module) and "_modules" in vars(each)]
     children = {id(child) for module in modules for child in module.children()}

@@ -151,7 +151,7 @@ class TrackedModels:
             return False
         self._searched |= wanted
         self._searches_left -= 1
-        found = [each for each in instances((nn.Module, torch.optim.Optimizer)) if id(each) in wanted]
+        found = [each for each in instances(nn.Module, torch.optim.Optimizer) if id(each) in wanted]
         optimizers = unwrap_optimizers(each for each in found if not isinstance(each, nn.Module))
         self._optimizers += map(weakref.ref, optimizers)
         modules = [*self.models, *(each for each in found if isinstance(each, nn.Module))]

@@ -4,7 +4,7 @@ import gc
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
-from itertools import compress, islice
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -26,13 +26,15 @@ _SPARSE_PARTS = {
 }
 
 
-def instances(base: type[T] | tuple[type[T], ...]) -> list[T]:
-    """Every live instance. It scans the whole heap, in tenths of a second: never do it per step."""
-    objects = gc.get_objects()
+def instances(*bases: type[T]) -> list[T]:
+    """Every live instance. It scans the whole heap, in about a tenth of a second: never do it per step."""
+    kinds = _with_subclasses(bases)
     # `isinstance` would ask each object for its `__class__`, which wakes up lazy proxies.
-    kinds = list(map(type, objects))
-    wanted = {kind for kind in set(kinds) if issubclass(kind, base)}
-    return list(compress(objects, map(wanted.__contains__, kinds)))
+    return [each for each in gc.get_objects() if type(each) in kinds]
+
+
+def _with_subclasses(kinds: Iterable[type]) -> set[type]:
+    return {each for kind in kinds for each in (kind, *_with_subclasses(type.__subclasses__(kind)))}
 
 
 def all_tensors() -> Iterator[torch.Tensor]:
