@@ -40,10 +40,10 @@ def _with(table: pa.Table, columns: dict[str, Any]) -> pa.Table:
 def _resized(storages: pa.Table, slack: dict[str, Any] | None) -> pa.Table:
     if slack is None:
         return storages
-    born = storages["born_moment"]
-    moments = pc.if_else(pc.greater(born, 0), born, storages["freed_moment"])
-    extra = pa.array(slack["extra_bytes"]).take(pc.index_in(moments, pa.array(slack["moments"])))
-    return _with(storages, {"size_bytes": pc.add(storages["size_bytes"], extra.fill_null(0))})
+    extra = dict(zip(slack["moments"] or (), slack["extra_bytes"] or (), strict=False))
+    columns = (storages[name].to_pylist() for name in ("size_bytes", "born_moment", "freed_moment"))
+    sizes = [size + extra.get(born or freed, 0) for size, born, freed in zip(*columns, strict=True)]
+    return _with(storages, {"size_bytes": pa.array(sizes, pa.int64())})
 
 
 def _ops(ops: pa.Table, storages: pa.Table, step: dict[str, Any]) -> pa.Table:

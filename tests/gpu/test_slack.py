@@ -9,6 +9,7 @@ from torch import nn
 import memcallbacks
 from memcallbacks import MemoryTracker
 from memcallbacks.errors import MemcallbacksWarning
+from memcallbacks.tracking.tracker import Tracker
 from tests.capture.native.programs import OPS, PLACE, TENSORS, rows
 from tests.gpu.tracking import DEVICE, empty, op
 from tests.support import MIB
@@ -21,13 +22,13 @@ SLACK = [size * KIB for size in (0, 0, 128, 0, 1024, 64, 512, 128, 0, 300, 20, 7
 LAST = len(SLACK) - 1
 
 
-def track(work, *, made_before=False, slack=SLACK, **options):
+def track(work, *, made_before=False, slack=SLACK, devices=(DEVICE,)):
     """In each step the cache has one block for `REQUEST`, and that is larger by the step's `slack`."""
     gc.collect()
     torch.cuda.empty_cache()
     with torch.cuda.stream(torch.cuda.Stream()):  # it has a cache of its own
         [empty(SMALL) for _ in range(3)]
-        with MemoryTracker(devices=[DEVICE], **options) as tracker:
+        with MemoryTracker(devices=devices) as tracker:
             for step, extra in enumerate(slack):
                 hole, rest = empty(REQUEST + extra), empty(SEGMENT - REQUEST - extra)
                 del hole
@@ -79,6 +80,22 @@ def test_a_block_from_before_the_step_and_a_workspace_have_their_own_sizes_too()
     assert found == [REQUEST + extra for extra in SLACK]
 
 
+def test_each_device_has_its_own_slack_and_a_running_job_can_be_read(second_device):
+    found = []
+
+    def work(step, held):
+        for device in (second_device, DEVICE, second_device):
+            empty(REQUEST if device == DEVICE else SMALL, device)
+        if step == LAST:
+            found.append(Tracker.running[-1].results.ops(step=LAST - 1))
+
+    found.append(track(work, devices=[DEVICE, second_device]).ops(step=LAST - 1))
+    small, large = [second_device, SMALL], [DEVICE, REQUEST + SLACK[LAST - 1]]
+    assert [rows(ops[ops.alloc_bytes > 0], "device alloc_bytes") for ops in found] == [
+        [small, large, small]
+    ] * 2
+
+
 def test_such_steps_follow_a_script_and_one_that_leaves_it_has_its_own_blocks():
     def work(step, held):
         empty(REQUEST)
@@ -124,7 +141,7 @@ def train_encoder(trace):
     model = nn.Sequential(*layers)
     optimizer = torch.optim.AdamW(model.parameters())
     batch = torch.zeros(16, 197, 768, device=DEVICE)
-    with MemoryTracker(model, optimizer, trace=trace) as tracker:
+    with MemoryTracker(model, optimizer, trace=trace, devices=[DEVICE]) as tracker:
         for _ in range(16):
             with tracker.step(batch=batch):
                 loss = model(batch).sum()

@@ -124,6 +124,15 @@ def test_a_step_whose_start_cannot_hold_the_tensors_of_its_twin_is_no_repeat():
     assert "table" not in set(tracker.results.tensors(step=5).tensor)
 
 
+def test_of_too_many_twins_the_one_that_was_of_use_longest_ago_is_forgotten(monkeypatch):
+    monkeypatch.setattr("memcallbacks.tracking.twins._MOST_TWINS", 3)
+    with MemoryTracker() as tracker:
+        for size in (9, 8, 7, 9, 6, 9, 8):
+            with tracker.step():
+                block(size * 512)
+    assert list(tracker.results.steps().same_as_step.fillna(-1)) == [-1, -1, -1, 0, -1, 0, -1]
+
+
 def test_steps_of_equal_sizes_in_other_layers_or_shapes_are_no_repeats():
     model = nn.ModuleList([nn.ReLU(), nn.ReLU()])
     with MemoryTracker(model) as tracker:
