@@ -87,17 +87,22 @@ def test_a_thread_that_only_looks_at_tensors_adds_no_rows_and_spoils_no_repeat()
 
     def look():
         while not done.wait(0.0001):
-            older.view(2, 4)
+            for _ in range(20):
+                older.view(2, 4)
 
-    thread = threading.Thread(target=look)
-    thread.start()
+    threads = [threading.Thread(target=look) for _ in range(2)]
+    for thread in threads:
+        thread.start()
     try:
-        run, reference = (train("forward", trace=trace) for trace in ("auto", "all"))
+        reference, *runs = (train("forward", trace=trace) for trace in ["all"] + ["auto"] * 8)
     finally:
         done.set()
-        thread.join()
-    assert run.steps().traced.sum() == 4
-    assert_same_answers(run, reference, ODD_STEP)
+        for thread in threads:
+            thread.join()
+    for run in runs:
+        assert run.steps().traced.sum() == 4
+        assert run.ops(step=ODD_STEP).duration_s.isna()[0]  # it began under a script
+        assert_same_answers(run, reference, ODD_STEP)
 
 
 def test_torchscript_forks_are_counted():

@@ -145,7 +145,12 @@ static uint32_t line_of(const Thread *thread) {
 // The last dispatch has turned out to begin an outermost op, whose record is the last.
 void cue_op(Thread *thread) {
   Cue *cue = own_cue(thread);
-  if (!cue || cue->is_block || step.first + cue->position != recorder.head - 1) return;
+  if (!cue || cue->is_block) return;
+  // Other threads may have added records since the dispatch. If this one has, that was another call's.
+  for (uint64_t at = step.first + cue->position; at < recorder.head - 1; at++) {
+    if (record_at(at)->thread == thread->id) return;
+  }
+  cue->position = recorder.head - 1 - step.first;
   cue->line = line_of(thread);
   cue->op = thread->op;
   cue->stack = thread->op_stack;
