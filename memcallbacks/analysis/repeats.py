@@ -11,6 +11,7 @@ from memcallbacks.store.run_data import RunData
 from memcallbacks.store.schema import conform
 
 _RESERVED = ("start_reserved_bytes", "peak_reserved_bytes", "reserved_bytes")
+_OF_STEP = ("step", "epoch", "device", "start_bytes", *_RESERVED)
 _NOT_REPEATED = [*OpBytes._fields, "active_bytes", "reserved_bytes", "start_s", "duration_s"]
 
 
@@ -20,9 +21,7 @@ def repeated(run: RunData, name: str, rank: int, step: int, twin: int) -> pa.Tab
     storages = table if name == "storages" else run.trace("storages", rank, twin)
     slack = {row["device"]: row for row in run.log("slack", rank, step=step).to_pylist()}
     parts = [table.slice(0, 0)]
-    for row in run.log(
-        "steps", rank, ["step", "epoch", "device", "start_bytes", *_RESERVED], step
-    ).to_pylist():
+    for row in run.log("steps", rank, _OF_STEP, step).to_pylist():
         is_own = pc.field("device") == row["device"]
         part = _resized(storages.filter(is_own), slack.get(row["device"]))
         if name == "ops":

@@ -141,12 +141,8 @@ def _arrow_type(hint: Any) -> pa.DataType:
     return pa.string() if kind in (str, Literal) else _ARROW_TYPES[kind]
 
 
-LOGS = {
-    "steps": StepRow,
-    "epochs": EpochRow,
-    "regions": RegionRow,
-    "slack": SlackRow,
-}  # these grow row by row
+# These grow row by row.
+LOGS = {"steps": StepRow, "epochs": EpochRow, "regions": RegionRow, "slack": SlackRow}
 TRACES = {"ops": OpRow, "storages": StorageRow}  # these have one file per traced step
 _OF_STEP = ("step", "epoch", "global_rank")
 SCHEMAS = {name: _schema(row, _OF_STEP if name in TRACES else ()) for name, row in (LOGS | TRACES).items()}

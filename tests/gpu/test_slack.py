@@ -10,13 +10,12 @@ import memcallbacks
 from memcallbacks import MemoryTracker
 from memcallbacks.errors import MemcallbacksWarning
 from memcallbacks.tracking.tracker import Tracker
+from memcallbacks.units import KIB, MIB
 from tests.capture.native.programs import OPS, PLACE, TENSORS, rows
 from tests.gpu.tracking import DEVICE, empty, op
-from tests.support import MIB
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("workspace_bytes")]
 
-KIB = 1024
 REQUEST, SEGMENT, SMALL = 2 * MIB, 20 * MIB, 768 * KIB
 SLACK = [size * KIB for size in (0, 0, 128, 0, 1024, 64, 512, 128, 0, 300, 20, 700)]
 LAST = len(SLACK) - 1
