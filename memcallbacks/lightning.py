@@ -1,5 +1,7 @@
 """The callback for `lightning.pytorch` and `pytorch_lightning`."""
 
+import json
+import os
 import sys
 from contextlib import suppress
 from importlib import import_module
@@ -7,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from memcallbacks.capture.tensors.wrappers import has_base
+from memcallbacks.capture.objects import has_base
 from memcallbacks.errors import UsageError
 from memcallbacks.options import Stage
 from memcallbacks.run import Run
@@ -19,6 +21,7 @@ _WRONG_FRAMEWORK = (
     "This MemoryTrackerCallback is for Lightning, and takes only keyword arguments. For fastai, use "
     "`from memcallbacks.fastai import MemoryTrackerCallback`."
 )
+_MESSAGE_LENGTH = 8192
 
 
 def _installed_bases() -> tuple[type, ...]:
@@ -95,7 +98,7 @@ class MemoryTrackerCallback(Adapter, Callback):
             with self._tracker.catch_faults():
                 self._log_dir = _log_dir(trainer)
         with self._tracker.catch_faults():  # our one collective, which rank 0 must join even after a fault
-            self._log_dir = trainer.strategy.broadcast(self._log_dir)
+            self._log_dir = json.loads(trainer.strategy.broadcast(_padded(self._log_dir)))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._tracker.stop()
@@ -108,8 +111,16 @@ class MemoryTrackerCallback(Adapter, Callback):
         root_dir, loggers = trainer.default_root_dir, _Loggers(trainer)
         self._tracker.ensure_started([pl_module], trainer.optimizers, root_dir, self._log_dir, loggers)
 
+    def _begin_fit(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Start before the first epoch, unless trials come first, or the checkpoint that names our run."""
+        callbacks = map(type, trainer.callbacks)  # type: ignore[attr-defined]
+        is_tuned = any(has_base(kind, "LearningRateFinder", "BatchSizeFinder") for kind in callbacks)
+        if not is_tuned and not trainer.strategy.restore_checkpoint_after_setup:
+            self._start(trainer, pl_module)
+
+    on_fit_start = on_validation_start = on_test_start = on_predict_start = _begin_fit
+
     def _begin_epoch(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Not in `setup`: the Tuner calls that and hides its batches, and the model is not on its device yet.
         self._start(trainer, pl_module)
         self._tracker.begin_epoch(trainer.current_epoch)
 
@@ -145,8 +156,14 @@ def _log_dir(trainer: Trainer) -> str | None:
     """The folder of the TensorBoard or CSV logger. MLflow would take one of ours for an experiment."""
     for logger in trainer.loggers:
         if has_base(type(logger), "TensorBoardLogger", "CSVLogger"):
-            return logger.log_dir
+            return logger.log_dir and os.fspath(logger.log_dir)
     return None
+
+
+def _padded(path: str | None) -> str:
+    """JSON of one length on every rank, since XLA's broadcast hangs on messages that differ in size."""
+    text = json.dumps(path)
+    return (text if len(text) <= _MESSAGE_LENGTH else "null").ljust(_MESSAGE_LENGTH)
 
 
 class _Loggers(MetricLogger):

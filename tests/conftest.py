@@ -9,6 +9,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 
 import memcallbacks
+from memcallbacks.capture.tensors import scan
 from memcallbacks.watchers.variables import user_modules
 from tests.clock import FakeClock
 from tests.reports.runs import write_run
@@ -50,9 +51,12 @@ def in_own_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True, scope="module")
 def small_heap():
-    """Each fit and plan scans the heap. Frozen, the imported libraries are left out of those scans."""
+    """Each fit and plan scans the heap. The imported libraries are frozen, and left out of those scans."""
     gc.collect()
     gc.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scan, "with_frozen", lambda objects: objects)
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -87,6 +87,9 @@ def installed():
         "patches": (
             nn.Module._replicate_for_data_parallel,
             getattr(torch._C, "_cuda_resetPeakMemoryStats", None),
+            torch.UntypedStorage._share_fd_cpu_,
+            torch._C._swap_tensor_impl,
+            torch._functorch.vmap._vmap_increment_nesting,
         ),
         "tracer": sys.getprofile(),
         "compile callbacks": (list(compiler.start_callbacks), list(compiler.end_callbacks)),

@@ -1,6 +1,7 @@
 """The callback under real Trainers and loggers."""
 
 import contextlib
+import io
 import pickle
 import signal
 from pathlib import Path
@@ -290,10 +291,30 @@ def test_without_lightning_the_error_says_what_to_install():
     assert "pip install lightning" in result.stderr
 
 
-def test_rank_0_joins_the_broadcast_even_if_its_logger_fails(memory, monkeypatch):
-    fitter, sent = trainer(memory, logger=CSVLogger("logs")), []
+def test_rank_0_always_joins_the_broadcast_with_a_message_of_one_size(memory, monkeypatch):
+    """XLA's broadcast sends what `torch.save` writes, and hangs unless all ranks send as much."""
+    fitter, sizes = trainer(memory, logger=CSVLogger("logs")), []
+
+    def broadcast(message):
+        torch.save(message, file := io.BytesIO())
+        sizes.append(file.tell())
+        return message
+
+    monkeypatch.setattr(fitter.strategy, "broadcast", broadcast)
+    for folder in ("logs", "é" * 200, "long/" * 2000):
+        monkeypatch.setattr(CSVLogger, "log_dir", folder)
+        memory.setup(fitter, Regressor(), "fit")
     monkeypatch.setattr(CSVLogger, "log_dir", property(lambda _: 1 / 0))
-    monkeypatch.setattr(fitter.strategy, "broadcast", sent.append)
     with pytest.warns(memcallbacks.MemcallbacksWarning, match="ZeroDivisionError"):
         memory.setup(fitter, Regressor(), "fit")
-    assert sent == [None]
+    assert sizes == [sizes[0]] * 4
+
+
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_train_start", "on_train_end", "on_fit_end"])
+def test_a_spike_in_a_hook_outside_the_epochs_is_the_runs_peak(hook, memory):
+    module = Regressor()
+    setattr(module, hook, lambda: torch.empty(64 * MIB, dtype=torch.uint8))
+    trainer(memory).fit(module, loader())
+    peak = memory.results.peak()
+    assert 64 * MIB < peak.peak_bytes < 64 * MIB + memory.results.steps().peak_bytes.max()
+    assert (peak.exact, peak.between_steps, peak.op) == (True, True, "aten::empty")

@@ -21,6 +21,7 @@ class Peak:
 
     `phase`, `module`, `op` and `source` are None where they are unknown. If the step was not traced,
     `highest_traced` is the peak of the highest one that was. With `between_steps`, `step` is the nearest one.
+    It is `exact` only if no part of the run could have been higher.
     """
 
     peak_bytes: int | None = None
@@ -72,16 +73,28 @@ def peak(run: RunData, where: Filter) -> Peak:
     gaps = steps.assign(
         peak_phase=None, peak_module=None, **{n.removeprefix("gap_"): steps[n] for n in _OF_GAP}
     )
-    epochs = run.frame("epochs", where).rename(columns={"peak_step": "step"})
-    found = [_highest_row(table, between_steps=table is not steps) for table in (steps, gaps, epochs)]
+    spans = [run.frame(name, where).rename(columns={"peak_step": "step"}) for name in ("epochs", "fits")]
+    found = [_highest_row(table, between_steps=table is not steps) for table in (steps, gaps, *spans)]
     best = max(filter(None, found), key=lambda each: each.peak_bytes or 0, default=None)
     if best is None:
-        return Peak()
+        return Peak(exact=False)
     rank_count, traced = len(run.ranks()), highest(traced_among(run, steps))
     highest_traced = replace(peak_of(traced), rank_count=rank_count) if traced else None
     if highest_traced and highest_traced.peak_bytes == best.peak_bytes:
-        return highest_traced
-    return replace(best, highest_traced=highest_traced, rank_count=rank_count)
+        best = highest_traced
+    else:
+        best = replace(best, highest_traced=highest_traced, rank_count=rank_count)
+    return replace(best, exact=best.exact and _saw_everything(run, where, best.device, spans))
+
+
+def _saw_everything(run: RunData, where: Filter, device: str | None, spans: list[pd.DataFrame]) -> bool:
+    """Whether no higher level can hide in a time or a rank that was not measured in full."""
+    if where.global_rank is None and run.missing_ranks():
+        return False
+    if any(run.status(rank) in ("stopped", "killed") for rank in run.ranks_in(where)):
+        return False
+    # An accelerator's inexact peak is below its counter's record, and so below any exact one.
+    return device != "cpu" or all(table.loc[table["device"] == "cpu", "peak_exact"].all() for table in spans)
 
 
 def peak_of(step: TracedStep) -> Peak:

@@ -45,20 +45,21 @@ class Recording(Protocol):
 
 
 class TraceGuard:
-    """Guards work on a trace. If that fails, the step keeps its levels, and no later one is traced."""
+    """Guards work on a trace. If that fails, the step loses its trace, and nothing else is lost."""
 
     def __init__(self, warn_once: WarnOnce) -> None:
-        self.has_failed = False
+        self.has_given_up = False  # on steps so large that each try would take gigabytes
         self._warn_once = warn_once
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
         try:
             yield
+        except TooManyEvents as error:
+            self.has_given_up = True
+            self._warn_once("events", f"{error} Later steps get counters only.")
         except Exception as error:
-            self.has_failed = True
-            cause = error if isinstance(error, TooManyEvents) else f"a trace could not be read ({error!r})."
-            self._warn_once("trace", f"{cause} Later steps get counters only.")
+            self._warn_once("trace", f"a step's trace could not be made ({error!r}). Tracking goes on.")
 
 
 class Setting(NamedTuple):

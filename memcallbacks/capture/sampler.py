@@ -16,13 +16,14 @@ from memcallbacks.capture.counters.process import RSS, process_meters
 from memcallbacks.capture.engine import CPU, Recording, Setting, TraceGuard
 from memcallbacks.capture.readings import UNKNOWN, Reading, Sample
 from memcallbacks.capture.tensors.models import TrackedModels, describe_all, resolve_gradients
-from memcallbacks.capture.tensors.scan import shapes_of
+from memcallbacks.capture.tensors.storages import shapes_of
 from memcallbacks.errors import WarnOnce
 from memcallbacks.events.model import Levels, TensorInfo, Trace
 from memcallbacks.options import EngineName, Options
 from memcallbacks.units import MIB
 
 _WORTH_TRIMMING = 8 * MIB
+_KNOWN_DEVICES = {"cpu", "cuda", "xpu", "mps", "meta"}
 
 
 @dataclass
@@ -33,6 +34,7 @@ class RecordedStep:
     start: Sample = field(default_factory=dict)
     tensors: list[TensorInfo] = field(default_factory=list)  # those that were named while it ran
     recording: Recording | None = None
+    is_read: bool = False
     trace: Trace | None = None
     named_before: list[TensorInfo] | None = None  # if it was kept: the models' tensors, as last described
 
@@ -55,7 +57,8 @@ class Sampler:
         self._pending: list[tuple[Sample, Callable[[], None]]] = []
         self._step: RecordedStep | None = None  # begun and not yet ended
         self._described: list[TensorInfo] = []
-        self._has_worked = False
+        self._has_worked = self._is_blind = False
+        self._warn_once = warn_once
 
         setting = Setting(tracked, options.trace != "none", self.guard, warn_once, open_page)
         with ExitStack() as stack:
@@ -83,14 +86,22 @@ class Sampler:
 
     def _can_trace(self) -> bool:
         """Whether a trace would hold allocations. MPS and cudaMallocAsync report none."""
-        if self.guard.has_failed:
+        if self.guard.has_given_up:
             return False
         awaited = bool(self._options.devices) and not self.devices  # it may first be used in this step
         return self._watches_cpu() or bool(self._accelerators.traceable) or awaited
 
     def review_models(self) -> None:
         """Look at the models anew, as they may have moved or changed since the fit began."""
-        self._has_cpu_parameters = self._tracked.has_cpu_parameters()
+        kinds = self._tracked.device_types()
+        self._has_cpu_parameters = "cpu" in kinds
+        if unknown := sorted(kinds - _KNOWN_DEVICES):
+            self._warn_once(
+                "device",
+                f"the model is on {' and '.join(unknown)}, whose memory cannot be read. The figures are of "
+                "the host alone, whose peaks are not marked exact.",
+            )
+            self._is_blind = True
         self._engine.review_models()
 
     # Samples
@@ -144,7 +155,8 @@ class Sampler:
 
     def _add_followed(self, sample: Sample, followed: Sample) -> None:
         if self._watches_cpu():
-            sample[CPU] = followed.get(CPU, UNKNOWN)
+            reading = followed.get(CPU, UNKNOWN)
+            sample[CPU] = reading._replace(exact=False) if self._is_blind else reading
         for device in self._accelerators.traceable if self._engine.counts_cuda else ():
             for key in ((device, "allocated"), (device, "reserved")):
                 counter, seen = sample.get(key, UNKNOWN), followed.get(key, UNKNOWN)
@@ -178,10 +190,10 @@ class Sampler:
         step = RecordedStep(planned and can_trace)
         named = self._tracked.watch_batch(batch, deeply=step.is_planned or watches_cpu)
         shapes = shapes_of(each.tensor for each in named)
+        step.tensors = self._tracked.batch
         if step.is_planned:
             self.review_models()
             named = [*self._tracked.named_tensors(), *named]
-        if can_trace:
             step.tensors = describe_all(named)
         is_recorded, counted = self._engine.begin_step(
             (stage, *shapes), named, planned=step.is_planned, watches_cpu=watches_cpu
@@ -206,8 +218,8 @@ class Sampler:
 
     def trace_of(self, step: RecordedStep) -> Trace | None:
         """Between recordings: the trace of the step that has just ended, or of one that was kept."""
-        if step.trace is None and step.recording and step.recording.is_whole and not self.guard.has_failed:
-            self._has_worked = True
+        if not step.is_read and step.recording and step.recording.is_whole:
+            self._has_worked = step.is_read = True
             with self.guard():
                 step.trace = self._complete(step.recording.read(), step)
         return step.trace if step.trace and step.trace.start else None

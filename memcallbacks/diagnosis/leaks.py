@@ -65,6 +65,8 @@ def rise_of(levels: np.ndarray, least: float) -> Rise | None:
 
 def unheld_tensors(series: StepSeries) -> Iterator[Finding]:
     steps = series.steady.knowing("allocated_bytes")
+    if series.device == "cpu" and series.run.engine == "profiler":  # other threads' frees look like a leak
+        steps = steps.where(steps["peak_exact"] == 1)
     levels = steps["allocated_bytes"]
     rise = rise_of(levels, _LEAST_TENSOR_BYTES)
     if rise is None or any(growth.form == "cycle" for growth in series.growths):

@@ -20,7 +20,7 @@ from memcallbacks.store.run_data import RunData
 _TEXT = ("device", "stage")
 _NUMBERS = """
     step fit epoch global_step traced duration_s start_bytes allocated_bytes reserved_bytes peak_bytes
-    gap_peak_bytes peak_reserved_bytes rss_bytes alloc_retries device_total_bytes
+    peak_exact gap_peak_bytes peak_reserved_bytes rss_bytes alloc_retries device_total_bytes
 """.split()  # noqa: SIM905
 WARM_UP = 3  # the first steps make gradients, optimizer state and library workspaces
 

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from memcallbacks.capture.tensors.wrappers import has_base
+from memcallbacks.capture.objects import has_base
 from memcallbacks.run import Run
 from memcallbacks.tracking import dashboards
 from memcallbacks.tracking.metrics import MetricLogger, Metrics

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from memcallbacks import progress
-from memcallbacks.capture.tensors.scan import tensors_in
-from memcallbacks.capture.tensors.wrappers import class_name, has_base
+from memcallbacks.capture.objects import has_base
+from memcallbacks.capture.tensors.nests import tensors_in
+from memcallbacks.capture.tensors.wrappers import class_name
 from memcallbacks.errors import BudgetError, PlanError, UsageError, warn
 from memcallbacks.planning.plan import Plan, parameter_digest
 from memcallbacks.planning.probe.passes import ZERO_GRAD, Probe

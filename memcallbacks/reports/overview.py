@@ -105,13 +105,20 @@ class Overview:
         if len(self.ranks) > 1:
             standing = "one" if self.peak.peak_bytes is None else "the highest"
             parts.insert(0, f"Rank {self.where.global_rank}, {standing} of {len(self.ranks)} ranks, has")
-        others = steps[steps["device"] != self.peak.device].groupby("device")["peak_bytes"].max().dropna()
+        highs = self._highs()
+        others = highs["peak_bytes"].drop(self.peak.device, errors="ignore").dropna()
         if len(others):
             peaks = ", ".join(f"{device} {format_bytes(size)}" for device, size in others.items())
             parts.append(f"Other peaks: {peaks}.")
-        if pd.notna(rss := steps["rss_peak_bytes"].max()):
+        if pd.notna(rss := highs["rss_peak_bytes"].max()):
             parts.append(f"The whole process (RSS) reached {format_bytes(rss)}.")
         return " ".join(parts)
+
+    def _highs(self) -> pd.DataFrame:
+        """By device, the highest levels at any time: in a step, between two, or outside the epochs."""
+        where, columns = Filter(self.where.global_rank), ["device", "peak_bytes", "rss_peak_bytes"]
+        tables = [self.steps[columns], *(self.run.frame(name, where, columns) for name in ("epochs", "fits"))]
+        return pd.concat([table for table in tables if len(table)]).groupby("device").max()
 
     @cached_property
     def endings(self) -> str:

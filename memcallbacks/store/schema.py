@@ -64,7 +64,7 @@ class StepRow(TypedDict, total=False):
 
 
 class EpochRow(TypedDict, total=False):
-    """A row of `epochs`."""
+    """A row of `epochs`; or of `fits`, where it has no epoch and no stage."""
 
     fit: int
     epoch: int
@@ -142,7 +142,7 @@ def _arrow_type(hint: Any) -> pa.DataType:
 
 
 # These grow row by row.
-LOGS = {"steps": StepRow, "epochs": EpochRow, "regions": RegionRow, "slack": SlackRow}
+LOGS = {"steps": StepRow, "epochs": EpochRow, "fits": EpochRow, "regions": RegionRow, "slack": SlackRow}
 TRACES = {"ops": OpRow, "storages": StorageRow}  # these have one file per traced step
 _OF_STEP = ("step", "epoch", "global_rank")
 SCHEMAS = {name: _schema(row, _OF_STEP if name in TRACES else ()) for name, row in (LOGS | TRACES).items()}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from memcallbacks.capture.tensors.wrappers import has_base
+from memcallbacks.capture.objects import has_base
 from memcallbacks.errors import UsageError, warn
 from memcallbacks.reports.formatting import plain_rows
 from memcallbacks.run import Run

@@ -41,10 +41,10 @@ class Timeline:
     def __init__(self, fit: Fit, first_step: int, watchers: list[Watcher]) -> None:
         self.next_step = first_step
         self.last_step: StepRow | None = None
-        self._fit, self._watchers = fit, watchers
+        self._fit, self._watchers, self._first_step = fit, watchers, first_step
         self._step: StepRow | None = None
         self._step_began = 0.0
-        self._now = self._gap = Interval({})  # `_now` is the open step, or else the gap
+        self._now = self._gap = self._whole = Interval({})  # `_now` is the open step, or else the gap
         self._epoch_number = 0
         self._epochs: dict[Stage, _Epoch] = {}  # open, by stage
         self._stage: Stage = "train"  # the one that the time between steps belongs to
@@ -57,10 +57,15 @@ class Timeline:
 
     def begin(self) -> None:
         with self.sampler.between_recordings():
-            self._now = self._gap = Interval(self.sampler.latest)  # peaks from before the fit are not its own
+            pass  # it counts what is there
+        self.sampler.forget_own_work()
+        # Peaks from before the fit are not its own.
+        self._now, self._whole = Interval(self.sampler.latest), Interval(self.sampler.latest)
+        self._gap = self._now
 
     def _absorb(self, sample: Sample) -> None:
         self._now.absorb(sample, self.next_step)
+        self._whole.absorb(sample, self.next_step)
         if epoch := self._epochs.get(self._stage):
             epoch.interval.absorb(sample, self.next_step)
         for region in self._regions:
@@ -208,4 +213,9 @@ class Timeline:
         """End whatever is open."""
         self.end_epoch()
         with self.sampler.between_recordings():
-            self._traces.finish()  # the block also hands on the samples of regions after the last epoch
+            self._whole.duration_s = time.time() - self._whole.time_s
+            if count := self.next_step - self._first_step:
+                fit = EpochRow(fit=self._fit.number, global_rank=self._fit.rank, step_count=count)
+                rows = [epoch_row(fit, self._whole, self.next_step - 1, device) for device in self._devices]
+                self._fit.writer.append("fits", rows)
+            self._traces.finish()

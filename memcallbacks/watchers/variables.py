@@ -1,41 +1,17 @@
 """The user's variables: the locals of their running functions, and the globals of their modules."""
 
-import dis
 import inspect
 import sys
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import pairwise
-from types import CodeType, FrameType, ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
+from memcallbacks.capture.frames import locals_of
 from memcallbacks.events.user_code import is_users, user_path
 from memcallbacks.units import short_source
 
 _namespace = vars(ModuleType)["__dict__"].__get__  # `vars()` would wake a lazy module
-
-
-def locals_of(frame: FrameType) -> dict[str, Any]:
-    """A copy of a function's variables, which leaves the frame as it was."""
-    code = frame.f_code
-    if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
-        return dict(frame.f_locals)
-    # Here `f_locals` fills a dict that the frame keeps, which would pin every value. It is the very dict that
-    # `locals()` returns, so where the function may have kept that, it is not ours to fill or to empty.
-    if _asks_for_locals(code):
-        return {}
-    snapshot = frame.f_locals
-    names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
-    return {name: snapshot.pop(name) for name in names if name in snapshot}
-
-
-@lru_cache(maxsize=256)
-def _asks_for_locals(code: CodeType) -> bool:
-    """Whether it calls `locals()`, or `vars()` with no argument."""
-    return bool({"locals", "vars"} & set(code.co_names)) and any(
-        load.opname == "LOAD_GLOBAL" and load.argval in ("locals", "vars") and "CALL" in then.opname
-        for load, then in pairwise(dis.get_instructions(code))
-    )
 
 
 def user_scopes() -> Iterator[tuple[str, dict[str, Any]]]:
@@ -51,7 +27,7 @@ def user_scopes() -> Iterator[tuple[str, dict[str, Any]]]:
     for namespace in {id(each): each for each in namespaces}.values():
         file = namespace.get("__file__")
         title = f"a global of {short_source(file)}" if type(file) is str else "a global"
-        yield title, dict(namespace)
+        yield title, dict.copy(namespace)
     for frame in reversed(frames):
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
             yield f"a local of {frame.f_code.co_name}()", locals_of(frame)

@@ -1,14 +1,19 @@
 """What only the profiler engine has to cope with: one slot, private calls and unseen threads."""
 
+import re
+import sys
+import threading
+
 import pytest
 import torch
 from torch.profiler import profile, schedule
+from torch.testing._internal.two_tensor import TwoTensor
 
 from memcallbacks import MemcallbacksWarning, MemoryTracker
 from memcallbacks.capture.profiler import cpu_level, event_tree, recordings
 from tests.jobs import installed, train_step
-from tests.support import MIB
-from tests.tracking.watching import rises, watch, watch_with_a_fault
+from tests.support import MIB, run_python
+from tests.tracking.watching import broken, job, rises, watch, watch_with_a_fault
 
 pytestmark = pytest.mark.usefixtures("on_profiler")
 
@@ -91,7 +96,7 @@ def test_a_step_with_too_many_events_falls_back_to_counters(monkeypatch):
 def test_a_missing_profiler_type_costs_only_the_traces(name, monkeypatch):
     expected = rises(watch(trace="none")[0])
     monkeypatch.delattr(torch._C._profiler, name)
-    with pytest.warns(MemcallbacksWarning, match=f"{name}.*counters only"):
+    with pytest.warns(MemcallbacksWarning, match=f"{name}.*goes on"):
         run, _ = watch()
     assert (rises(run), run.status) == (expected, {0: "finished"})
 
@@ -104,7 +109,7 @@ def test_a_recording_that_fails_as_it_closes_costs_only_the_traces(for_their_pro
         disable()
         raise RuntimeError("Python replay stack is empty")
 
-    message = "your own profiler" if for_their_profiler else "stack is empty.*counters only"
+    message = "your own profiler" if for_their_profiler else "stack is empty.*goes on"
     with pytest.warns(MemcallbacksWarning, match=message), MemoryTracker(trace=[0]) as watching:
         with watching.step():
             monkeypatch.setattr(torch._C._autograd, "_disable_profiler", fail)
@@ -169,3 +174,124 @@ def test_a_step_that_peaks_higher_has_the_next_one_traced():
             with watching.step():
                 torch.empty(size * MIB, dtype=torch.uint8)
     assert list(watching.results.steps().query("traced").step) == [0, 1, 2, 11]
+
+
+def modules_by_step(run):
+    return {step: set(rows.module.dropna()) for step, rows in run.ops().groupby("step")}
+
+
+@pytest.mark.parametrize(("faults", "named"), [(1, [1, 2, 3]), (4, [])])
+def test_a_fault_in_closing_costs_that_trace_and_only_a_second_one_the_stacks(faults, named, monkeypatch):
+    disable, left = torch._C._autograd._disable_profiler, iter(range(faults, -99, -1))
+
+    def close():  # as CPython 3.12.0 to 3.12.4 makes it fail
+        has_tracer, result = sys.getprofile() is not None, disable()
+        if has_tracer and next(left) > 0:
+            raise RuntimeError("Python replay stack is empty")
+        return result
+
+    model, optimizer = job()
+    with pytest.warns(MemcallbacksWarning, match="stack is empty|keeps failing"):  # noqa: SIM117
+        with MemoryTracker(model, optimizer, trace="all") as watching:
+            for _ in range(4):
+                with watching.step():
+                    monkeypatch.setattr(torch._C._autograd, "_disable_profiler", close)
+                    train_step(model, optimizer)
+    modules = modules_by_step(watching.results)
+    assert list(modules) == [*range(min(faults, 2), 4)]
+    assert [step for step in modules if modules[step]] == named
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_tensors_can_be_swapped_in_a_traced_step(wrapped, monkeypatch):
+    layer = torch.nn.Linear(8, 8).requires_grad_(False)
+    if wrapped:  # as quantized weights are, which `to` always swaps
+        layer.weight = torch.nn.Parameter(TwoTensor(layer.weight.data, layer.weight.data.clone()), False)
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", not wrapped)
+    before = installed()
+    with pytest.warns(MemcallbacksWarning, match="swap_tensors"), MemoryTracker(layer) as watching:
+        for _ in range(3):
+            with watching.step():
+                layer.float()(torch.ones(8))
+                layer.bfloat16()
+    assert (layer.weight.dtype, installed()) == (torch.bfloat16, before)
+    assert list(watching.results.steps().traced) == [False, True, True]
+
+
+def doubled(tensor):
+    for _ in range(20):
+        tensor = tensor * 2
+    return tensor
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("inside", ["vmap", "csr"])
+def test_no_figure_has_the_tensors_that_shapes_keep_alive(inside):
+    data = torch.ones(512, 512) if inside == "vmap" else torch.ones(512, 512).to_sparse_csr()
+    size = MIB if inside == "vmap" else 3 * MIB + 513 * 8  # with an int64 for each value and each row
+    with pytest.warns(MemcallbacksWarning, match="no shapes"), MemoryTracker() as watching:
+        for _ in range(4):
+            with watching.step():
+                (torch.vmap(doubled) if inside == "vmap" else doubled)(data)
+    steps = watching.results.steps()
+    assert list(steps.peak_bytes.notna()) == [False, True, True, True]
+    assert steps.allocated_bytes.nunique() == 1
+    assert all(2 * size <= rise <= 3 * size + 64 for rise in rises(watching.results)[1:])
+
+
+def test_tracing_prints_nothing_even_beside_a_thread_and_an_import():
+    code = """
+        import json, sys, threading, torch
+        from memcallbacks import MemoryTracker
+
+        model, done = torch.nn.Linear(8, 8), threading.Event()
+
+        def chatter():
+            while not done.wait(0.001):
+                json.dumps([1])
+
+        threading.Thread(target=chatter, daemon=True).start()
+        with MemoryTracker(model, trace="all") as tracker:
+            for name in ("wave", "mailbox", "imaplib", "plistlib"):
+                with tracker.step():
+                    __import__(name)
+                    model(torch.ones(8)).backward(torch.ones(8))
+        done.set()
+        print(list(tracker.results.steps().traced).count(True), len(tracker.results.steps()))
+        """
+    result = run_python(code, warns=None if not recordings.TRACER_CRASHES else "its tracer crashes")
+    assert result.stdout == "4 4\n"
+    assert [line for line in result.stderr.splitlines() if "memcallbacks: " not in line] == []
+
+
+def test_kineto_is_asked_for_no_kind_of_cudas():
+    code = "import memcallbacks\nwith memcallbacks.MemoryTracker(): pass"
+    crashes = "its tracer crashes" if recordings.TRACER_CRASHES else None
+    log = run_python(code, env={"KINETO_LOG_LEVEL": "0"}, warns=crashes)
+    kinds = re.findall(r"Enabled activities: (.*)", log.stdout + log.stderr)
+    assert kinds
+    assert not any("cuda" in each or "kernel" in each for each in kinds)
+
+
+def test_the_tracer_stops_for_a_compiler_on_any_thread():
+    """Autograd's thread compiles a backward pass. Before torch 2.14, each thread has a tracer of its own."""
+    began, tracers = threading.Event(), []
+
+    def compiler():
+        began.wait()
+        tracers.append(sys.getprofile())
+        recording._compile_began()
+        tracers.append(sys.getprofile())
+
+    (thread := threading.Thread(target=compiler)).start()
+    recording = recordings.DetailedRecording(shapes=False, stacks=not recordings.TRACER_CRASHES)
+    began.set()
+    thread.join()
+    recording.close()
+    assert [each is not None for each in tracers] == [recording.has_stacks, False]
+
+
+def test_a_rank_with_no_traces_never_starts_kineto(monkeypatch):
+    monkeypatch.setattr("memcallbacks.capture.ranks.count", lambda: 2)
+    monkeypatch.setattr(torch._C._autograd, "_prepare_profiler", broken)
+    assert len(watch(trace="none")[0].steps()) == 4

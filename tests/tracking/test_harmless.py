@@ -230,6 +230,19 @@ def test_a_fault_in_a_trace_costs_no_step(owner, name, monkeypatch):
     assert check(run, "--max-peak=1TiB") == 0
 
 
+@pytest.mark.parametrize(("owner", "name"), TRACE_FAULTS, ids=[name for _, name in TRACE_FAULTS])
+def test_a_fault_in_one_trace_costs_no_other(owner, name, monkeypatch):
+    def once(*_):
+        monkeypatch.setattr(owner, name, real)
+        broken()
+
+    real = getattr(owner, name)
+    monkeypatch.setattr(owner, name, once)
+    with pytest.warns(MemcallbacksWarning, match="injected"):
+        steps = watch(trace="all")[0].steps()
+    assert (list(steps.traced), list(steps.peak_exact)) == ([False, True, True, True], [True] * 4)
+
+
 def test_a_fault_in_the_leak_search_costs_no_step_and_proves_no_absence_of_leaks(monkeypatch):
     with pytest.warns(MemcallbacksWarning, match="injected"), MemoryTracker(trace="none") as watching:
         for step in range(20):

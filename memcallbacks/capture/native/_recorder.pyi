@@ -1,5 +1,6 @@
 """The C extension. Ids stand for texts and stacks, and are good until the last reader closes."""
 
+from array import array
 from collections.abc import Callable
 from mmap import mmap
 from types import CodeType
@@ -34,6 +35,12 @@ def name_module(address: int, named_as: int, /) -> None:
     """Have stacks tell this module from others, as the one at `named_as`. 0 undoes that."""
 
 def is_counted(address: int, /) -> bool: ...
+def find_inside(addresses: array[int], is_thorough: bool, /) -> bytes:
+    """Whether each of some sorted addresses is in a counted block.
+
+    Among very many blocks it tries only their starts, unless it `is_thorough`.
+    """
+
 def count_block(address: int, size: int, /) -> None: ...
 def release_block(address: int, /) -> None: ...
 def pause(paused: bool, /) -> bool:

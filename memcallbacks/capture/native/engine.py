@@ -3,12 +3,14 @@
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
+from itertools import chain
 from typing import Any, ClassVar
 
 from torch import nn
 
 from memcallbacks.capture.engine import CPU, DEVICES, Engine, Recording, Setting
-from memcallbacks.capture.native import _recorder, cpu_blocks
+from memcallbacks.capture.native import _recorder
+from memcallbacks.capture.native.cpu_blocks import CpuBlocks
 from memcallbacks.capture.native.loading import memory_limit
 from memcallbacks.capture.native.records import NativeRecording, Stretch
 from memcallbacks.capture.native.stacks import Stacks
@@ -29,7 +31,7 @@ class NativeEngine(Engine):
     """One reader of the process's recorder."""
 
     counts_cuda = True
-    _watching_cpu: ClassVar[set["NativeEngine"]] = set()
+    _watching_cpu: ClassVar[dict["NativeEngine", CpuBlocks]] = {}  # they all share one
 
     def __init__(self, setting: Setting) -> None:
         self._setting = setting
@@ -72,13 +74,13 @@ class NativeEngine(Engine):
         """Returns whether it has just begun to, for which it counts every tensor that is there."""
         if wanted == (self in self._watching_cpu):
             return False
-        (self._watching_cpu.add if wanted else self._watching_cpu.remove)(self)
         self._reader.set_wants(wanted, not self._named)
         if wanted:
-            cpu_blocks.count(all_tensors())
-            cpu_blocks.count(named.tensor for named in self._setting.tracked.named_tensors())
-        elif not self._watching_cpu:
-            cpu_blocks.forget()
+            self._watching_cpu[self] = next(iter(self._watching_cpu.copy().values()), None) or CpuBlocks()
+            named = (each.tensor for each in self._setting.tracked.named_tensors())
+            self._watching_cpu[self].count(chain(all_tensors(), named), is_scan=True)
+        elif (blocks := self._watching_cpu.pop(self)) not in self._watching_cpu.values():
+            blocks.close()
         return wanted
 
     def _sample(self, reading: "_recorder.Reading") -> Sample:
@@ -110,7 +112,7 @@ class NativeEngine(Engine):
     ) -> tuple[bool, Sample]:
         self._watch_cpu(watches_cpu)
         if watches_cpu:
-            cpu_blocks.count(each.tensor for each in tensors)
+            self._watching_cpu[self].count(each.tensor for each in tensors)
         if planned and self._leave_compiler:  # torch._dynamo.reset() may have dropped our callbacks
             self._leave_compiler()
             self._leave_compiler = None

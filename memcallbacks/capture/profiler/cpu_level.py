@@ -4,21 +4,29 @@ It starts from a scan of live storages, and follows back-to-back recordings. The
 for a block that is older than the recordings, so a weak reference notes when each scanned block is freed.
 """
 
+import ctypes
 import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from itertools import chain, filterfalse
 from typing import NamedTuple
 
 import torch
 
-from memcallbacks.capture.profiler.log_levels import UnknownFreeMute
+from memcallbacks.capture.profiler.log_levels import WarningMute
 from memcallbacks.capture.profiler.recordings import LightRecording, absorb_first_complaint
 from memcallbacks.capture.readings import Reading
-from memcallbacks.capture.tensors.scan import SHARED_HEADER, all_tensors, storages_of
+from memcallbacks.capture.tensors.extents import Extents
+from memcallbacks.capture.tensors.scan import all_tensors
+from memcallbacks.capture.tensors.storages import CpuBlock, address_field, cpu_blocks, is_allocated
 from memcallbacks.events.model import Allocation, Levels, Trace
 
 _SAME_FREE_NS = 1_000_000  # the allocator's report of a scanned block's free follows ours at once
+_SHARED_HEADER = 64  # bytes before the data of some kinds of shared memory
+_MOST_ASKED = 1000
+
+_sizes_left_behind: set[int] = set()  # by earlier recordings. Such a block reports its free in a later one
 
 
 class _Event(NamedTuple):
@@ -30,71 +38,68 @@ class _Event(NamedTuple):
     thread: int = 0
 
 
-class _Counted(weakref.ref):  # type: ignore[type-arg]
-    """A storage that is in the level without an allocation event, though it may have had one as well."""
-
-    __slots__ = ("address", "maybe_recorded", "size")
-    address: int
-    size: int
-    maybe_recorded: bool
-
-
 class CpuLevel:
     """The CPU's allocated bytes, kept current from one recording to the next."""
 
     def __init__(self) -> None:
         self.level = 0
-        self._counted: dict[int, _Counted] = {}
-        self._frees: deque[tuple[int, _Counted]] = deque()
+        self.is_sure = True  # or else it may be off until the next scan
+        self._extents = Extents(self._on_free)
+        self._frees: deque[_Event] = deque()
+        self._unreported: set[int] = set()  # the addresses of extents whose frees are sure to get no report
+        self._movable: dict[weakref.ref[torch.UntypedStorage], tuple[ctypes.c_uint64, int]] = {}
         self._recorded: dict[int, int] = defaultdict(int)  # live blocks that recordings saw born, by size
-        self._mute = UnknownFreeMute()
+        self._mute = WarningMute()
         self._exact = True
 
     def close(self) -> None:
-        self._counted.clear()
-        self._frees.clear()
+        _sizes_left_behind.update(size for size, count in self._recorded.items() if count)
+        for part in (self._extents, self._frees, self._unreported, self._movable, self._recorded):
+            part.clear()
         self._mute.off()
 
     def rescan(self, known: Iterable[torch.Tensor]) -> None:
         """Start afresh, after a time that no recording covered. No profiler may be running."""
         absorb_first_complaint()
         self.close()
-        self._recorded.clear()
-        self.level = 0
-        self.count_external(all_tensors())
-        self.count_external(known)
+        blocks = list(cpu_blocks(chain(all_tensors(), known)))
+        self.level, self.is_sure = sum(size for _, size in self._extents.add(blocks)), True
+        # Each step asks these where they are, so of very many only the large ones are asked.
+        least = self.level // _MOST_ASKED if len(blocks) > _MOST_ASKED else 0
+        for address, size, owner in blocks:
+            if size >= least and type(owner) is torch.UntypedStorage:
+                self._movable[weakref.ref(owner, self._on_death)] = address_field(owner), address
 
     def count_external(self, tensors: Iterable[torch.Tensor]) -> None:
         """Count storages that no recording saw born: NumPy's memory, or a batch that another thread made."""
-        for tensor in tensors:
-            for _, storage in storages_of(tensor):
-                if storage.device.type != "cpu" or storage.data_ptr() in self._counted:
-                    continue
-                size, shared = storage.nbytes(), storage.is_shared()
-                sizes = (size, size + SHARED_HEADER) if shared else (size,)
-                maybe_recorded = any(map(self._recorded.get, sizes))
-                if not (maybe_recorded and (shared or storage.resizable())):
-                    counted = _Counted(storage, self._on_free)
-                    counted.address, counted.size = storage.data_ptr(), size
-                    counted.maybe_recorded = maybe_recorded
-                    self._counted[counted.address] = counted
-                    self.level += size
+        for address, size in self._extents.add(filterfalse(self._was_recorded, cpu_blocks(tensors))):
+            self._unreported.add(address)
+            self.level += size
 
-    def drop_resized(self) -> None:
-        self.level += sum(event.size for event in self._resized())
+    def _was_recorded(self, block: CpuBlock) -> bool:
+        _, size, owner = block
+        if is_allocated(owner):
+            return bool(self._recorded.get(size))
+        return owner.is_shared() and any(map(self._recorded.get, (size, size + _SHARED_HEADER)))
 
-    def _resized(self) -> list[_Event]:
-        """The frees of storages that were resized in place, as FSDP's are. The allocator reports none."""
-        storages = [(each, each()) for each in list(self._counted.values())]
-        moved = [
-            each for each, storage in storages if storage is not None and storage.data_ptr() != each.address
-        ]
-        return [_Event(time.time_ns(), -self._counted.pop(each.address).size, each.address) for each in moved]
+    def _on_free(self, address: int, size: int) -> None:
+        self._frees.append(_Event(time.time_ns(), -size, address))
+        self._mute.on()
 
-    def _on_free(self, counted: _Counted) -> None:
-        if self._counted.get(counted.address) is counted:
-            self._frees.append((time.time_ns(), self._counted.pop(counted.address)))
-            self._mute.on()
+    def _on_death(self, reference: weakref.ref[torch.UntypedStorage]) -> None:
+        if place := self._movable.pop(reference, None):
+            self.is_sure &= place[0].value == place[1]
+
+    def _drop_moved(self) -> None:
+        """Free the blocks that storages have left, by `resize_` or `share_memory_`. Nothing reports that."""
+        if moved := [each for each, (now, then) in self._movable.copy().items() if now.value != then]:
+            frees, self._frees = self._frees, deque()
+            for reference in moved:
+                if self._movable.pop(reference, None) and (storage := reference()) is not None:
+                    self._extents.remove(storage)
+            # When is unknown. The earliest time keeps the peak a lower bound.
+            frees.extendleft(free._replace(time=0) for free in self._frees)
+            self._frees, self.is_sure = frees, False
 
     def follow_allocations(self, allocations: list[Allocation], sample_times: list[int]) -> list[Reading]:
         return self._readings(self._followed(allocations), sample_times)
@@ -104,6 +109,7 @@ class CpuLevel:
     ) -> list[Reading]:
         """One reading for each of the `sample_times`, and one for the end of the recording."""
         sizes = recording.sizes()
+        self._drop_moved()
         if sample_times or self._frees:
             timed = zip(recording.times(opened_at), sizes, strict=True)
             events = [_Event(moment, size) for moment, size in timed if size]
@@ -124,7 +130,7 @@ class CpuLevel:
                 exact = False
         self.level = level
         self._tidy()
-        return [Reading(level, peak, exact)]
+        return [Reading(level, peak, exact and self.is_sure)]
 
     def follow_trace(self, trace: Trace, sample_times: list[int]) -> list[Reading]:
         """The readings from a trace, whose CPU events also get their absolute levels."""
@@ -132,20 +138,21 @@ class CpuLevel:
         events = self._followed(reported)
         trace.allocations = [event for event in trace.allocations if event.device != "cpu"]
         level, main_thread = self.level, trace.spans[0].thread if trace.spans else 0
+        began = min((each.start for each in trace.spans), default=1) - 1
         trace.start["cpu"] = Levels(level, level, level)
         for moment, size, address, thread in events:
             level += size
             levels = Levels(level, level, level)
             trace.allocations.append(
-                Allocation(moment, thread or main_thread, "cpu", address or 0, size, levels)
+                Allocation(moment or began, thread or main_thread, "cpu", address or 0, size, levels)
             )
         return self._readings(events, sample_times)
 
     def _followed(self, reported: list[Allocation]) -> list[_Event]:
-        events = self._with_frees([_Event(e.time, e.size, e.address, e.thread) for e in reported])
-        if resized := self._resized():
-            self._exact = False  # when it happened is unknown
-        return events + resized
+        self._drop_moved()
+        # A storage that was resized and has come back to its address still seems to be there.
+        self.is_sure &= not any(self._extents.covers(event.address) for event in reported)
+        return self._with_frees([_Event(e.time, e.size, e.address, e.thread) for e in reported])
 
     def _with_frees(self, reported: list[_Event]) -> list[_Event]:
         """The events that change the level: with scanned blocks' frees, and without those of unknown ones."""
@@ -153,29 +160,26 @@ class CpuLevel:
         frees, recorded = self._frees, self._recorded
         # A scanned block that was born under an earlier recording also reports its free: it must count once.
         # Where events have addresses, the first at a scanned block's is its free, or shows that it is gone.
-        freeing = {counted.address: counted for _, counted in list(frees)}
-        gone: dict[int, _Counted] = {}
+        freeing = {free.address: free for free in list(frees)}
+        gone: set[_Event] = set()
 
-        def end(counted: _Counted, moment: int) -> None:
-            if id(counted) not in gone:
-                gone[id(counted)] = counted
-                events.append(_Event(moment, -counted.size, counted.address))
+        def end(free: _Event, moment: int) -> None:
+            if free not in gone:
+                gone.add(free)
+                events.append(free._replace(time=moment))
 
         for event in reported:
             free = None
-            while frees and frees[0][0] <= event.time:
+            while frees and frees[0].time <= event.time:
                 free = frees.popleft()
-                end(free[1], free[0])
-            # One whose storage lives on was resized.
-            if event.address and (
-                older := freeing.pop(event.address, None) or self._counted.pop(event.address, None)
-            ):
+                end(free, free.time)
+            if event.address and (older := freeing.pop(event.address, None)):
                 end(older, event.time)
                 if event.size < 0:
                     continue
             if event.size > 0:
                 recorded[event.size] += 1
-            elif free and event.address is None and _is_free_of(event, *free):
+            elif free and event.address is None and self._is_report_of(free, event):
                 continue
             elif recorded.get(-event.size):
                 recorded[-event.size] -= 1
@@ -184,20 +188,26 @@ class CpuLevel:
                 continue
             events.append(event)
         while frees:
-            moment, counted = frees.popleft()
-            end(counted, moment)
+            free = frees.popleft()
+            end(free, free.time)
+        self._unreported.difference_update(free.address for free in gone)
         return events
+
+    def _is_report_of(self, free: _Event, event: _Event) -> bool:
+        """Whether an event with no address is a scanned block's free, judged by its size and its time."""
+        may_report = -free.size in _sizes_left_behind and free.address not in self._unreported
+        return may_report and event.size == free.size and event.time - free.time < _SAME_FREE_NS
 
     def _readings(self, events: list[_Event], sample_times: list[int]) -> list[Reading]:
         readings: list[Reading] = []
-        peak = self.level
+        peak, exact = self.level, self._exact and self.is_sure
         for event in [*events, _Event(2**63, 0)]:
             while len(readings) < len(sample_times) and sample_times[len(readings)] < event.time:
-                readings.append(Reading(self.level, peak, self._exact))
+                readings.append(Reading(self.level, peak, exact))
                 peak = self.level
             self.level += event.size
             peak = max(peak, self.level)
-        readings.append(Reading(self.level, peak, self._exact))
+        readings.append(Reading(self.level, peak, exact))
         self._tidy()
         return readings
 
@@ -206,9 +216,3 @@ class CpuLevel:
         self._mute.off()
         if len(self._recorded) > 10_000:  # varying shapes would make it grow for ever
             self._recorded = defaultdict(int, {size: n for size, n in self._recorded.items() if n})
-
-
-def _is_free_of(event: _Event, freed_at: int, counted: _Counted) -> bool:
-    """Whether an event with no address is a scanned block's free, judged by its size and its time."""
-    is_alike = event.size == -counted.size and event.time - freed_at < _SAME_FREE_NS
-    return is_alike and not counted.maybe_recorded

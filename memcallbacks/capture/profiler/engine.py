@@ -1,20 +1,26 @@
 """Torch's profiler as an engine: a detailed recording of each planned step, and light ones between."""
 
+import sys
+import threading
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from traceback import walk_stack
 
 from memcallbacks.capture import ranks
 from memcallbacks.capture.engine import CPU, Engine, Recording, Setting, Slack
 from memcallbacks.capture.profiler.cpu_level import CpuLevel
+from memcallbacks.capture.profiler.detail import Detail
 from memcallbacks.capture.profiler.recordings import DetailedRecording, LightRecording
 from memcallbacks.capture.profiler.slot import ProfilerSlot
 from memcallbacks.capture.readings import Reading, Sample
 from memcallbacks.capture.tensors.models import Named
 from memcallbacks.capture.tensors.parallel import ran_replicas
 from memcallbacks.events.model import Trace
+from memcallbacks.events.user_code import user_path
 
 _FREE_RESCANS, _RESCAN_SHARE = 10, 0.05  # a scan is slow, and a profiler may interrupt every step
+_POOLS = ("concurrent/futures/thread.py", "multiprocessing/pool.py")
 _DATA_PARALLEL = (
     "nn.DataParallel runs forward on threads that a trace does not see. The peaks and levels of steps "
     "include it, but ops, modules, categories and the place of the peak leave it out, and its activations "
@@ -55,9 +61,11 @@ class ProfilerEngine(Engine):
         self._is_rank = ranks.count() > 1
         self._cpu = CpuLevel()
         self._slot = ProfilerSlot(self._paused)
+        self._detail = Detail(self._slot.close, setting.warn_once)
 
     def close(self) -> None:
         try:
+            self._detail.unpatch()
             self._slot.uninstall()
         finally:
             self._cpu.close()
@@ -75,6 +83,9 @@ class ProfilerEngine(Engine):
     def stop(self, *, discard: bool) -> tuple[list[Sample], Recording | None]:
         recording, self._is_tracing = self._slot.close(), False
         times, self._marks_at = self._marks_at, []
+        self._detail.unpatch()
+        if self._cpu_is_current and _has_unseen_threads():
+            self._cpu.is_sure = False
         trace = readings = None
         if isinstance(recording, DetailedRecording) and not discard:
             with self._setting.guard():
@@ -86,6 +97,8 @@ class ProfilerEngine(Engine):
         elif self._cpu_is_current and isinstance(recording, DetailedRecording):
             with self._setting.guard():
                 readings = self._cpu.follow_allocations(recording.cpu_allocations(), times)
+        if isinstance(recording, DetailedRecording) and not self._detail.was_harmless(recording):
+            trace = readings = None
         self._cpu_is_current = readings is not None and not self._is_rank
         samples: list[Sample] = [{} for _ in range(len(times) + 1)]
         for sample, reading in zip(samples, readings or (), strict=False):
@@ -110,8 +123,6 @@ class ProfilerEngine(Engine):
         if not (planned or counts_cpu) or not self._slot.is_free():
             return False, {}
         if counts_cpu and self._update_cpu_level():
-            if planned:
-                self._cpu.drop_resized()
             self._cpu.count_external(named.tensor for named in tensors)
         self._is_tracing = planned
         return planned, self._level()
@@ -120,7 +131,8 @@ class ProfilerEngine(Engine):
         return {CPU: Reading(self._cpu.level)} if self._cpu_is_current else {}
 
     def _update_cpu_level(self) -> bool:
-        if not self._cpu_is_current and (began := time.monotonic()) >= self._next_rescan_at:
+        is_due = not (self._cpu_is_current and self._cpu.is_sure)
+        if is_due and (began := time.monotonic()) >= self._next_rescan_at:
             self._cpu.rescan(named.tensor for named in self._setting.tracked.named_tensors())
             self._cpu_is_current = True
             self._rescans += 1
@@ -133,8 +145,16 @@ class ProfilerEngine(Engine):
         if not wanted or not self._slot.is_free():
             self._cpu_is_current = False
         elif self._is_tracing:
-            self._slot.open(DetailedRecording)
+            with self._setting.guard():
+                self._slot.open(self._detail.open)
         elif self._update_cpu_level():
             self._opened_at = time.time_ns()
             self._slot.open(LightRecording)
         return self._level()
+
+
+def _has_unseen_threads() -> bool:
+    """Whether another thread runs the user's code or a pool's, and so may well make or free tensors."""
+    others = [top for thread, top in sys._current_frames().items() if thread != threading.get_ident()]
+    files = {frame.f_code.co_filename for top in others for frame, _ in walk_stack(top)}
+    return any(user_path(file) or file.replace("\\", "/").endswith(_POOLS) for file in files)

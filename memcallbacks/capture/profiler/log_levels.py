@@ -16,21 +16,23 @@ _C10_ERRORS_ONLY = 2
 
 
 @contextmanager
-def quiet_kineto() -> Iterator[None]:
-    """Silence Kineto's start and stop lines, unless the user chose a level."""
+def quiet_profiler() -> Iterator[None]:
+    """Silence the profiler's warnings; and Kineto's start and stop lines, unless the user chose a level."""
     level = exported(ctypes.c_int, "libtorch_cpu", "_ZN9libkineto6Logger14severityLevel_E")
     if level is None or "KINETO_LOG_LEVEL" in os.environ:
-        yield
-        return
+        level = ctypes.c_int()
+    mute = WarningMute()
     before, level.value = level.value, _KINETO_SILENT
+    mute.on()
     try:
         yield
     finally:
+        mute.off()
         level.value = before or _KINETO_DEFAULT
 
 
-class UnknownFreeMute:
-    """Silences the CPU allocator's complaint when it frees a block that is older than the recording."""
+class WarningMute:
+    """Silences c10's warnings, such as the one at the free of a block older than the recording."""
 
     def __init__(self) -> None:
         self._level = c10_log_level()

@@ -14,7 +14,7 @@ from typing import Any, cast
 import torch
 
 from memcallbacks.capture.profiler.event_tree import read_cpu_allocations, read_tree, with_orphans
-from memcallbacks.capture.profiler.log_levels import UnknownFreeMute, quiet_kineto
+from memcallbacks.capture.profiler.log_levels import WarningMute, quiet_profiler
 from memcallbacks.capture.tensors.models import Names
 from memcallbacks.capture.torch_private import around_compiling
 from memcallbacks.events.model import Allocation, Trace
@@ -29,6 +29,8 @@ _NEEDED = (
 _NOISE = re.compile("The .grad attribute of a Tensor")
 _NOISY_MODULE = re.compile(r"torch\.nn\.modules\.module")
 _TRACER_NOISE: Any = ("ignore", _NOISE, UserWarning, _NOISY_MODULE, 0)
+# It takes the new `f_locals` for a dict: https://github.com/pytorch/pytorch/issues/148273
+TRACER_CRASHES = sys.version_info >= (3, 13) and torch.__version__ < "2.8"
 
 
 def profiler_is_on() -> bool:
@@ -42,7 +44,7 @@ def close_whatever_is_open() -> None:
     if kind == "LEGACY":
         _autograd._disable_profiler_legacy()
     elif kind == "KINETO":
-        with quiet_kineto():
+        with quiet_profiler():
             _autograd._disable_profiler()
 
 
@@ -58,7 +60,7 @@ def check_private_calls() -> str | None:
 
 def absorb_first_complaint() -> None:
     """Provoke in silence the allocator's complaint of the first free that it cannot match."""
-    mute, older = UnknownFreeMute(), torch.UntypedStorage(1, device="cpu")
+    mute, older = WarningMute(), torch.UntypedStorage(1, device="cpu")
     recording = LightRecording()
     mute.on()
     del older
@@ -92,6 +94,9 @@ class LightRecording:
         """Signed sizes in order, with a 0 for each event that is no CPU allocation."""
         return [event.cpu_memory_usage() for event in self._events]
 
+    def has_events(self) -> bool:
+        return any(event.cpu_memory_usage() or event.cuda_memory_usage() for event in self._events)
+
     def times(self, opened_at: int) -> list[int]:
         """Unix nanoseconds of the same events. Reading them doubles the cost, so ask only when needed."""
         times = [int(event.start_us() * 1000) for event in self._events]
@@ -103,19 +108,19 @@ class LightRecording:
 class DetailedRecording:
     """Allocations with addresses, operators with their inputs, and Python calls: Kineto."""
 
-    def __init__(self, *, shapes: bool = True, stacks: bool = True) -> None:
+    def __init__(self, *, shapes: bool, stacks: bool) -> None:
         # The Python tracer would evict a profile function that is already there, such as cProfile.
         self.has_stacks = stacks and sys.getprofile() is None
         self._result: Any = None
-        self._fault = ""
+        self.fault: str | None = None
         self._tracer_evicted = False
         config = _config("KINETO", shapes=shapes, stacks=self.has_stacks)
         activities = {_profiler.ProfilerActivity.CPU}
         # Without user scopes, no `record_function` range can outlive the recording and crash a later one.
         scopes = {_profiler.RecordScope.FUNCTION, _profiler.RecordScope.BACKWARD_FUNCTION}
-        with quiet_kineto():
+        with quiet_profiler():
             _prepare(config, activities)
-        with quiet_kineto():  # the first prepare sets the log level anew
+        with quiet_profiler():  # the first prepare sets the log level anew
             _autograd._enable_profiler(config, activities, scopes)
         self._tracer = sys.getprofile()
         # `filterwarnings` would make the user's once-only warnings show again.
@@ -125,7 +130,7 @@ class DetailedRecording:
 
     def _compile_began(self, *_: object) -> None:
         """Pause while the compiler works, which would cost ten times the time and hundreds of megabytes."""
-        if self.has_stacks and sys.getprofile() is self._tracer:
+        if self.has_stacks and type(sys.getprofile()) is type(self._tracer):  # each thread may have its own
             sys.setprofile(None)
         _autograd._enable_record_function(False)
 
@@ -141,10 +146,10 @@ class DetailedRecording:
         self._tracer_evicted = self.has_stacks and successor is not self._tracer
         self._tracer = None
         try:
-            with quiet_kineto():
+            with quiet_profiler():
                 self._result = _autograd._disable_profiler()
-        except RuntimeError as error:  # it is closed all the same, and the caller may be the user's code
-            self._fault = str(error)
+        except Exception as error:  # it is closed all the same, and the caller may be the user's code
+            self.fault = repr(error)
         # Closing also removes a profile function that was installed after ours.
         if self._tracer_evicted and isinstance(successor, cProfile.Profile):
             successor.enable()
@@ -161,9 +166,20 @@ class DetailedRecording:
     def cpu_allocations(self) -> list[Allocation]:
         return read_cpu_allocations(self._roots())
 
+    def release(self) -> bool:
+        """Let go of the events. Returns whether they kept memory alive.
+
+        Shapes come with a weak reference to each input, which keeps the tensors inside a wrapper, a sparse
+        CSR tensor's among them.
+        """
+        frees = LightRecording()
+        self._result = None
+        frees.close()
+        return frees.has_events()
+
     def _roots(self) -> list[Any]:
         if self._result is None:
-            raise RuntimeError(self._fault)
+            raise RuntimeError(self.fault)
         return self._result.experimental_event_tree()
 
 
@@ -172,5 +188,7 @@ def _prepare(config: Any, activities: set[Any]) -> None:
         # Naming the activities leaves out the tracing of CUDA runtime calls, which the CPU set includes.
         wanted = {activity: {"CPU_OP", "CPU_INSTANT_EVENT", "PYTHON_FUNCTION"} for activity in activities}
         _autograd._prepare_profiler(config, activities, wanted)
-    except TypeError:  # older torch has no filter
-        _autograd._prepare_profiler(config, activities)
+    except TypeError:
+        # Before torch 2.12 there is no filter, and the CPU set would attach CUPTI for good.
+        # MTIA's has no kind of CUDA's, while an empty set may stand for all. Ops are recorded in any case.
+        _autograd._prepare_profiler(config, {_profiler.ProfilerActivity.MTIA})

@@ -1,7 +1,6 @@
 """Owns the process's one profiler slot, and gives it up whenever the user's own profiler wants it."""
 
 import atexit
-import gc
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -15,8 +14,9 @@ import torch.autograd.profiler_legacy as legacy
 
 from memcallbacks.capture.patch import intercept
 from memcallbacks.capture.profiler import recordings
-from memcallbacks.capture.profiler.log_levels import UnknownFreeMute
+from memcallbacks.capture.profiler.log_levels import WarningMute
 from memcallbacks.capture.profiler.recordings import DetailedRecording, LightRecording, profiler_is_on
+from memcallbacks.capture.tensors.scan import instances
 from memcallbacks.capture.torch_private import in_backward
 from memcallbacks.errors import UsageError
 from memcallbacks.events.model import Trace
@@ -92,8 +92,7 @@ class ProfilerSlot:
 def _profiler_in_warm_up() -> bool:
     return any(
         getattr(profile, "entered", False) and getattr(profile, "kineto_results", None) is None
-        for profile in gc.get_referrers(kineto.profile)
-        if type(profile) is kineto.profile
+        for profile in instances(kineto.profile)
     )
 
 
@@ -121,7 +120,7 @@ def standalone_recording() -> Iterator[Trace]:
         slot.close()
     if profiler_is_on() or (slot._theirs_is_on if slot else _profiler_in_warm_up()):
         raise UsageError("A torch profiler is running, and only one can. Call this outside its block.")
-    trace, mute = Trace(), UnknownFreeMute()
+    trace, mute = Trace(), WarningMute()
     recording = DetailedRecording(shapes=False, stacks=False)
     mute.on()
     try:

@@ -12,9 +12,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from memcallbacks.capture.objects import is_a
+from memcallbacks.capture.tensors.nests import tensors_in
 from memcallbacks.capture.tensors.parallel import DDP, buckets_of, data_parallel_wrappers, sharded_tensors
-from memcallbacks.capture.tensors.scan import describe, gradient_of, instances, tensors_in
-from memcallbacks.capture.tensors.wrappers import class_name, unwrap_model, unwrap_optimizers, wraps
+from memcallbacks.capture.tensors.scan import gradient_of, instances
+from memcallbacks.capture.tensors.storages import describe
+from memcallbacks.capture.tensors.wrappers import (
+    class_name,
+    parameters_in,
+    registered,
+    roots_among,
+    unwrap_model,
+    unwrap_optimizers,
+    wraps,
+)
 from memcallbacks.events.model import Kind, TensorInfo, Trace
 
 _SHALLOW = (2, 32)  # the depth and width of a search that every step on a GPU pays for
@@ -47,7 +58,7 @@ class TrackedModels:
         self._models: list[weakref.ref[nn.Module]] = []
         self._optimizers: list[weakref.ref[Any]] = []
         self._wrappers: list[weakref.ref[DDP]] | None = None  # until they are first needed
-        self._batch: list[tuple[str, weakref.ref[torch.Tensor]]] = []
+        self.batch: list[TensorInfo] = []  # the last one. `swap_tensors` refuses even a weak reference
         self._models_are_given = False
         self._searched: set[int] = set()
         self._searches_left = searches  # for those that were not handed over. Each scans the heap
@@ -60,14 +71,11 @@ class TrackedModels:
         self._optimizers = list(map(weakref.ref, unwrap_optimizers(optimizers))) or self._optimizers
 
     def watch_batch(self, batch: Any, *, deeply: bool) -> list[Named]:
-        """A step's batch, whose tensors are remembered without being kept."""
-        found = list(tensors_in(batch, "batch", *() if deeply else _SHALLOW))
-        self._batch = [(name, weakref.ref(tensor)) for name, tensor in found]
-        return [Named(tensor, "input", name, None) for name, tensor in found]
-
-    def batch(self) -> list[Named]:
-        """What is still alive of the last batch."""
-        return [Named(tensor, "input", name, None) for name, held in self._batch for tensor in alive([held])]
+        """A step's batch, whose description is kept until the next one."""
+        found = tensors_in(batch, "batch", *() if deeply else _SHALLOW)
+        named = [Named(tensor, "input", name, None) for name, tensor in found]
+        self.batch = describe_all(named)
+        return named
 
     @property
     def models(self) -> list[nn.Module]:
@@ -77,8 +85,10 @@ class TrackedModels:
     def optimizers(self) -> list[Any]:
         return alive(self._optimizers)
 
-    def has_cpu_parameters(self) -> bool:
-        return any(parameter.is_cpu for model in self.models for parameter in model.parameters())
+    def device_types(self) -> set[str]:
+        """The kinds of device that have parameters, such as "cpu"."""
+        with torch._C.DisableTorchFunction():
+            return {parameter.device.type for model in self.models for parameter in parameters_in(model)}
 
     def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
         """Every module with its name. A wrapper has the same name as the module that it wraps."""
@@ -96,7 +106,7 @@ class TrackedModels:
                 if id(module) not in seen:
                     seen.add(id(module))
                     yield name, module
-                    for key, child in reversed(list(module.named_children())):
+                    for key, child in reversed(registered(module, "_modules")):
                         stack.append((name if wraps(module, key) else _join(name, key), child))
 
     def named_tensors(self) -> Iterator[Named]:
@@ -112,9 +122,9 @@ class TrackedModels:
                 module_name = names[id(module)][0] if id(module) in names else names[id(unit)][0]
                 owners.setdefault(id(shard), Named(shard, category, _join(module_name, key), module_name))
         for module_name, module in names.values():
-            for category, tensors in (("parameter", module._parameters), ("buffer", module._buffers)):
-                for key, tensor in tensors.items():
-                    if tensor is not None and not nn.parameter.is_lazy(tensor):
+            for category in ("parameter", "buffer"):
+                for key, tensor in registered(module, f"_{category}s"):
+                    if not is_a(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
                         named = Named(tensor, category, _join(module_name, key), module_name)
                         owners.setdefault(id(tensor), named)
         for optimizer in self.optimizers:
@@ -127,9 +137,9 @@ class TrackedModels:
                 yield Named(gradient, "gradient", owner.name and f"{owner.name}.grad", owner.module)
         for optimizer in self.optimizers:
             for parameter, state in (getattr(optimizer, "state", None) or {}).items():
-                if id(parameter) in owners and isinstance(state, dict):
+                if id(parameter) in owners and is_a(state, dict):
                     _, _, name, module_name = owners[id(parameter)]  # type: ignore[assignment]
-                    for key, value in state.items():
+                    for key, value in dict.items(state):
                         for path, tensor in tensors_in(value, _join(name or "", str(key))):
                             yield Named(tensor, "optimizer", path, module_name)
 
@@ -152,12 +162,10 @@ class TrackedModels:
         self._searched |= wanted
         self._searches_left -= 1
         found = [each for each in instances(nn.Module, torch.optim.Optimizer) if id(each) in wanted]
-        optimizers = unwrap_optimizers(each for each in found if not isinstance(each, nn.Module))
+        optimizers = unwrap_optimizers(each for each in found if not is_a(each, nn.Module))
         self._optimizers += map(weakref.ref, optimizers)
-        modules = [*self.models, *(each for each in found if isinstance(each, nn.Module))]
-        inner = {id(child) for module in modules for child in module.modules() if child is not module}
-        roots = [module for module in modules if id(module) not in inner and list(module.parameters())]
-        self._models = self._models if self._models_are_given else list(map(weakref.ref, roots))
+        if not self._models_are_given:
+            self._models = list(map(weakref.ref, roots_among([*self.models, *found])))
         return True
 
     def resolve_modules(self, trace: Trace) -> None:

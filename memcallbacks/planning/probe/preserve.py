@@ -8,7 +8,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map
 
-from memcallbacks.capture.tensors.scan import gradient_of, instances, storages_of, tensors_in
+from memcallbacks.capture.tensors.nests import tensors_in
+from memcallbacks.capture.tensors.scan import gradient_of, instances
+from memcallbacks.capture.tensors.storages import parts_of
 from memcallbacks.capture.tensors.wrappers import unwrap_optimizers
 from memcallbacks.planning.recompute.state import RandomState, attributes_of, generators_for
 
@@ -29,7 +31,8 @@ def state_of(model: nn.Module, optimizers: Sequence[Any]) -> list[torch.Tensor]:
 
 
 def storages_by_address(tensors: Any) -> dict[tuple[torch.device, int], torch.UntypedStorage]:
-    return {(s.device, s.data_ptr()): s for tensor in tensors for _, s in storages_of(tensor)}
+    parts = (part for tensor in tensors for part in parts_of(tensor))
+    return {(p.owner.device, p.address): p.owner for p in parts if isinstance(p.owner, torch.UntypedStorage)}
 
 
 @contextmanager

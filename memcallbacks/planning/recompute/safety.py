@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from memcallbacks.capture.tensors.wrappers import has_base, is_fsdp_unit
+from memcallbacks.capture.objects import has_base
+from memcallbacks.capture.tensors.wrappers import is_fsdp_unit
 from memcallbacks.errors import PlanError
 from memcallbacks.planning.recompute.tensors import tensors_among, version_of
 from memcallbacks.units import lineage

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from memcallbacks.watchers.leaks.objects import attribute_reader, container_type
+from memcallbacks.capture.objects import is_built_in, name_of
+from memcallbacks.watchers.leaks.objects import container_type, referent_reader
 
 _NEWEST_OBJECTS = 20_000  # what the last steps left is among them
 _MOST_REFERENCES = 1000
@@ -54,8 +55,8 @@ def _name(tensor: torch.Tensor, holder_of: dict[int, Any]) -> str:
         kind = type(holder)
         if kind is FrameType or kind is FunctionType:
             return f"a variable of {(holder.f_code if kind is FrameType else holder.__code__).co_name}()"
-        if not container_type(kind) and kind.__module__ != "builtins" and (read := attribute_reader(kind)):
+        if not container_type(kind) and not is_built_in(kind) and (read := referent_reader(kind)):
             names = [name for name, value in read(holder) if type(name) is str and id(value) in map(id, path)]
-            return ".".join([kind.__name__, *names[:1]])
+            return ".".join([name_of(kind), *names[:1]])
         path.append(holder)
-    return f"a {type(path[min(1, len(path) - 1)]).__name__}"
+    return f"a {name_of(type(path[min(1, len(path) - 1)]))}"

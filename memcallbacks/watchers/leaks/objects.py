@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from memcallbacks.capture.objects import attribute_reader, is_built_in, module_of, namespace_of
 from memcallbacks.watchers.variables import user_modules
 
 Pairs = Iterable[tuple[Any, Any]]
@@ -27,12 +28,10 @@ Pairs = Iterable[tuple[Any, Any]]
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 NAMED_ITEMS = 32  # a larger container is judged by a sample of this many
 
-_DESCRIPTORS = (GetSetDescriptorType, MemberDescriptorType)
 _OF_NO_INTEREST = (
     *(type(None), int, float, complex, range, ModuleType, CodeType, BuiltinFunctionType, property),
-    *(*_DESCRIPTORS, logging.Logger, nn.Parameter, torch.optim.Optimizer),
+    *(GetSetDescriptorType, MemberDescriptorType, logging.Logger, nn.Parameter, torch.optim.Optimizer),
 )
-_HEAP_TYPE = 1 << 9  # the flag of a class that is not built in
 _FARTHEST = 100_000  # only sequences can be sampled without passing over every item
 
 
@@ -60,44 +59,36 @@ def _spread(length: int) -> list[int]:
     return [place * (length - 1) // (NAMED_ITEMS - 1) for place in range(NAMED_ITEMS)]
 
 
-def attribute_reader(kind: type) -> Callable[[Any], Pairs] | None:
+def referent_reader(kind: type) -> Callable[[Any], Pairs] | None:
     """A function from an instance to its values, each with its name or None. None to skip the type."""
-    if issubclass(kind, _OF_NO_INTEREST) or str(vars(kind).get("__module__")).startswith("memcallbacks."):
+    if issubclass(kind, _OF_NO_INTEREST) or module_of(kind).startswith("memcallbacks."):
         return None
     if issubclass(kind, type):
         return _class_attributes
-    classes = [vars(base) for base in kind.__mro__]
-    own = [each["__dict__"] for each in classes if "__dict__" in each]
-    namespace = next((each for each in own if type(each) in _DESCRIPTORS), None)
-    members = (pair for each in classes if "__slots__" in each for pair in each.items())
-    slots = [(name, slot) for name, slot in members if type(slot) is MemberDescriptorType]
-    is_module, is_users = issubclass(kind, nn.Module), _is_users(kind)
-    is_opaque = namespace is None and not slots
-    is_opaque |= not kind.__flags__ & _HEAP_TYPE or issubclass(kind, BaseException)
-    is_opaque |= vars(kind).get("__module__") == "functools"  # partial and lru_cache keep their values in C
+    attributes, is_module, is_users = attribute_reader(kind), issubclass(kind, nn.Module), _is_users(kind)
+    # These keep their values in C, as `partial` and `lru_cache` do.
+    if is_built_in(kind) or issubclass(kind, BaseException) or module_of(kind) == "functools":
+        attributes = None
 
     def read(instance: Any) -> Pairs:
-        if is_opaque:
+        if attributes is None:
             return [(None, each) for each in gc.get_referents(instance)[:NAMED_ITEMS]]
-        pairs = [] if namespace is None else list(dict.items(namespace.__get__(instance)))
+        pairs = attributes(instance)
         if is_module:
             registered = [value for name, value in pairs if name in ("_modules", "_buffers")]
             pairs = [pair for pair in pairs if pair[0] not in ("_modules", "_buffers", "_parameters")]
             pairs += [pair for d in registered if issubclass(type(d), dict) for pair in dict.items(d)]
-        for name, slot in slots:
-            with suppress(AttributeError):
-                pairs.append((name, slot.__get__(instance)))
         return [*pairs, ("__class__", kind)] if is_users else pairs
 
     return read
 
 
 def _is_users(kind: type) -> bool:
-    return vars(kind).get("__module__") in user_modules(len(sys.modules))
+    return module_of(kind) in user_modules(len(sys.modules))
 
 
 def _class_attributes(kind: type) -> Pairs:
-    pairs = vars(kind).items() if _is_users(kind) else ()
+    pairs = namespace_of(kind).items() if _is_users(kind) else ()
     return [pair for pair in pairs if not str(pair[0]).startswith("__")]
 
 

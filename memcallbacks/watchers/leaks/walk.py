@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from memcallbacks.capture.tensors.scan import storages_of
-from memcallbacks.capture.tensors.wrappers import has_base
+from memcallbacks.capture.objects import has_base
+from memcallbacks.capture.tensors.storages import is_allocated, parts_of
 from memcallbacks.capture.torch_private import device_name, node_of
 from memcallbacks.events.decoder import StorageRow
 from memcallbacks.store.notes import Form
@@ -132,7 +132,7 @@ class VariableWalk:
             if id(kind) not in visits:
                 visits[id(kind)] = self._visit_of(kind)
             visit = visits[id(kind)]
-            if visit is None or (kind in _SIZED and len(value) < _SIZED[kind]):
+            if visit is None or (id(kind) in _SIZED and len(value) < _SIZED[id(kind)]):
                 continue
             name = None if path.name is None else path.name + suffix(key)
             inner = _Path(name, path.scope, path.held, path.weight, path.is_metric)
@@ -146,8 +146,8 @@ class VariableWalk:
         if issubclass(kind, np.ndarray):
             return self._visit_array
         if issubclass(kind, str | bytes | bytearray):
-            return self._visit_text if kind in _SIZED else None
-        if (read := objects.attribute_reader(kind)) is None:
+            return self._visit_text if id(kind) in _SIZED else None
+        if (read := objects.referent_reader(kind)) is None:
             return None
         if issubclass(kind, torch.Tensor):
             return self._visit_tensor
@@ -192,7 +192,7 @@ class VariableWalk:
             path.held.identity = id(items[0][1])
             path.held.is_bounded = base is deque and deque.maxlen.__get__(container) is not None  # type: ignore[attr-defined]
         if length > objects.NAMED_ITEMS:
-            if type(items[0][1]) in (int, float):
+            if type(items[0][1]) is int or type(items[0][1]) is float:
                 self._add_host(path, id(container), _NUMBER_BYTES * length, None)
             path.name, path.weight = None, path.weight * length / len(items)
         elif base is not dict and (length > _FEW_ITEMS or base is deque):
@@ -206,20 +206,20 @@ class VariableWalk:
 
     def _visit_tensor(self, tensor: torch.Tensor, path: _Path, view_bytes: int | None = None) -> None:
         node = node_of(tensor)
-        parts = storages_of(tensor)
+        parts = parts_of(tensor)
         own = None
         if path.name is not None and parts and not tensor.is_nested:
-            own = path.held = self._measure(path, "tensor", parts[0][1].nbytes())
+            own = path.held = self._measure(path, "tensor", parts[0].size)
             own.identity = tuple(tensor.shape[1:])  # it grows by rows; longer sequences are no leak
         held = path.held
         while held:
             held.tensors += path.weight
             held.graphs += path.weight * (node is not None)
-            for part, storage in parts:
-                place, size = (device_name(storage.device), storage.data_ptr()), storage.nbytes()
+            for part, address, size, storage in parts:
+                place = device_name(storage.device), address
                 held.tensor_bytes += held.added_bytes(place, size, path.weight)
                 held.oldest = held.oldest or weakref.ref(storage)
-                held.is_foreign |= not storage.resizable()
+                held.is_foreign |= place[0] == "cpu" and not is_allocated(storage)
                 if size >= (held.storage_bytes or 0):
                     held.device, held.storage_bytes = place[0], size
                     held.view_bytes = view_bytes or part.numel() * part.element_size()
@@ -262,10 +262,10 @@ class VariableWalk:
             self._visit_tensor(tensor, _Path(None, CYCLE, held))
 
 
-# The length from which a value of exactly this type is worth a visit.
-_SIZED: dict[type, int] = {
-    **dict.fromkeys((*objects.CONTAINERS, OrderedDict), 1),
-    **dict.fromkeys((str, bytes, bytearray), _LONG_TEXT),
+# The length from which a value of exactly this type is worth a visit. A class may not be hashable.
+_SIZED = {
+    **dict.fromkeys(map(id, (*objects.CONTAINERS, OrderedDict)), 1),
+    **dict.fromkeys(map(id, (str, bytes, bytearray)), _LONG_TEXT),
 }
 
 

@@ -12,7 +12,7 @@ import torch
 
 from memcallbacks.analysis.traced_step import TracedStep, alive_at
 from memcallbacks.capture.tensors.live_table import live_storages, storage_table
-from memcallbacks.capture.tensors.models import Named, TrackedModels
+from memcallbacks.capture.tensors.models import TrackedModels
 from memcallbacks.events import workspaces
 from memcallbacks.events.history import HeldBlock, held_blocks
 from memcallbacks.events.model import Category, TensorInfo
@@ -58,13 +58,11 @@ def with_trace(note: Oom, devices: list[TracedStep], new_state: Collection[int])
     return _with_storages(note, alive.assign(category=category), {"other": level})
 
 
-def with_heap(
-    note: Oom, site: Site, tracked: TrackedModels, batch: list[Named], level_now: int | None
-) -> Oom:
+def with_heap(note: Oom, site: Site, tracked: TrackedModels, level_now: int | None) -> Oom:
     """Add the tensors that Python can reach. `level_now` is the device's, after the error has unwound."""
     blocks = _cuda_blocks(str(note.device))
     alive = []
-    for seen in live_storages(tracked, batch, graphed="activation"):
+    for seen in live_storages(tracked, graphed="activation"):
         if seen.device.startswith(str(note.device)):
             place = place_of(seen)
             category = site.roles.get(place, seen.category) if seen.category == "other" else seen.category

@@ -8,12 +8,13 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from memcallbacks.capture.tensors.scan import describe, tensors_in
+from memcallbacks.capture.frames import locals_of
+from memcallbacks.capture.tensors.nests import tensors_in
+from memcallbacks.capture.tensors.storages import describe
 from memcallbacks.capture.torch_private import node_of
 from memcallbacks.events.functions import phase_of
 from memcallbacks.events.model import Category, Phase, TensorInfo
 from memcallbacks.events.user_code import user_path
-from memcallbacks.watchers.variables import locals_of
 
 Place = tuple[str, int]  # a storage's device and address
 

@@ -113,8 +113,9 @@ class OutOfMemoryWatcher(Watcher):
         given = self._fit.tracked
         models, optimizers = ([], []) if given.models and given.optimizers else everything()
         tracked = TrackedModels(given.models or models, given.optimizers or optimizers)
+        tracked.batch = given.batch
         ended = (row for row in self._rows if row["device"] == note.device and row["step"] == note.step)
-        return with_heap(note, site, tracked, given.batch(), next(ended, StepRow()).get("allocated_bytes"))
+        return with_heap(note, site, tracked, next(ended, StepRow()).get("allocated_bytes"))
 
     def _save_snapshot(self) -> str | None:
         """Save the allocator's snapshot in the format of torch's viewer, and return the file's name."""

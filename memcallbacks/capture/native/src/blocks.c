@@ -1,7 +1,8 @@
 // Records allocations and frees, and keeps every reader's peaks.
 #include "recorder.h"
 
-enum { CUDA_UNIT = 512 };  // every block is a multiple of it
+enum { CUDA_UNIT = 512 };             // every block is a multiple of it
+enum { QUICKLY_SEARCHED = 1 << 16 };  // slots, which any step can afford to pass over
 
 void add_gradient(const Thread *thread, int device, uint64_t address, uint64_t parameter) {
   Record *record = add_record(thread, GRADIENT, device);
@@ -105,6 +106,25 @@ void cpu_released(uint64_t address) {
   remove_cpu_block(thread, address);
   thread->released = address;
   unlock();
+}
+
+void find_inside(const uint64_t *addresses, size_t count, bool is_thorough, char *found) {
+  for (size_t at = 0; at < count; at++) found[at] = table_get(&recorder.blocks, addresses[at]) != 0;
+  if (recorder.blocks.capacity > QUICKLY_SEARCHED && !is_thorough) return;
+  for (size_t slot = 0; slot < recorder.blocks.capacity; slot++) {
+    Entry block = recorder.blocks.entries[slot];
+    if (!block.key) continue;
+    size_t low = 0, high = count;
+    while (low < high) {
+      size_t middle = (low + high) / 2;
+      if (addresses[middle] < block.key) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    while (low < count && addresses[low] - block.key < block.value) found[low++] = true;
+  }
 }
 
 // A free tells nothing of the request, so the slack is kept until then.

@@ -230,6 +230,19 @@ static PyObject *is_counted(PyObject *module, PyObject *argument) {
   return PyErr_Occurred() ? NULL : PyBool_FromLong(is_there);
 }
 
+static PyObject *are_inside(PyObject *module, PyObject *arguments) {
+  Py_buffer addresses;
+  int is_thorough;
+  if (!PyArg_ParseTuple(arguments, "y*p", &addresses, &is_thorough)) return NULL;
+  size_t count = addresses.len / sizeof(uint64_t);
+  PyObject *found = PyBytes_FromStringAndSize(NULL, count);
+  lock();
+  if (found) find_inside(addresses.buf, count, is_thorough, PyBytes_AS_STRING(found));
+  unlock();
+  PyBuffer_Release(&addresses);
+  return found;
+}
+
 static PyObject *count_block(PyObject *module, PyObject *arguments) {
   unsigned long long address;
   long long size;
@@ -296,6 +309,7 @@ PyMODINIT_FUNC PyInit__recorder(void) {
       {"measure_calls", measure_calls, METH_VARARGS},
       {"name_module", name_module, METH_VARARGS},
       {"is_counted", is_counted, METH_O},
+      {"find_inside", are_inside, METH_VARARGS},
       {"count_block", count_block, METH_VARARGS},
       {"release_block", release_block, METH_O},
       {"pause", pause_thread, METH_O},

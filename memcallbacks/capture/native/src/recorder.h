@@ -241,6 +241,7 @@ typedef struct {
 void cpu_allocated(uint64_t address, int64_t size);
 void cpu_freed(uint64_t address, bool is_expected);
 void cpu_released(uint64_t address);
+void find_inside(const uint64_t *addresses, size_t count, bool is_thorough, char *found);
 void device_changed(Event *event);
 void add_gradient(const Thread *thread, int device, uint64_t address, uint64_t parameter);
 
