@@ -43,15 +43,19 @@ class Run:
     """
 
     def __init__(self, data: RunData) -> None:
-        self._data = data
+        self._stored = data
+
+    @property
+    def _data(self) -> RunData:
+        return self._stored.view()
 
     def __setstate__(self, state: dict[str, RunData]) -> None:
-        (self._data,) = state.values()  # release 0.1.0 had another name for it
+        (self._stored,) = state.values()  # earlier releases had other names for it
 
     @property
     def path(self) -> Path | str | None:
         """The run's folder or URL, or the file that it was imported from. None before the first fit."""
-        return self._data.path
+        return self._stored.path
 
     @property
     def status(self) -> dict[int, Status]:
@@ -59,7 +63,8 @@ class Run:
 
         "stopped" means that training went on after tracking or storing had stopped, so steps are missing.
         """
-        return {rank: self._data.status(rank) for rank in self._data.ranks()}
+        data = self._data
+        return {rank: data.status(rank) for rank in data.ranks()}
 
     @property
     def engine(self) -> str | None:

@@ -16,7 +16,7 @@ from memcallbacks.store.child_path import ChildRunPath
 from memcallbacks.store.folder_data import FolderData
 from memcallbacks.store.folders import MANIFEST, Address, Folder, address_of, encode_manifest, new_manifest
 from memcallbacks.store.notes import Note, Opened, only
-from memcallbacks.store.reserve import candidates, reserve
+from memcallbacks.store.reserve import candidates, first_free, reserve
 from memcallbacks.store.run_data import MemoryData, RunData
 from memcallbacks.store.upload import UploadingWriter
 from memcallbacks.store.writer import Writer
@@ -26,13 +26,17 @@ _SEARCH_DEPTH = 3  # as from a project's folder to lightning_logs/version_0/memo
 
 
 class _Start(NamedTuple):
-    """What the ranks must agree on as a fit begins. `number` counts the run's earlier starts."""
+    """What the ranks must agree on as a fit begins.
+
+    `number` counts the run's earlier starts, and `free` is the first numbered folder that is worth a try.
+    """
 
     start_id: str
     run_id: str
     number: int = 0
     fit: int = 0
     step: int = 0
+    free: int = 0
 
 
 class RunDirectory:
@@ -72,13 +76,14 @@ class RunDirectory:
     ) -> Writer:
         """A writer for this rank. `agree` turns each rank's proposal into the one that all of them get."""
         history = self._data_at(self.folder) or self._data_at(self._earlier)
-        own = _proposal(history, rank)
+        own = _proposal(history and history.view(), rank)
+        own = own._replace(free=first_free(wanted, root, history and history.path))
         start = _Start(*json.loads(agree(json.dumps(own))))
         manifest = new_manifest(start.run_id, world_size=opened.world_size)
         opened = replace(opened, start=start.number)
         ours = [Folder(self._folder)] if history and self._folder == history.path and self._folder else []
         try:
-            folders = itertools.chain(ours, candidates(wanted, root))
+            folders = itertools.chain(ours, candidates(wanted, root, start.free))
             folder = reserve(folders, manifest, start.number, start.start_id)
             writer = self._writer(folder, history, rank, opened)
         except Exception as error:  # each storage client has errors of its own

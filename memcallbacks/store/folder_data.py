@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,7 +21,7 @@ from memcallbacks.errors import warn
 from memcallbacks.events.model import Site
 from memcallbacks.store.folders import Address, Folder, rank_name, read_manifest
 from memcallbacks.store.last_op import LAST_OP, parse_last_op
-from memcallbacks.store.notes import KINDS, Note, Opened
+from memcallbacks.store.notes import KINDS, Note, Opened, Status
 from memcallbacks.store.run_data import RunData, empty, listing, of_step
 from memcallbacks.store.schema import LOGS, conform, log_table
 from memcallbacks.store.writer import NOTES, part_name
@@ -36,12 +37,25 @@ class FolderData(RunData):
     """A run in a folder. `elsewhere` has the folders of the ranks that are not in this one."""
 
     path: Address
+    _live: "FolderData | None" = None  # of a view
 
     def __init__(self, place: str | os.PathLike[str], elsewhere: Mapping[int, Folder] | None = None) -> None:
         self._folder, self._elsewhere = Folder(place), elsewhere or {}
         self.path = self._folder.address
         self.manifest = read_manifest(self._folder)
         self._damaged: set[str] = set()
+
+    def view(self) -> "FolderData":
+        view, homes = copy(self), self._elsewhere
+        views = {home: home.view() for home in set(homes.values())}
+        view._folder, view._elsewhere = self._folder.view(), {rank: views[homes[rank]] for rank in homes}
+        view._live = self
+        return view
+
+    def status(self, rank: int) -> Status:
+        status = super().status(rank)
+        # Its process may have finished since a view read its notes.
+        return self._live.status(rank) if self._live and status == "killed" else status
 
     def _home(self, rank: int) -> Folder:
         home = self._elsewhere.get(rank)
@@ -53,9 +67,10 @@ class FolderData(RunData):
     def ranks(self) -> list[int]:
         return sorted({*self._folder.ranks(), *self._elsewhere})
 
-    def _numbers(self, name: str, rank: int) -> list[int]:
+    def _parts(self, name: str, rank: int) -> list[tuple[int, str]]:
+        """The number and kind of each of a table's files, in order. Of two with one number, the Parquet."""
         files = map(_PART.fullmatch, self._home(rank).names(f"{rank_name(rank)}/{name}"))
-        return sorted({int(file[1]) for file in files if file})
+        return sorted({int(file[1]): file[2] for file in files if file}.items())
 
     def log(
         self, name: str, rank: int, columns: Sequence[str] | None = None, step: int | None = None
@@ -71,28 +86,26 @@ class FolderData(RunData):
         return table if columns is None else table.select(list(columns))
 
     def _log(self, name: str, rank: int, columns: Sequence[str] | None, step: int | None) -> pa.Table:
-        blank, numbers = empty(name, columns), self._numbers(name, rank)
-        if lost := sorted(set(range(len(numbers))) - set(numbers)):
+        blank, parts = empty(name, columns), self._parts(name, rank)
+        if lost := sorted(set(range(len(parts))) - dict(parts).keys()):
             self._report(rank, name, f"its file number {listing(lost)} is missing")
-        parts = (of_step(self._part(name, rank, number, blank), step) for number in numbers)
-        return pa.concat_tables([blank, *parts])
+        tables = (of_step(self._part(name, rank, blank, *part), step) for part in parts)
+        return pa.concat_tables([blank, *tables])
 
     def traced_steps(self, rank: int) -> list[int]:
-        return self._numbers("ops", rank)
+        return [number for number, _ in self._parts("ops", rank)]
 
     def trace(self, name: str, rank: int, step: int) -> pa.Table:
-        return self._part(name, rank, step, empty(name))
+        return self._part(name, rank, empty(name), step, "parquet")
 
-    def _part(self, name: str, rank: int, number: int, blank: pa.Table) -> pa.Table:
+    def _part(self, name: str, rank: int, blank: pa.Table, number: int, kind: str) -> pa.Table:
         packed, journal = part_name(name, number), part_name(name, number, "jsonl")
         try:
-            try:
-                data = self._read(rank, packed)
-            except FileNotFoundError:
+            if kind == "jsonl":
                 with suppress(FileNotFoundError):  # it was packed just now
                     rows = list(self._lines(rank, journal, partial(_parse_row, LOGS.get(name, dict))))
                     return log_table(name, rows).select(blank.column_names)
-                data = self._read(rank, packed)
+            data = self._read(rank, packed)
             with pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True) as file:
                 return conform(file.read(blank.column_names, use_threads=False), blank.schema)
         except _UNREADABLE as error:
@@ -129,7 +142,7 @@ class FolderData(RunData):
     def _last(self, rank: int, column: str) -> float | None:
         """The highest value of a column of `steps` that only grows."""
         blank = empty("steps", [column])
-        parts = (self._part("steps", rank, number, blank) for number in self._numbers("steps", rank)[::-1])
+        parts = (self._part("steps", rank, blank, *part) for part in self._parts("steps", rank)[::-1])
         return next((pc.max(part[column]).as_py() for part in parts if len(part)), None)
 
     def next_numbers(self, ranks: Iterable[int]) -> tuple[int, int]:

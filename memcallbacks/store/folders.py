@@ -6,6 +6,7 @@ import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,27 @@ import fsspec
 
 from memcallbacks.errors import FormatError, UsageError
 from memcallbacks.store.schema import FORMAT, VERSION
+from memcallbacks.units import MIB
 
 MANIFEST = "manifest.json"
 
 Address = Path | str  # a string is a URL
 
 _URL = re.compile(r"(\w+::)*[a-zA-Z][\w+.-]+://")
+# These have no folders, and their clients take a request for one as a request for a new bucket.
+_OBJECT_STORE = re.compile(r"(\w+::)*(s3a?|gc?s|abfss?|az|oss|oci)://")
+_MOST_REMEMBERED_BYTES = 64 * MIB
 
 
 def address_of(place: str | os.PathLike[str]) -> Address:
     text = os.fspath(place).removeprefix("file://")
     return text.rstrip("/") if _URL.match(text) else Path(text).expanduser().absolute()
+
+
+def real_address(place: str | os.PathLike[str]) -> Address:
+    """The address with its links followed."""
+    address = address_of(place)
+    return address.resolve() if isinstance(address, Path) else address
 
 
 @contextmanager
@@ -95,7 +106,7 @@ class Folder:
 
     def write(self, name: str, data: bytes, mode: str = "wb") -> None:
         path = self._path(name)
-        if not self._fs.isdir(parent := path.rpartition("/")[0]):
+        if not _OBJECT_STORE.match(str(self)) and not self._fs.isdir(parent := path.rpartition("/")[0]):
             with suppress(FileExistsError):
                 self._fs.makedirs(parent, exist_ok=True)
         with self._fs.open(path, mode) as file:
@@ -120,6 +131,42 @@ class Folder:
     def ranks(self) -> list[int]:
         names = (re.fullmatch(r"rank(0|[1-9][0-9]*)", name) for name in self.names())
         return sorted(int(name[1]) for name in names if name)
+
+    def view(self) -> "Folder":
+        """The folder for the length of one question, which asks for the same things many times."""
+        return _RemoteView(self.address) if self.is_remote else self
+
+
+class _RemoteView(Folder):
+    """A remote folder that repeats no request, and lists each folder in it once, to any depth."""
+
+    def __init__(self, place: str | os.PathLike[str]) -> None:
+        super().__init__(place)
+        live = Folder(place)
+        self._exists, self._names, self._files = cache(live.exists), cache(live.names), cache(live.files)
+        self._contents: dict[str, bytes] = {}
+        self._room = _MOST_REMEMBERED_BYTES
+
+    def exists(self, name: str = "") -> bool:
+        return self._exists(name)
+
+    def names(self, inside: str = "") -> list[str]:
+        top, _, rest = inside.partition("/")
+        if not rest:
+            return self._names(inside)
+        below = (name.removeprefix(f"{rest}/") for name in self._files(top) if name.startswith(f"{rest}/"))
+        return sorted({name.partition("/")[0] for name in below})
+
+    def read(self, name: str) -> bytes:
+        if name in self._contents:
+            return self._contents[name]
+        data = super().read(name)
+        if len(data) <= self._room:
+            self._contents[name], self._room = data, self._room - len(data)
+        return data
+
+    def view(self) -> Folder:
+        return self
 
 
 def rank_name(rank: int) -> str:

@@ -2,24 +2,53 @@
 
 import itertools
 import json
+import os
+import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from memcallbacks.store.folders import MANIFEST, Folder, address_of, encode_manifest
+from memcallbacks.store.folders import MANIFEST, Address, Folder, address_of, encode_manifest, real_address
 
 DEFAULT_PARENT = "memory_logs"
 
 
-def candidates(wanted: str | None, root: str = ".") -> Iterator[Folder]:
-    """The wanted folder and then its numbered siblings; without one, `memory_logs/version_N` under `root`."""
+def candidates(wanted: str | None, root: str = ".", first: int = 0) -> Iterator[Folder]:
+    """The wanted folder and then its numbered siblings; without one, `memory_logs/version_N` under `root`.
+
+    Numbers below `first` are passed over.
+    """
+    stem = _stem(wanted, root)
+    if wanted is not None:
+        yield Folder(stem.removesuffix("_"))
+    yield from (Folder(f"{stem}{n}") for n in itertools.count(max(first, wanted is not None)))
+
+
+def first_free(wanted: str | None, root: str, own: Address | None) -> int:
+    """The lowest number among the candidates that no folder has but our `own`, from one listing."""
+    with suppress(Exception):  # each storage client has errors of its own; the folders can still be tried
+        taken = {number for number, place in _numbered(_stem(wanted, root)) if place != own}
+        return next(n for n in itertools.count(wanted is not None) if n not in taken)
+    return 0
+
+
+def siblings(place: Address) -> list[Address]:
+    """The folders that runs got because this one was taken."""
+    return [sibling for _, sibling in _numbered(_stem(str(place)))]
+
+
+def _stem(wanted: str | None, root: str = ".") -> str:
+    """What the numbered folders' addresses begin with."""
     if wanted is None:
-        return (Folder(root) / f"{DEFAULT_PARENT}/version_{n}" for n in itertools.count())
-    first = address_of(wanted)
-    first = first.resolve() if isinstance(first, Path) else first
-    return map(Folder, itertools.chain([first], (f"{first}_{n}" for n in itertools.count(1))))
+        return f"{address_of(root)}/{DEFAULT_PARENT}/version_"
+    return f"{real_address(wanted)}_"
+
+
+def _numbered(stem: str) -> list[tuple[int, Address]]:
+    parent, prefix = os.path.split(stem)
+    found = (re.fullmatch(rf"{re.escape(prefix)}(0|[1-9][0-9]*)", name) for name in Folder(parent).names())
+    return [(int(name[1]), address_of(stem + name[1])) for name in found if name]
 
 
 def reserve(folders: Iterable[Folder], manifest: dict[str, Any], start: int, start_id: str) -> Folder:

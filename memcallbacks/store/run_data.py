@@ -62,6 +62,10 @@ class RunData(ABC):
     @abstractmethod
     def notes(self, rank: int) -> list[Note]: ...
 
+    def view(self) -> "RunData":
+        """The run for the length of one question. It may remember what it has read."""
+        return self
+
     def status(self, rank: int) -> Status:
         notes = self.notes(rank)
         last = next((note for note in reversed(notes) if isinstance(note, Opened | Closed)), Closed())

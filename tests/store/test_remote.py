@@ -13,6 +13,8 @@ from lightning.pytorch.loggers import CSVLogger
 
 import memcallbacks
 from memcallbacks.errors import MemcallbacksWarning
+from memcallbacks.run import open_data
+from memcallbacks.store.folder_data import FolderData
 from tests.store.rows import step_row, steps_of, write_run
 
 
@@ -121,3 +123,12 @@ def test_two_runs_at_one_url_and_saving_both_ways():
         range(5)
     )
     assert steps_of(memcallbacks.load(Path(local).absolute().as_uri())) == list(range(5))
+
+
+def test_a_rank_that_finishes_during_a_question_is_not_called_killed(monkeypatch):
+    _, writer = write_run("memory://bucket/run", close=False)
+    view = open_data("memory://bucket/run").view()
+    assert view.status(0) == "running"
+    writer.close("finished")
+    monkeypatch.setattr(FolderData, "_is_alive", lambda *_: False)
+    assert view.status(0) == "finished"
