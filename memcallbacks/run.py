@@ -296,5 +296,5 @@ def _checked(path: Any) -> PathLike:
 
 def local_path(path: PathLike) -> Path:
     if not isinstance(address_of(_checked(path)), Path):
-        raise UsageError(f"{path} is a URL, and reports go to local files. Write one, and upload it.")
-    return Path(os.fspath(path).removeprefix("file://")).expanduser()
+        raise UsageError(f"{path} is a URL, and a local path is needed here. Copy the file yourself.")
+    return Path(os.path.expanduser(os.fspath(path).removeprefix("file://")))

@@ -5,7 +5,6 @@ import json
 import os
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
@@ -20,6 +19,7 @@ from memcallbacks.planning.recompute.op_spans import OpRecomputer
 from memcallbacks.planning.recompute.patching import Handle, Recomputer, check_unplanned
 from memcallbacks.planning.recompute.safety import bare_model
 from memcallbacks.reports.formatting import unit_for
+from memcallbacks.run import local_path
 from memcallbacks.terminal import printable
 from memcallbacks.units import format_bytes
 
@@ -112,8 +112,9 @@ class Plan(Portable):
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the plan as JSON, for `load_plan`."""
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(json.dumps(self.__getstate__()) + "\n", "utf-8")
+        file = local_path(path)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(self.__getstate__()) + "\n", "utf-8")
 
     def __getstate__(self) -> dict[str, Any]:
         stored = {field.name.lstrip("_"): getattr(self, field.name) for field in fields(self)}
@@ -170,8 +171,9 @@ def parameter_digest(model: nn.Module) -> str:
 
 def load_plan(path: str | os.PathLike) -> Plan:
     """Read a plan that `Plan.save` wrote. Raises a `ValueError` if the file is anything else."""
+    file = local_path(path)
     try:
-        stored = json.loads(Path(path).read_bytes())
+        stored = json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{path} is not a checkpoint plan: it is not valid JSON ({error}).") from None
     if not isinstance(stored, dict) or stored.get("format") != _FORMAT:

@@ -1,5 +1,6 @@
 """Where reports are written."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ def replacing(path: Path, run: RunData) -> Iterator[Path]:
     """A path to write to. It becomes `path` once it is whole, so a failure leaves an earlier file be."""
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Name a file to write.")
-    if isinstance(run.path, Path) and _is_part_of(path.resolve(), run.path.resolve()):
+    if isinstance(run.path, Path) and _is_part_of(path.resolve(), run.path):
         raise UsageError(f"{path} is part of the run that is being read. Write somewhere else.")
     if path.exists() and not path.is_file():  # such as a pipe, which must not be replaced
         yield path
@@ -25,4 +26,6 @@ def replacing(path: Path, run: RunData) -> Iterator[Path]:
 
 
 def _is_part_of(path: Path, folder: Path) -> bool:
-    return path in (folder, folder / MANIFEST) or any(map(path.is_relative_to, folder.glob("rank[0-9]*")))
+    """Whether a resolved path is the run's. Any of a run's parts may be a link to another disk."""
+    parts = (folder / MANIFEST, *folder.glob("rank[0-9]*"), *folder.glob("rank[0-9]*/*"))
+    return path == folder.resolve() or any(path.is_relative_to(os.path.realpath(part)) for part in parts)

@@ -14,7 +14,15 @@ from typing import Any, NamedTuple
 from memcallbacks.errors import FormatError, warn
 from memcallbacks.store.child_path import ChildRunPath
 from memcallbacks.store.folder_data import FolderData
-from memcallbacks.store.folders import MANIFEST, Address, Folder, address_of, encode_manifest, new_manifest
+from memcallbacks.store.folders import (
+    MANIFEST,
+    Address,
+    Folder,
+    address_of,
+    encode_manifest,
+    new_manifest,
+    real_address,
+)
 from memcallbacks.store.notes import Note, Opened, only
 from memcallbacks.store.reserve import candidates, first_free, reserve
 from memcallbacks.store.run_data import MemoryData, RunData
@@ -184,7 +192,8 @@ def _runs_in(folder: Folder) -> list[Folder]:
         return [folder]
     level = [folder]
     for _ in range(_SEARCH_DEPTH):
-        level = [inner for each in level for inner in each.folders()]
+        inner = (folder for each in level for folder in each.folders())
+        level = list({real_address(each.address): each for each in inner}.values())  # links give two names
         if found := [each for each in level if each.exists(MANIFEST) and each.ranks()]:
             return found
     return []

@@ -28,7 +28,7 @@ _MOST_REMEMBERED_BYTES = 64 * MIB
 
 def address_of(place: str | os.PathLike[str]) -> Address:
     text = os.fspath(place).removeprefix("file://")
-    return text.rstrip("/") if _URL.match(text) else Path(text).expanduser().absolute()
+    return text.rstrip("/") if _URL.match(text) else Path(os.path.expanduser(text)).absolute()
 
 
 def real_address(place: str | os.PathLike[str]) -> Address:
@@ -92,13 +92,18 @@ class Folder:
         return sorted(each.rstrip("/").rpartition("/")[2] for each in found if each.rstrip("/") != path)
 
     def folders(self) -> list["Folder"]:
-        found: list[str] = next(self._fs.walk(self._root, maxdepth=1), ("", [], []))[1]
+        # fsspec passes over links to folders.
+        walk = self._fs.walk(self._root, maxdepth=1) if self.is_remote else os.walk(self._root)
+        found: list[str] = next(walk, ("", [], []))[1]
         return [self / name for name in sorted(found)]
 
     def files(self, inside: str) -> list[str]:
         """The files at any depth in one of its folders."""
-        self._fs.invalidate_cache()
         path = self._path(inside)
+        if not self.is_remote:
+            found = (Path(top, name) for top, _, names in os.walk(path, followlinks=True) for name in names)
+            return sorted(each.relative_to(path).as_posix() for each in found)
+        self._fs.invalidate_cache()
         return [each[len(path) + 1 :] for each in self._fs.find(path)]
 
     def read(self, name: str) -> bytes:
