@@ -22,16 +22,15 @@ _PEAKS = {
 def modules(devices: Sequence[TracedStep], depth: int | None = None) -> pd.DataFrame:
     if depth is not None and not is_index(depth):
         raise UsageError(f"depth={depth!r} is not valid. Pass 0 for the root, 1 for its children, and so on.")
-    table = pd.concat(each.labelled(_of_device(each.ops, each.storages)) for each in devices)
+    table = pd.concat(each.labelled(_of_device(each)) for each in devices)
     if "imported_from" in devices[0].run.manifest:  # such a file does not say which blocks are weights
-        for column in table.filter(regex="parameter|buffer"):
-            table[column] = pd.array([None] * len(table), dtype="Int64")
+        table = _with_unknown(table, ("parameter", "buffer"))
     return (table if depth is None else table[table["depth"] <= depth]).reset_index(drop=True)
 
 
-def _of_device(ops: pd.DataFrame, storages: pd.DataFrame) -> pd.DataFrame:
+def _of_device(step: TracedStep) -> pd.DataFrame:
     # What belongs to no module, such as the loss and the optimizer's step, is the root's own.
-    ops, storages = (table.assign(module=table["module"].fillna("")) for table in (ops, storages))
+    ops, storages = (table.assign(module=table["module"].fillna("")) for table in (step.ops, step.storages))
     columns = {f"{name}_bytes": _held(storages, name).groupby("module")["size_bytes"].sum() for name in _SUMS}
     for name, phases in _PEAKS.items():
         of_phases = ops[ops["phase"].isin(phases)] if phases else ops
@@ -45,7 +44,12 @@ def _of_device(ops: pd.DataFrame, storages: pd.DataFrame) -> pd.DataFrame:
     total = family.join(own, on="own").groupby("module").agg(how)
     table = total.reindex(names).join(own.add_prefix("self_")).rename_axis("module").reset_index()
     table.insert(1, "depth", pd.array([len(lineage(name)) - 1 for name in names], dtype="Int64"))
-    return table
+    return _with_unknown(table, _SUMS) if step.has_lost_storages else table
+
+
+def _with_unknown(table: pd.DataFrame, categories: Sequence[str]) -> pd.DataFrame:
+    nulls = pd.array([None] * len(table), dtype="Int64")
+    return table.assign(**dict.fromkeys(table.filter(regex="|".join(categories)), nulls))
 
 
 def _held(storages: pd.DataFrame, category: str) -> pd.DataFrame:

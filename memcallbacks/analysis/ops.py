@@ -40,9 +40,10 @@ def _with_category_levels(table: pd.DataFrame, storages: pd.DataFrame) -> pd.Dat
         moments = table["moment"].iloc[rows].to_numpy(np.int64)
         levels[rows] = category_levels(storages.iloc[storages_of.get(key, [])], moments.max() + 1)[moments]
     # `other` comes last, and takes whatever has no row of its own.
-    levels[:, -1] = np.maximum(table["allocated_bytes"].to_numpy(np.int64) - levels[:, :-1].sum(axis=1), 0)
+    allocated = table["allocated_bytes"]
+    levels[:, -1] = np.maximum(allocated.to_numpy(np.int64, na_value=0) - levels[:, :-1].sum(axis=1), 0)
     names = [f"live_{category}_bytes" for category in CATEGORIES]
-    return table.join(pd.DataFrame(levels, columns=names, dtype="Int64"))
+    return table.join(pd.DataFrame(levels, columns=names, dtype="Int64")[allocated.notna()])
 
 
 def top_ops(

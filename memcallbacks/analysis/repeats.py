@@ -25,7 +25,11 @@ def repeated(run: RunData, name: str, rank: int, step: int, twin: int) -> pa.Tab
         is_own = pc.field("device") == row["device"]
         part = _resized(storages.filter(is_own), slack.get(row["device"]))
         if name == "ops":
-            part = _ops(table.filter(is_own), part, row)
+            ops, start = table.filter(is_own), row["start_bytes"] or 0
+            columns = _from_storages(ops, part, start)
+            if columns is None and row["device"] not in slack:
+                columns = _shifted(ops, start, run.log("steps", rank, _OF_STEP, twin).filter(is_own))
+            part = _ops(ops, columns, row)
         numbers = {column: pa.repeat(row[column], len(part)) for column in ("step", "epoch")}
         parts.append(conform(_with(part, numbers), table.schema))
     joined = pa.concat_tables(parts)
@@ -45,23 +49,35 @@ def _resized(storages: pa.Table, slack: dict[str, Any] | None) -> pa.Table:
     return _with(storages, {"size_bytes": pa.array(sizes, pa.int64())})
 
 
-def _ops(ops: pa.Table, storages: pa.Table, step: dict[str, Any]) -> pa.Table:
-    """One device's ops, with the bytes that follow from its storages."""
-    names = ("size_bytes", "born_moment", "freed_moment", "born_op", "freed_op")
-    size, born, freed, born_op, freed_op = (storages[name].fill_null(-1).to_numpy() for name in names)
-    moments = np.append(born, freed)
-    events = np.argsort(moments)[np.count_nonzero(moments <= 0) :]
+def _ops(ops: pa.Table, columns: dict[str, Any] | None, step: dict[str, Any]) -> pa.Table:
+    """One device's ops, with this step's columns of bytes if they are known."""
     unknown = ops.drop_columns(_NOT_REPEATED)
-    if len(events) != pc.max(ops["moment"]).as_py():  # a file is damaged
+    if columns is None:
         return _with(unknown, {name: ops[name] for name in ("moment", "peak_moment")})
-
-    sizes = np.append(size, -size)[events]
-    owners = np.searchsorted(ops["op_index"].to_numpy(), np.append(born_op, freed_op)[events])
-    levels = np.append(step["start_bytes"] or 0, sizes).cumsum()
-    columns = op_bytes(len(ops), owners, sizes, np.tile(born_op == freed_op, 2)[events], levels)._asdict()
     # The CPU has no cache. Of an accelerator's, only a level that never moved is known for each op.
     if step["device"] == "cpu":
         columns["active_bytes"] = columns["reserved_bytes"] = columns["allocated_bytes"]
     elif len({step[name] for name in _RESERVED}) == 1:
         columns["reserved_bytes"] = pa.repeat(step["reserved_bytes"], len(ops))
     return _with(unknown, columns)
+
+
+def _from_storages(ops: pa.Table, storages: pa.Table, start: int) -> dict[str, Any] | None:
+    """The columns that follow from the storages, or None if a file is damaged."""
+    names = ("size_bytes", "born_moment", "freed_moment", "born_op", "freed_op")
+    size, born, freed, born_op, freed_op = (storages[name].fill_null(-1).to_numpy() for name in names)
+    moments = np.append(born, freed)
+    events = np.argsort(moments)[np.count_nonzero(moments <= 0) :]
+    if len(events) != pc.max(ops["moment"]).as_py():
+        return None
+    sizes = np.append(size, -size)[events]
+    owners = np.searchsorted(ops["op_index"].to_numpy(), np.append(born_op, freed_op)[events])
+    levels = np.append(start, sizes).cumsum()
+    return op_bytes(len(ops), owners, sizes, np.tile(born_op == freed_op, 2)[events], levels)._asdict()
+
+
+def _shifted(ops: pa.Table, start: int, twin: pa.Table) -> dict[str, Any]:
+    """The twin's own columns at this step's level, which are right if their blocks have the same sizes."""
+    shift = pc.subtract(start, pc.max(twin["start_bytes"]))
+    levels = {name: pc.add(ops[name], shift) for name in ("peak_bytes", "allocated_bytes")}
+    return {name: ops[name] for name in OpBytes._fields} | levels

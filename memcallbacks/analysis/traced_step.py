@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from memcallbacks.analysis.repeats import repeated
-from memcallbacks.errors import UsageError
+from memcallbacks.errors import FormatError, UsageError
 from memcallbacks.events.decoder import OpRow
 from memcallbacks.options import is_index
 from memcallbacks.store.run_data import Filter, RunData
@@ -33,11 +33,22 @@ class TracedStep:
 
     @cached_property
     def ops(self) -> pd.DataFrame:
-        return self._table("ops")
+        ops = self._table("ops")
+        if self.same_as is not None and ops["allocated_bytes"].isna().any():
+            raise FormatError(
+                f"The levels of step {self.step} are unknown: it repeats step {self.same_as} with other block "
+                f"sizes, and that one has lost its storages. Ask for step {self.same_as}."
+            )
+        return ops
 
     @cached_property
     def storages(self) -> pd.DataFrame:
         return self._table("storages")
+
+    @property
+    def has_lost_storages(self) -> bool:
+        """Whether its ops allocate or free, and yet it has no storages, as their file is damaged."""
+        return self.storages.empty and bool(self.ops["moment"].any())
 
     def _table(self, name: str) -> pd.DataFrame:
         return self.run.joined([self.read(name)], Filter(self.global_rank, self.device))

@@ -10,7 +10,7 @@ from typing import Any
 from memcallbacks.analysis.selection import highest, joined, required, traced_steps
 from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.capture.patch import intercept
-from memcallbacks.errors import BudgetError, UsageError
+from memcallbacks.errors import BudgetError, FormatError, UsageError
 from memcallbacks.options import is_index
 from memcallbacks.planning.search.peak_curve import PeakCurve
 from memcallbacks.run import Run, open_data
@@ -125,7 +125,10 @@ def training_steps(run: Run, where: Filter, step: int | None = None) -> list[Tra
         raise UsageError(f"Expected a run, not {type(run).__name__}. Pass `tracker.results` or `load(path)`.")
     steps = traced_steps(open_data(run), where, step)
     required(highest(steps))
-    return [each for each in steps if each.device != "cpu" and len(each.ops)] or steps
+    steps = [each for each in steps if each.device != "cpu" and len(each.ops)] or steps
+    if whole := [each for each in steps if not each.has_lost_storages]:
+        return whole
+    raise FormatError(f"Step {steps[0].step} of {run.path} has lost its storages. Track the run again.")
 
 
 def _seen_size(steps: list[TracedStep]) -> int:

@@ -77,13 +77,21 @@ class FolderData(RunData):
     ) -> pa.Table:
         if name != "steps" or (columns is not None and not {"traced", "same_as_step"} & set(columns)):
             return self._log(name, rank, columns, step)
-        # A step's trace may be stored after its row, when it has turned out to be the highest.
         table = self._log(name, rank, columns and list(dict.fromkeys([*columns, *_OF_TRACES])), step)
-        is_stored = pc.is_in(table["step"], pa.array(self.traced_steps(rank), pa.int64()))
-        for column, value in (("traced", True), ("same_as_step", None)):
-            known = pc.if_else(is_stored, pa.scalar(value, table[column].type), table[column])
+        # The files decide: a step that turns out to be the highest gets its trace after its row.
+        stored = pa.array(self.traced_steps(rank), pa.int64())
+        is_stored, twin = pc.is_in(table["step"], stored), table["same_as_step"]
+        self._report_lost(rank, table["step"].filter(pc.and_not(table["traced"], is_stored)).to_pylist())
+        twin = pc.if_else(pc.and_not(pc.is_in(twin, stored), is_stored), twin, None)
+        for column, known in (("traced", is_stored), ("same_as_step", twin)):
             table = table.set_column(table.column_names.index(column), column, known)
         return table if columns is None else table.select(list(columns))
+
+    def _report_lost(self, rank: int, steps: list[int | None]) -> None:
+        lost = {step for step in steps if step is not None}
+        # A view's listing may be older than its rows.
+        if lost and (lost := lost - set((self._live or self).traced_steps(rank))):
+            self._report(rank, "ops", f"the file of step {listing(sorted(lost))} is missing")
 
     def _log(self, name: str, rank: int, columns: Sequence[str] | None, step: int | None) -> pa.Table:
         blank, parts = empty(name, columns), self._parts(name, rank)

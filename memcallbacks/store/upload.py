@@ -50,8 +50,10 @@ class UploadingWriter(Writer):
         self._due_at = time.monotonic() + UPLOAD_EVERY_S
         try:
             sizes = self._sizes()
-            # The notes go last: they say that the rank has finished.
-            for name in sorted(sizes, key=lambda name: (name.count("/") < 2, "/ops/" in name)):
+            # Each file comes after those that it tells of. The notes say that the rank has finished.
+            for name in sorted(
+                sizes, key=lambda name: (name.count("/") < 2, "/steps/" in name, "/ops/" in name)
+            ):
                 if self._uploaded.get(name) != sizes[name]:
                     self._remote.write(name, (self._staging / name).read_bytes())
                     self._uploaded[name] = sizes[name]
