@@ -15,13 +15,13 @@ from memcallbacks.analysis.selection import highest, required, select, traced_st
 from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.diagnosis import findings
 from memcallbacks.diagnosis.oom import OutOfMemory, oom
-from memcallbacks.errors import UsageError
+from memcallbacks.errors import UsageError, warn
 from memcallbacks.importers import open_file
 from memcallbacks.reports.exports import export
 from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.page import write_page
 from memcallbacks.reports.summary import summary
-from memcallbacks.store.directory import open_run
+from memcallbacks.store.directory import newer_sibling, open_run
 from memcallbacks.store.folders import address_of
 from memcallbacks.store.notes import Status
 from memcallbacks.store.run_data import Filter, RunData
@@ -278,6 +278,14 @@ def compare(a: Run | PathLike, b: Run | PathLike) -> Comparison:
 
 def overview_of(run: Run) -> Overview:
     return Overview(run._data)
+
+
+def warn_if_stale(run: Run) -> None:
+    if sibling := newer_sibling(run._data):
+        warn(
+            f"{sibling} holds a newer run than {run.path}: training goes to a numbered sibling when its "
+            "`dirpath` is taken. Check that one, or remove the old run before training."
+        )
 
 
 def open_data(run: Run | PathLike) -> RunData:

@@ -58,7 +58,9 @@ def _within(name: str, run: Run, limit: int, reason: str) -> Check:
     if size > limit:
         detail += f" {found}"
     elif not found.exact:
-        detail += " That is only a lower bound; track with reset_peaks=True and no other profiler."
+        detail += (
+            " That is only a lower bound: `peak_exact` in steps() shows which steps were not fully measured."
+        )
     return Check(name, size <= limit and found.exact, detail, size, limit)
 
 

@@ -14,7 +14,7 @@ from memcallbacks import progress
 from memcallbacks.cli.checks import run_checks
 from memcallbacks.reports.formatting import plain_rows
 from memcallbacks.reports.step_tables import known_modules, largest_categories
-from memcallbacks.run import Run, compare, load, overview_of
+from memcallbacks.run import Run, compare, load, overview_of, warn_if_stale
 from memcallbacks.terminal import PrintedText, printable
 
 _STDERR = Console(stderr=True)
@@ -72,6 +72,7 @@ def _compare(arguments: Namespace) -> int:
 
 def _check(arguments: Namespace) -> int:
     run, baseline = _open(arguments.run), _open(arguments.baseline) if arguments.baseline else None
+    warn_if_stale(run)
     with _STDERR.status("Checking"):
         checks = run_checks(run, arguments.max_peak, arguments.no_leaks, baseline, arguments.tolerance)
     passed = all(check.passed for check in checks)

@@ -24,7 +24,7 @@ from memcallbacks.store.folders import (
     real_address,
 )
 from memcallbacks.store.notes import Note, Opened, only
-from memcallbacks.store.reserve import candidates, first_free, reserve
+from memcallbacks.store.reserve import candidates, first_free, reserve, siblings
 from memcallbacks.store.run_data import MemoryData, RunData
 from memcallbacks.store.upload import UploadingWriter
 from memcallbacks.store.writer import Writer
@@ -48,9 +48,13 @@ class _Start(NamedTuple):
 
 
 class RunDirectory:
-    """The folder of a tracker's run, which its fits share, spawned processes' too."""
+    """The folder of a tracker's run, which its fits share, spawned processes' too.
 
-    def __init__(self) -> None:
+    `dirpath` is the folder that the user chose, if they did. They are told when the run goes elsewhere.
+    """
+
+    def __init__(self, dirpath: str | os.PathLike[str] | None = None) -> None:
+        self._dirpath = dirpath
         self.next_fit = self.next_step = 0  # as `open` found them
         self._folder: Address | None = None
         self._run_id: str | None = None
@@ -94,6 +98,15 @@ class RunDirectory:
             folders = itertools.chain(ours, candidates(wanted, root, start.free))
             folder = reserve(folders, manifest, start.number, start.start_id)
             writer = self._writer(folder, history, rank, opened)
+            if (
+                rank == 0
+                and self._dirpath
+                and folder.address not in (self._folder, real_address(self._dirpath))
+            ):
+                warn(
+                    f"{self._dirpath} is taken by another run, so this one is stored in {folder}. Remove the "
+                    "old run before training, or pass another `dirpath`."
+                )
         except Exception as error:  # each storage client has errors of its own
             spare = candidates(f"{tempfile.gettempdir()}/memcallbacks-{start.start_id}")
             folder = reserve(spare, manifest, start.number, start.start_id)
@@ -156,6 +169,23 @@ def _proposal(history: FolderData | None, rank: int) -> _Start:
     notes = [note for each in ([rank] if status else ranks[:1]) for note in history.notes(each)]
     last_start = max((note.start for note in only(Opened, notes)), default=0)
     return _Start(start_id, history.manifest["run_id"], last_start + 1, fit, step)
+
+
+def newer_sibling(run: RunData) -> Address | None:
+    """The folder of a later run that was given this one's, and so got a numbered sibling of it."""
+    if run.path is None or (began := _last_began(run)) is None:
+        return None
+    with suppress(Exception):  # each storage client has errors of its own
+        for sibling in reversed(siblings(run.path)):
+            with suppress(FormatError):  # it is no run
+                if (_last_began(FolderData(sibling)) or 0) > began:
+                    return sibling
+    return None
+
+
+def _last_began(run: RunData) -> float | None:
+    fits = (note for rank in run.ranks()[:1] for note in only(Opened, run.notes(rank)))
+    return max((note.time_s for note in fits), default=None)
 
 
 def open_run(place: str | os.PathLike[str]) -> RunData:

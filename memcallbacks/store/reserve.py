@@ -34,8 +34,8 @@ def first_free(wanted: str | None, root: str, own: Address | None) -> int:
 
 
 def siblings(place: Address) -> list[Address]:
-    """The folders that runs got because this one was taken."""
-    return [sibling for _, sibling in _numbered(_stem(str(place)))]
+    """The folders that runs got because this one was taken, by number."""
+    return [sibling for _, sibling in sorted(_numbered(_stem(str(place))))]
 
 
 def _stem(wanted: str | None, root: str = ".") -> str:

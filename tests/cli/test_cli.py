@@ -214,3 +214,20 @@ def test_a_run_at_a_url(cli):
     url = memcallbacks.load("run").save(f"memory://{uuid.uuid4()}/run")
     assert cli(f"summary {url}")[1].endswith(f"Stored in {url}\n")
     assert cli(f"report {url}")[0] == cli(f"check run --baseline {url}")[0] == 0
+
+
+def test_check_warns_of_a_newer_sibling_of_the_run(capsys):
+    def check(line):
+        return main(["check", *line.split()]), capsys.readouterr().err
+
+    for name, began in (("run", 20), ("run_1", 10), ("run_b", 30)):
+        write_run(name, notes=[{"kind": "opened", "time_s": began}])
+    Path("run_3").mkdir()
+    assert check("run --max-peak 1g") == (0, "")
+    write_run("run_2", notes=[{"kind": "opened", "time_s": 30}])
+    Path("latest").symlink_to("run")
+    for line, expected in (("run --max-peak 1g", 0), ("latest/ --max-peak 1m --json", 1)):
+        status, errors = check(line)
+        assert status == expected
+        assert errors.startswith(f"memcallbacks: warning: {Path.cwd() / 'run_2'} holds a newer run")
+    assert check("run_2 --baseline run") == (0, "")

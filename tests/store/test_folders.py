@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import memcallbacks
-from memcallbacks.errors import FormatError, UsageError
+from memcallbacks.errors import FormatError, MemcallbacksWarning, UsageError
 from memcallbacks.store.directory import RunDirectory
 from memcallbacks.store.folders import Folder
 from tests.store.rows import begin, contents, step_row, steps_of, write_run
@@ -163,3 +163,26 @@ def test_a_question_about_one_rank_reads_only_its_files(monkeypatch):
     for question in (run.steps, run.epochs, run.regions, run.peak, run.ops, run.findings):
         question(global_rank=1)
     assert read == {"rank1"}
+
+
+@pytest.mark.parametrize("place", ["run", "memory://taken/run"])
+def test_rank_0_says_once_that_the_chosen_folder_was_taken(place):
+    job([RunDirectory(place), RunDirectory(place)], place, [1, 1])
+    with pytest.warns(MemcallbacksWarning, match=r"run is taken .* stored in \S*run_1\. ") as caught:
+        job(second := [RunDirectory(place), RunDirectory(place)], place, [1, 1])
+    assert len(caught) == 1
+    job(second, place, [1, 1])
+    assert steps_of(memcallbacks.load(f"{place}_1")) == [0, 1, 0, 1]
+
+
+def test_a_chosen_folder_that_is_a_link_or_is_resumed_is_not_taken():
+    Path("run").symlink_to("disk")
+    first, _ = write_run(steps=1, directory=RunDirectory("run"))
+    (second := RunDirectory("run")).resume(first.state())
+    write_run(steps=1, directory=second)
+    assert steps_of(memcallbacks.load("run")) == [0, 1]
+
+
+def test_a_resumed_run_finds_its_numbered_folder_among_later_ones():
+    directories = [write_run(steps=1)[0] for _ in range(3)]
+    assert write_run(steps=1, directory=resuming(directories[1]))[0].folder.name == "run_1"
