@@ -21,10 +21,10 @@ from memcallbacks.reports.exports import export
 from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.page import write_page
 from memcallbacks.reports.summary import summary
-from memcallbacks.store.directory import newer_sibling, open_run
-from memcallbacks.store.folders import address_of
+from memcallbacks.store.folders import Folder, address_of
 from memcallbacks.store.notes import Status
 from memcallbacks.store.run_data import Filter, RunData
+from memcallbacks.store.search import find, newer_sibling
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -78,7 +78,10 @@ class Run:
 
     @property
     def oom(self) -> OutOfMemory | None:
-        """The out-of-memory error that ended training, if one did. It prints as a full explanation."""
+        """The out-of-memory error that ended training, if one did. It prints as a full explanation.
+
+        Of an imported snapshot it is the last one in the history.
+        """
         return oom(self._data)
 
     def steps(self, *, global_rank: int | None = None, device: Any = None) -> pd.DataFrame:
@@ -263,7 +266,9 @@ class Run:
 
 
 def load(path: PathLike) -> Run:
-    """Open a run's folder or URL, a log folder that holds one run, a profiler trace or an allocator snapshot.
+    """Open a run, a profiler trace or an allocator snapshot, at a path or a URL.
+
+    A log folder will do, if it holds one run, or one trace from `tensorboard_trace_handler`.
 
     Raises:
         ValueError: If there is nothing there that this release can read.
@@ -291,8 +296,8 @@ def warn_if_stale(run: Run) -> None:
 def open_data(run: Run | PathLike) -> RunData:
     if isinstance(run, Run):
         return run._data
-    address = address_of(_checked(run))
-    return open_file(address) if isinstance(address, Path) and os.path.isfile(address) else open_run(address)
+    found = find(_checked(run))
+    return open_file(found) if isinstance(found, Folder) else found
 
 
 def _checked(path: Any) -> PathLike:

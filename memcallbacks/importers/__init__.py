@@ -1,7 +1,6 @@
 """Opens torch's own memory recordings as runs. They go through the same decoder as live recordings."""
 
 import gc
-from pathlib import Path
 
 import pyarrow as pa
 
@@ -11,14 +10,15 @@ from memcallbacks.importers.pickles import is_pickle, parse_pickle
 from memcallbacks.importers.profiler import read_profiler_trace
 from memcallbacks.importers.snapshot import read_snapshot
 from memcallbacks.importers.tables import assemble
+from memcallbacks.store.folders import Folder
 from memcallbacks.store.run_data import RunData
 
 # Checking every field of a million events up front would cost more than reading them.
 _SIGNS_OF_DAMAGE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, pa.ArrowException)
 
 
-def open_file(path: Path) -> RunData:
-    """A profiler trace or an allocator snapshot, gzipped or not. Its content tells which, whatever its name.
+def open_file(path: Folder) -> RunData:
+    """A profiler trace or an allocator snapshot, packed or not. Its content tells which, whatever its name.
 
     Raises:
         FormatError: If it is neither, is damaged, or is past a limit.
@@ -41,12 +41,12 @@ def open_file(path: Path) -> RunData:
             gc.enable()
 
 
-def _open(path: Path) -> RunData:
+def _open(path: Folder) -> RunData:
     data = read_bytes(path)
     if is_pickle(data):
-        return assemble(read_snapshot(parse_pickle(data), len(data)), path)
+        return assemble(read_snapshot(parse_pickle(data), len(data)), path.address)
     document = parse_json(data)
     del data
     imported = read_profiler_trace(document)
     del document
-    return assemble(imported, path)
+    return assemble(imported, path.address)

@@ -1,13 +1,13 @@
 """Reads a file that may be huge, packed or damaged. An error is a sentence that lacks its path in front."""
 
-import gzip
 import json
 import re
-import zlib
-from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from memcallbacks.errors import FormatError
+from memcallbacks.store.folders import Folder
 from memcallbacks.units import GIB, MIB, format_bytes
 
 MAX_STEPS, MAX_DEVICES, MAX_SIZE = 10_000, 128, 2**56
@@ -16,25 +16,23 @@ MAX_DEPTH = 100  # of modules, and of the user's calls
 MAX_RATIO, _RATIO_FROM = 200, 64 * MIB  # real traces unpack to about 20 times their size
 
 _CHUNK = 4 * MIB
+_PACKINGS = {"gzip": b"\x1f\x8b", "zstd": b"\x28\xb5\x2f\xfd"}
 WHAT_OPENS = (
     "Pass a run's folder, a trace from `export_chrome_trace()` or a snapshot from `_dump_snapshot()`."
 )
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(file: Folder) -> bytes:
     try:
-        if not path.is_file():
-            raise FormatError(f"is not a regular file. {WHAT_OPENS}")
-        _check_size(path.stat().st_size)
-        with open(path, "rb") as file:
-            is_packed = file.read(2) == b"\x1f\x8b"
-        data = _unpacked(path) if is_packed else path.read_bytes()
-    except EOFError:
-        raise FormatError("is truncated: its gzip stream ends early. Copy or export it again.") from None
-    except (gzip.BadGzipFile, zlib.error) as error:
-        raise FormatError(f"is a damaged gzip file ({error}). Copy or export it again.") from None
-    except OSError as error:
-        raise FormatError(f"cannot be read ({error.strerror}).") from None
+        _check_size(file.size() or 0)
+        data = file.read()
+    except (FormatError, MemoryError):
+        raise
+    except Exception as error:  # each storage client has errors of its own
+        raise FormatError(f"cannot be read ({error}). Check the path and its permissions.") from None
+    if packing := next((name for name, magic in _PACKINGS.items() if data.startswith(magic)), None):
+        data = _unpacked(data, packing)
+    _check_size(len(data))  # a server need not tell it beforehand
     if not data or data.isspace():
         raise FormatError(f"is empty. {WHAT_OPENS}")
     return data
@@ -45,17 +43,26 @@ def _check_size(size: int) -> None:
         raise FormatError(f"is past the size limit of {format_bytes(MAX_BYTES)}. Record fewer steps.")
 
 
-def _unpacked(path: Path) -> bytes:
-    chunks, size = [], 0
-    with open(path, "rb") as file, gzip.GzipFile(fileobj=file) as stream:
-        while chunk := stream.read(_CHUNK):
-            chunks.append(chunk)
-            _check_size(size := size + len(chunk))
-            if size > max(_RATIO_FROM, MAX_RATIO * file.tell()):
-                raise FormatError(
-                    f"unpacks to more than {MAX_RATIO} times its size, which is past the limit and unlike "
-                    "any recording. If you trust it, unpack it first."
-                )
+def _unpacked(data: bytes, packing: str) -> bytes:
+    chunks, size, packed = [], 0, pa.BufferReader(data)
+    try:
+        with pa.CompressedInputStream(packed, packing) as stream:
+            while chunk := stream.read(_CHUNK):
+                chunks.append(chunk)
+                _check_size(size := size + len(chunk))
+                if size > max(_RATIO_FROM, MAX_RATIO * packed.tell()):
+                    raise FormatError(
+                        f"unpacks to more than {MAX_RATIO} times its size, which is past the limit and "
+                        "unlike any recording. If you trust it, unpack it first."
+                    )
+    except OSError as error:
+        is_short = "Truncated" in str(error)
+        fault = (
+            f"truncated: its {packing} stream ends early"
+            if is_short
+            else f"a damaged {packing} file ({error})"
+        )
+        raise FormatError(f"is {fault}. Copy or export it again.") from None
     return b"".join(chunks)
 
 

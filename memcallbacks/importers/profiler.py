@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import replace
 from heapq import nlargest
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from operator import itemgetter
 from typing import Any
 
@@ -20,6 +20,15 @@ from memcallbacks.units import MIB
 _DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "cuda", 12: "xpu", 13: "mps"}
 _LIGHTNING_BATCH = "[pl][profile]run_training_batch"
 _HOST_CATEGORIES = ("cpu_op", "user_annotation", "python_function", "Operator")
+_TOTAL = "Total Allocated"
+_ON_THE_CPU = (
+    "on the CPU a profiler counts only what was allocated while it ran, so those levels leave out older "
+    "tensors such as weights."
+)
+_NO_TOTALS = (
+    "this trace is from a torch that wrote no totals, so the levels of {} are counted from its start and "
+    "leave out older tensors such as weights. Record it with a newer torch for true levels."
+)
 
 
 def read_profiler_trace(document: Any) -> Imported:
@@ -36,7 +45,7 @@ def read_profiler_trace(document: Any) -> Imported:
         )
     clock = Clock(int(min(event["ts"] for event in memory)))
     reader = SpanReader(clock)
-    trace, messages = _allocations(memory, clock)
+    trace, messages, summed = _allocations(memory, clock)
     if not trace.start:
         raise FormatError("has memory events only of devices other than the CPU, CUDA, ROCm, XPU and MPS.")
     reader.read((e for e in events if e.get("cat") in _HOST_CATEGORIES and e.get("ph") == "X"), trace)
@@ -44,23 +53,25 @@ def read_profiler_trace(document: Any) -> Imported:
         messages["out of memory"] = out_of_memory_message(failed)
 
     steps = _steps(trace, reader.annotations)
-    totals = {
+    columns = {
         f"cuda:{device['id']}": StepRow(device_total_bytes=whole(device["totalGlobalMem"], "a device's size"))
         for device in header.get("deviceProperties") or ()
         if "totalGlobalMem" in device
     }
+    for device in summed:
+        columns[device] = columns.get(device, StepRow()) | {"peak_exact": False}
     ranks = header.get("distributedInfo") or {}
     return Imported(
         {"imported_from": "profiler trace", "sizes": "blocks"},
-        [replace(step, device_columns=totals) for step in steps],
+        [replace(step, device_columns=columns) for step in steps],
         messages,
         clock.origin_us * 1000 + int(header.get("baseTimeNanoseconds", 0)),
         whole(ranks.get("rank", 0), "the rank", highest=2**31),
     )
 
 
-def _allocations(memory: list[Event], clock: Clock) -> tuple[Trace, dict[str, str]]:
-    """The memory events in time order, and what to tell the user of them."""
+def _allocations(memory: list[Event], clock: Clock) -> tuple[Trace, dict[str, str], set[str]]:
+    """The memory events in time order, what to tell the user, and the devices with only lower bounds."""
     by_device: dict[str, list[Event]] = defaultdict(list)
     for event in sorted(memory, key=lambda event: (event["ts"], event["args"].get("Ev Idx", 0))):
         arguments = event["args"]
@@ -69,48 +80,67 @@ def _allocations(memory: list[Event], clock: Clock) -> tuple[Trace, dict[str, st
             index = whole(arguments["Device Id"], "a device's index", -1, MAX_DEVICES - 1)
             by_device[kind if kind == "cpu" else f"{kind}:{max(index, 0)}"].append(event)
 
-    trace, messages = Trace(), {}
+    trace, messages, summed = Trace(), {}, set()
     for device in sorted(by_device, key=lambda name: (name == "cpu", name)):
-        start, allocations = _follow(device, by_device[device], clock)
-        levels = [start.allocated or 0, *(event.levels.allocated or 0 for event in allocations)]
-        if device == "cpu":
-            if trace.start and max(levels) < MIB:  # only the scalars of a program that runs on a GPU
-                continue
-            messages["cpu"] = (
-                "on the CPU a profiler counts only what was allocated while it ran, so those levels leave "
-                "out older tensors such as weights."
-            )
-        elif any(level + e.size != e.levels.allocated for level, e in zip(levels, allocations, strict=False)):
-            messages["unseen"] = (
-                f"a thread that the profiler did not follow also used {device}. Levels include its blocks; "
-                "the sizes of ops and tensors do not."
-            )
-        trace.start[device] = start
-        trace.allocations += allocations
-    trace.allocations.sort(key=itemgetter(0))
-    return trace, messages
-
-
-def _follow(device: str, events: list[Event], clock: Clock) -> tuple[Levels, list[Allocation]]:
-    sizes = [whole(event["args"]["Bytes"], "a block's size", -MAX_SIZE) for event in events]
-    total = whole(events[0]["args"]["Total Allocated"], "a total")
-    level = start = max(total - sizes[0], 0)
-    allocations = []
-    for event, size in zip(events, sizes, strict=True):
-        arguments = event["args"]
-        if device == "cpu":  # events of shared memory have no total, so the sum is the better source
-            level = max(level + size, 0)
-            levels = Levels(level, level, level)
+        events = by_device[device]
+        sizes = [whole(event["args"]["Bytes"], "a block's size", -MAX_SIZE) for event in events]
+        if device == "cpu" or any(_TOTAL not in event["args"] for event in events):
+            levels = _summed_levels(device, events, sizes)
+            if device == "cpu" and trace.start and max(each.allocated or 0 for each in levels) < MIB:
+                continue  # only the scalars of a program that runs on a GPU
+            summed.add(device)
+            messages[device] = _ON_THE_CPU if device == "cpu" else _NO_TOTALS.format(device)
         else:
-            allocated, reserved = arguments["Total Allocated"], arguments["Total Reserved"]
-            levels = Levels(whole(allocated, "a total"), None, whole(reserved, "a total"))
-        address = whole(arguments["Addr"], "an address", -(2**63), 2**64)
-        allocations.append(Allocation(clock(event["ts"]), clock.thread(event), device, address, size, levels))
-    if device == "cpu":
-        return Levels(start, start, start), allocations
+            levels = _stated_levels(events, sizes)
+            if [(b.allocated or 0) - (a.allocated or 0) for a, b in pairwise(levels)] != sizes:
+                messages["unseen"] = (
+                    f"a thread that the profiler did not follow also used {device}. Levels include its "
+                    "blocks; the sizes of ops and tensors do not."
+                )
+        trace.start[device] = levels[0]
+        trace.allocations += [
+            Allocation(clock(event["ts"]), clock.thread(event), device, address, size, after)
+            for event, address, size, after in zip(
+                events, _addresses(events, sizes), sizes, levels[1:], strict=True
+            )
+        ]
+    trace.allocations.sort(key=itemgetter(0))
+    return trace, messages, summed
+
+
+def _stated_levels(events: list[Event], sizes: list[int]) -> list[Levels]:
+    """The allocator's own totals: before the first event, and after each."""
+    levels = [
+        Levels(whole(each[_TOTAL], "a total"), None, whole(each["Total Reserved"], "a total"))
+        for each in map(itemgetter("args"), events)
+    ]
     # If the first event is an allocation, it may have had to reserve more.
-    first = allocations[0]
-    return Levels(start, None, first.levels.reserved if first.size < 0 else None), allocations
+    reserved = levels[0].reserved if sizes[0] < 0 else None
+    return [Levels(max((levels[0].allocated or 0) - sizes[0], 0), None, reserved), *levels]
+
+
+def _summed_levels(device: str, events: list[Event], sizes: list[int]) -> list[Levels]:
+    """The same from the sizes, where there are no totals. On the CPU, shared memory's events have none."""
+    if _TOTAL in (first := events[0]["args"]):
+        start = whole(first[_TOTAL], "a total") - sizes[0]
+    else:  # all that is known to be older is what the trace frees
+        start = -min(accumulate(sizes))
+    sums = accumulate(sizes, lambda level, size: max(level + size, 0), initial=max(start, 0))
+    return [Levels(level, level, level) if device == "cpu" else Levels(level) for level in sums]
+
+
+def _addresses(events: list[Event], sizes: list[int]) -> list[int]:
+    """Each event's block. The oldest traces do not say, so a free is taken for the newest one of its size."""
+    if all("Addr" in event["args"] for event in events):
+        return [whole(event["args"]["Addr"], "an address", -(2**63), 2**64) for event in events]
+    addresses = list(range(len(sizes)))
+    alive: dict[int, list[int]] = defaultdict(list)
+    for index, size in enumerate(sizes):
+        if size > 0:
+            alive[size].append(index)
+        elif alive[-size]:
+            addresses[index] = alive[-size].pop()
+    return addresses
 
 
 def _steps(trace: Trace, annotations: list[Annotation]) -> list[ImportedStep]:

@@ -46,13 +46,14 @@ class Clock:
 
     def __init__(self, origin_us: int) -> None:
         self.origin_us = origin_us
-        self._threads: dict[Any, int] = {}
+        self._threads: dict[str, int] = {}
 
     def __call__(self, microseconds: float) -> int:
         return round((microseconds - self.origin_us) * 1000)
 
     def thread(self, event: Event) -> int:
-        return self._threads.setdefault(event["tid"], len(self._threads))
+        # Old traces have it as text in ops, and as a number in memory events.
+        return self._threads.setdefault(str(event["tid"]), len(self._threads))
 
 
 class SpanReader:
@@ -138,6 +139,8 @@ def _frame_spans(name: str) -> list[tuple[Kind, str]]:
 
 def _numbered(spans: list[Span], inner_nodes: list[Span]) -> list[Span]:
     """The spans, with each node's number. The engine's event has none if a hook ran an op first."""
+    if not any(span.kind is Kind.NODE for span in spans):  # in old traces the engine has no events
+        return spans + [span._replace(kind=Kind.NODE) for span in inner_nodes]
     inner_nodes = sorted(inner_nodes, key=_place)
     numbered = []
     for span in spans:

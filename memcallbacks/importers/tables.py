@@ -3,14 +3,13 @@
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 from operator import attrgetter
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from memcallbacks.events.decoder import Decoded, Extent, decode
 from memcallbacks.events.model import TensorInfo, Trace
 from memcallbacks.events.workspaces import Workspaces
 from memcallbacks.importers.files import whole
-from memcallbacks.store.folders import new_manifest
+from memcallbacks.store.folders import Address, new_manifest
 from memcallbacks.store.notes import Message
 from memcallbacks.store.run_data import MemoryData
 from memcallbacks.store.schema import RegionRow, StepRow, log_table, set_peak_site, trace_tables
@@ -64,8 +63,8 @@ def out_of_memory_message(failed: list[Any]) -> str:
     )
 
 
-def assemble(imported: Imported, path: Path) -> MemoryData:
-    run = MemoryData(new_manifest(**imported.facts), path.absolute(), imported.rank)
+def assemble(imported: Imported, path: Address) -> MemoryData:
+    run = MemoryData(new_manifest(**imported.facts), path, imported.rank)
     run.facts = [Message(topic=topic, message=message) for topic, message in imported.messages.items()]
     steps: list[StepRow] = []
     regions: list[RegionRow] = []
@@ -82,10 +81,9 @@ def assemble(imported: Imported, path: Path) -> MemoryData:
         if imported.origin is not None:
             identity["time_s"], identity["duration_s"] = _times(step.start, step.end, imported.origin)
         for device, extent in decoded.extents.items():
-            # The CPU allocator counts only the blocks that were born under the profiler.
-            row = identity | StepRow(device=device, peak_exact=device != "cpu") | _levels(extent)
+            row = identity | StepRow(device=device, peak_exact=True) | _levels(extent)
             set_peak_site(row, decoded.peak_site(device))
-            steps.append(row | step.columns | step.device_columns.get(device, {}))
+            steps.append(row := row | step.columns | step.device_columns.get(device, {}))
             regions += _regions(step, row, imported.origin)
     run.logs = {"steps": log_table("steps", steps), "regions": log_table("regions", regions)}
     return run

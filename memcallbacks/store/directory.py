@@ -1,4 +1,4 @@
-"""Where a tracker's run is kept, how a later fit or a resumed one carries on with it, and how to open one."""
+"""Where a tracker's run is kept, and how a later fit or a resumed one carries on with it."""
 
 import itertools
 import json
@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from memcallbacks.errors import FormatError, warn
+from memcallbacks.errors import warn
 from memcallbacks.store.child_path import ChildRunPath
 from memcallbacks.store.folder_data import FolderData
 from memcallbacks.store.folders import (
@@ -24,13 +24,12 @@ from memcallbacks.store.folders import (
     real_address,
 )
 from memcallbacks.store.notes import Note, Opened, only
-from memcallbacks.store.reserve import candidates, first_free, reserve, siblings
+from memcallbacks.store.reserve import candidates, first_free, reserve
 from memcallbacks.store.run_data import MemoryData, RunData
 from memcallbacks.store.upload import UploadingWriter
 from memcallbacks.store.writer import Writer
 
 _STATE_VERSION = 1
-_SEARCH_DEPTH = 3  # as from a project's folder to lightning_logs/version_0/memory
 
 
 class _Start(NamedTuple):
@@ -169,61 +168,3 @@ def _proposal(history: FolderData | None, rank: int) -> _Start:
     notes = [note for each in ([rank] if status else ranks[:1]) for note in history.notes(each)]
     last_start = max((note.start for note in only(Opened, notes)), default=0)
     return _Start(start_id, history.manifest["run_id"], last_start + 1, fit, step)
-
-
-def newer_sibling(run: RunData) -> Address | None:
-    """The folder of a later run that was given this one's, and so got a numbered sibling of it."""
-    if run.path is None or (began := _last_began(run)) is None:
-        return None
-    with suppress(Exception):  # each storage client has errors of its own
-        for sibling in reversed(siblings(run.path)):
-            with suppress(FormatError):  # it is no run
-                if (_last_began(FolderData(sibling)) or 0) > began:
-                    return sibling
-    return None
-
-
-def _last_began(run: RunData) -> float | None:
-    fits = (note for rank in run.ranks()[:1] for note in only(Opened, run.notes(rank)))
-    return max((note.time_s for note in fits), default=None)
-
-
-def open_run(place: str | os.PathLike[str]) -> RunData:
-    """The run in a local folder or at an fsspec URL, or the one run that a log folder holds.
-
-    Folders of one run from several nodes, side by side, open as one.
-    """
-    folder = Folder(place)
-    try:
-        if not folder.exists():
-            raise FormatError(f"{folder} does not exist. Pass the folder that `results.path` names.")
-        found = _runs_in(folder)
-    except OSError as error:
-        raise FormatError(f"{folder} cannot be read ({error}). Check the path and its permissions.") from None
-    if not found:
-        raise FormatError(
-            f"{folder} holds no run: there is no {MANIFEST} in it. Pass the folder that `results.path` names."
-        )
-    if len(found) == 1:
-        return FolderData(found[0].address)
-    homes = [(rank, each) for each in found for rank in each.ranks()]
-    run_ids = {str(FolderData(each.address).manifest.get("run_id")) for each in found}
-    if len(dict(homes)) == len(homes) and len(run_ids) == 1:
-        run = FolderData(found[0].address, dict(homes))
-        run.path = folder.address
-        return run
-    shown = ", ".join(map(str, found[:5])) + (", ..." if len(found) > 5 else "")
-    raise FormatError(f"{folder} holds {len(found)} runs. Pass one of them: {shown}")
-
-
-def _runs_in(folder: Folder) -> list[Folder]:
-    """The shallowest runs. Other tools have a manifest.json too, so below the top one must have a rank."""
-    if folder.exists(MANIFEST):
-        return [folder]
-    level = [folder]
-    for _ in range(_SEARCH_DEPTH):
-        inner = (folder for each in level for folder in each.folders())
-        level = list({real_address(each.address): each for each in inner}.values())  # links give two names
-        if found := [each for each in level if each.exists(MANIFEST) and each.ranks()]:
-            return found
-    return []

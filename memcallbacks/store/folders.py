@@ -49,7 +49,7 @@ def written_whole(path: Path) -> Iterator[Path]:
 
 
 class Folder:
-    """A local or remote folder. Names inside it are relative, with `/` between their parts."""
+    """A local or remote folder, or a file. Names inside it are relative, with `/` between their parts."""
 
     def __init__(self, place: str | os.PathLike[str]) -> None:
         self.address = address_of(place)
@@ -81,6 +81,10 @@ class Folder:
     def is_file(self) -> bool:
         return bool(self._fs.isfile(self._root))
 
+    def size(self) -> int | None:
+        size: int | None = self._fs.size(self._root)
+        return size
+
     def names(self, inside: str = "") -> list[str]:
         """What is directly in the folder, or in one of its own; nothing if that is not there."""
         self._fs.invalidate_cache()
@@ -106,7 +110,7 @@ class Folder:
         self._fs.invalidate_cache()
         return [each[len(path) + 1 :] for each in self._fs.find(path)]
 
-    def read(self, name: str) -> bytes:
+    def read(self, name: str = "") -> bytes:
         return bytes(self._fs.cat_file(self._path(name)))
 
     def write(self, name: str, data: bytes, mode: str = "wb") -> None:
@@ -162,7 +166,7 @@ class _RemoteView(Folder):
         below = (name.removeprefix(f"{rest}/") for name in self._files(top) if name.startswith(f"{rest}/"))
         return sorted({name.partition("/")[0] for name in below})
 
-    def read(self, name: str) -> bytes:
+    def read(self, name: str = "") -> bytes:
         if name in self._contents:
             return self._contents[name]
         data = super().read(name)

@@ -4,6 +4,8 @@ import json
 import pickle
 from pathlib import Path
 
+import pyarrow as pa
+
 import memcallbacks
 from tests.support import MIB
 
@@ -90,6 +92,10 @@ def snapshot():
     ]
     segment = {"device": 1, "address": 1024, "total_size": 2 * MIB, "stream": 0, "segment_pool_id": (0, 0)}
     return {"segments": [{**segment, "blocks": blocks}], "device_traces": [[], entries]}
+
+
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
 
 
 def load(data, name="sample"):

@@ -43,11 +43,13 @@ BAD = {
     "broken json": (TRACE.replace(b",", b";", 1), "not valid JSON"),
     "cut gzip": (gzip.compress(TRACE)[:-20], "truncated"),
     "damaged gzip": (gzip.compress(TRACE)[:-8] + bytes(8), "damaged gzip"),
+    "cut zstd": (samples.zstd(TRACE)[:-20], "truncated"),
+    "damaged zstd": (samples.zstd(TRACE)[:4] + b"\xff" * 20, "damaged zstd"),
     "deep json": (b"[" * 10**6, "nested past Python's recursion limit"),
     "utf-16": (TRACE.decode().encode("utf-16"), "JSON in UTF-8"),
     "utf-16 with no mark": (TRACE.decode().encode("utf-16-le"), "JSON in UTF-8"),
     "size as text": (TRACE.replace(b": 4194304,", b': "big",', 1), "a block's size is 'big'"),
-    "missing field": (TRACE.replace(b'"Addr"', b'"A"'), "'Addr' is missing"),
+    "missing field": (TRACE.replace(b'"Bytes"', b'"B"'), "'Bytes' is missing"),
     "other pickle": (pickle.dumps({"epoch": 3}), "not an allocator snapshot"),
     "deep tuples": (b"\x80\x04})" + b"\x85" * 10**6 + b"Ns.", "TUPLE1"),
     "huge memo": (b"\x80\x02Nr\xff\xff\xff\x7f.", "LONG_BINPUT"),
@@ -75,12 +77,13 @@ def test_a_pickle_that_would_run_code_is_refused(protocol):
     assert not Path("ran").exists()
 
 
-def test_a_gzip_bomb_is_refused_before_its_end():
+@pytest.mark.parametrize("pack", [gzip.compress, samples.zstd])
+def test_a_bomb_is_refused_before_its_end(pack):
     with pytest.raises(FormatError, match="more than 200 times"):
-        samples.load(gzip.compress(b" " * MIB) * 10_000 + b"never reached")
+        samples.load(pack(b" " * MIB) * 10_000 + b"never reached")
 
 
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, samples.zstd])
 def test_a_file_past_the_size_limit_is_refused(monkeypatch, pack):
     monkeypatch.setattr(files, "MAX_BYTES", len(TRACE) - 1)
     with pytest.raises(FormatError, match="size limit"):

@@ -38,6 +38,26 @@ def test_a_gpu_trace_with_backward_on_its_own_thread_inside_a_closure():
     assert run.regions()[["region", "delta_bytes"]].to_numpy().tolist() == [["my::région [{", 4 * MIB]]
 
 
+@pytest.mark.parametrize("lacking", [("Total",), ("Total", "Addr")], ids=["totals", "totals and addresses"])
+def test_an_old_trace_has_levels_from_its_start(lacking):
+    document = samples.trace()
+    events = document["traceEvents"]
+    events.append(samples.memory(101, 512, -1, 0))  # of a block that is older than the trace
+    events[0]["name"], events[0]["args"]["Fwd thread id"] = "MmBackward", 1
+    for event in events:
+        event["args"] = {key: value for key, value in event["args"].items() if not key.startswith(lacking)}
+        event["tid"] = str(event["tid"]) if event["ph"] == "X" else event["tid"]
+    run = samples.load_trace(document)
+    step, peak = run.steps().iloc[0], run.peak()
+    assert list(step[["start_bytes", "peak_bytes", "allocated_bytes"]] // MIB) == [1, 4 + 2, 2]
+    assert pd.isna(step["reserved_bytes"])
+    assert (peak.exact, peak.phase, peak.op) == (False, "backward", "aten::mm")
+    assert not run.regions()["peak_exact"].any()
+    sizes = run.breakdown().set_index("category")["size_bytes"] // MIB
+    assert sizes[sizes > 0].to_dict() == {"activation": 4, "gradient": 2}
+    assert "counted from its start" in " ".join(run.summary().split())
+
+
 def reversed_events(document):
     return json.dumps({**document, "traceEvents": document["traceEvents"][::-1]}).encode()
 
@@ -50,9 +70,10 @@ def reversed_events(document):
         lambda document: json.dumps(document, indent="\t", sort_keys=True).replace("\n", "\r\n").encode(),
         lambda document: json.dumps(json.loads(json.dumps(document), parse_int=float)).encode(),
         lambda document: gzip.compress(json.dumps(document).encode()),
+        lambda document: samples.zstd(json.dumps(document).encode()),
         reversed_events,
     ],
-    ids=["bom", "invalid bytes in a name", "crlf", "floats", "gzip", "reversed"],
+    ids=["bom", "invalid bytes in a name", "crlf", "floats", "gzip", "zstd", "reversed"],
 )
 def test_the_same_trace_written_another_way_gives_the_same_tables(write):
     clean, other = samples.load_trace(samples.trace()), samples.load(write(samples.trace()))

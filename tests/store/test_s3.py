@@ -13,8 +13,10 @@ import memcallbacks
 from memcallbacks.errors import FormatError, MemcallbacksWarning, UsageError
 from memcallbacks.store.directory import RunDirectory
 from memcallbacks.store.notes import Opened
+from tests.importers import samples
 from tests.reports import runs
 from tests.store.rows import begin, step_row, steps_of, write_run
+from tests.support import MIB
 
 pytest.importorskip("s3fs")
 moto_server = pytest.importorskip("moto.server")
@@ -117,3 +119,9 @@ def test_each_question_sees_the_latest_upload(bucket):
     assert (steps_of(run), run.status) == ([0, 1], {0: "running"})
     writer.close("finished")
     assert (steps_of(run), run.status) == ([0, 1], {0: "finished"})
+
+
+def test_a_trace_in_a_bucket(s3, bucket):
+    s3.put_file(str(samples.load_trace(samples.trace()).path), f"{bucket}/logs/host_1.2.pt.trace.json")
+    for place in ("logs", "logs/host_1.2.pt.trace.json"):
+        assert memcallbacks.load(f"{bucket}/{place}").peak().peak_bytes == 16 * MIB
