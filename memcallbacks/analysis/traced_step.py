@@ -36,8 +36,8 @@ class TracedStep:
         ops = self._table("ops")
         if self.same_as is not None and ops["allocated_bytes"].isna().any():
             raise FormatError(
-                f"The levels of step {self.step} are unknown: it repeats step {self.same_as} with other block "
-                f"sizes, and that one has lost its storages. Ask for step {self.same_as}."
+                f"The levels of step {self.step} are unknown: it repeats step {self.same_as} with other "
+                f"block sizes, and that one has lost its storages. Ask for step {self.same_as}."
             )
         return ops
 

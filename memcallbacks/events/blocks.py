@@ -115,7 +115,8 @@ def _categorize(blocks: list[Block], calls: list[Call]) -> None:
     forward_end = None  # set only where no backward comes to show what the graph had saved
     if not any(call.phase == "backward" for call in calls):
         forward_end = max((call.index for call in calls if call.place.phase == "forward"), default=None)
-    has_names = any(b.readers or (b.identity and b.identity.category == "parameter") for b in blocks)
+    weights = (b.identity for b in blocks if b.identity and b.identity.category == "parameter")
+    has_names = any(block.readers for block in blocks) or any(each.shape is not None for each in weights)
     collectives = {call for call in calls if call.op.startswith(_COLLECTIVES)}
     for block in blocks:
         block.category = _category(block, forward_end, collectives)

@@ -105,7 +105,7 @@ def decode(trace: Trace) -> Decoded:
         own_calls = [call for call in calls if device in devices_of[call]]
         decoded.ops.extend(_op_rows(device, own_calls, labels, events, blocks, levels, calls))
         for block in blocks:
-            decoded.storages.append(row := _storage_row(device, block))
+            decoded.storages.append(row := _storage_row(device, block, trace.origins))
             if block.born_in and block.freed is None:
                 decoded.survivors[device, events[block.born - 1][0].address] = row
         peak = Levels(*(max_known(set(column)) for column in zip(*levels, strict=True)))
@@ -212,9 +212,13 @@ def _op_rows(
     return rows
 
 
-def _storage_row(device: str, block: Block) -> StorageRow:
+def _storage_row(device: str, block: Block, origins: Mapping[tuple[str, int], Site]) -> StorageRow:
     born_in, identity, best_match = block.born_in, block.identity, block.best_match()
-    module = born_in.place.module if born_in else None
+    op: str | None
+    if born_in:
+        phase, module, op, source = born_in.phase, born_in.place.module, born_in.op, born_in.place.source
+    else:
+        phase, module, op, source = (identity and origins.get((device, identity.address))) or Site()
     row = (
         device,
         block.size,
@@ -223,9 +227,9 @@ def _storage_row(device: str, block: Block) -> StorageRow:
         best_match.shape if best_match else None,
         best_match.dtype if best_match else None,
         identity.module if identity and identity.module is not None else module,
-        born_in.phase if born_in else None,
-        born_in.op if born_in else None,
-        born_in.place.source if born_in else None,
+        phase,
+        op,
+        source,
         block.stream,
         born_in.index if born_in else None,
         block.freed_in.index if block.freed_in else None,

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from memcallbacks.errors import FormatError
+from memcallbacks.events import workspaces
 from memcallbacks.events.history import Entry, HeldBlock, held_blocks, waiting_bytes
 from memcallbacks.events.model import Allocation, Levels, TensorInfo, Trace
 from memcallbacks.importers.files import MAX_DEVICES, WHAT_OPENS, whole
 from memcallbacks.importers.snapshot_stacks import TICK, Stacks
-from memcallbacks.importers.tables import Annotation, Imported, ImportedStep, out_of_memory_message
+from memcallbacks.importers.tables import Annotation, Failure, Imported, ImportedStep, out_of_memory_message
+from memcallbacks.store.notes import Oom
 from memcallbacks.store.schema import StepRow
 
 _ALLOCATED = {"alloc": 1, "free_requested": -1}
@@ -37,10 +39,11 @@ def read_snapshot(document: Any, file_size: int) -> Imported:
     stacks, endings = Stacks(), []
     for index in sorted(indices):
         device = _Device(index, [s for s in segments if s["device"] == index], histories.get(index) or [])
-        device.add_to(step.trace, stacks, origin_us)
+        device.add_to(step, stacks, origin_us)
         step.device_columns[device.name] = device.columns()
         endings.append(device.ending())
     step.trace.allocations.sort(key=lambda event: event.time)
+    step.failures.sort(key=lambda failure: failure.error.time_s)
 
     messages = {
         "requested": "a snapshot's history holds requested bytes, not block sizes, so these sizes and "
@@ -51,8 +54,8 @@ def read_snapshot(document: Any, file_size: int) -> Imported:
             "this snapshot has no history, so it shows one moment and no peak. "
             "Call `torch.cuda.memory._record_memory_history()` before the steps that you want to see."
         )
-    if failed := [e["size"] for entries in histories.values() for e in entries if e["action"] == "oom"]:
-        messages["out of memory"] = out_of_memory_message(failed)
+    if step.failures:
+        messages["out of memory"] = out_of_memory_message([f.error.requested_bytes for f in step.failures])
     facts = {"imported_from": "allocator snapshot", "sizes": "requested"}
     return Imported(facts, [step], messages, origin_us * 1000 if times else None)
 
@@ -83,8 +86,8 @@ class _Device:
             row["inactive_split_bytes"] = sum(free)
         return row if self._entries else row | {"peak_exact": False}
 
-    def add_to(self, trace: Trace, stacks: Stacks, origin_us: int) -> None:
-        entries = self._entries
+    def add_to(self, step: ImportedStep, stacks: Stacks, origin_us: int) -> None:
+        entries, trace = self._entries, step.trace
         sizes = [whole(entry["size"], "a size") if entry["action"] != "oom" else 0 for entry in entries]
         changes = [
             (_ALLOCATED.get(entry["action"], 0) * size, _RESERVED.get(entry["action"], 0) * size)
@@ -118,15 +121,40 @@ class _Device:
                     time, self._index, self.name, address, size, levels(index), stream, abs(size)
                 )
                 events.append((event, entry.get("frames", ())))
+            elif entry["action"] == "oom":
+                step.failures.append(Failure(self._error(entry, levels(index), stacks), len(events)))
         if events:  # the cache may have been emptied after the last of them
             events[-1] = (events[-1][0]._replace(levels=levels(len(entries))), events[-1][1])
         trace.allocations += [event for event, _ in events]
         trace.spans += stacks.spans(events)
         born = {event.address: frames for event, frames in events if event.size > 0}
+        self._add_survivors(trace, stacks, born, time + TICK)
+
+    def _add_survivors(
+        self, trace: Trace, stacks: Stacks, born: dict[int, Sequence[Entry]], time: int
+    ) -> None:
+        """Add the blocks that are alive at the end. `born` has the stacks of those in the history."""
         for block in self._allocated:
-            seen = TensorInfo(time + TICK, self.name, block.address, block.requested, stream=block.stream)
-            category, name = stacks.identity(born.get(block.address, block.frames), block.address not in born)
+            frames = born.get(block.address, block.frames)
+            category = stacks.category(frames, is_older=block.address not in born)
+            name = workspaces.NAME if category == "workspace" else None
+            seen = TensorInfo(time, self.name, block.address, block.requested, stream=block.stream)
             trace.tensors.append(seen._replace(category=category, name=name, requested=block.requested))
+            trace.origins[self.name, block.address] = stacks.site(frames)
+
+    def _error(self, entry: Entry, levels: Levels, stacks: Stacks) -> Oom:
+        site, free = stacks.site(entry.get("frames", ())), entry.get("device_free")
+        return Oom(
+            time_s=whole(entry.get("time_us", 0), "a time", highest=2**62) / 1e6,
+            device=self.name,
+            phase=site.phase,
+            op=site.op,
+            source=site.source,
+            requested_bytes=whole(entry["size"], "a size", highest=2**63 - 1),
+            allocated_bytes=levels.allocated,
+            reserved_bytes=levels.reserved,
+            free_bytes=None if free is None else whole(free, "the free memory"),
+        )
 
 
 def _checked(block: HeldBlock) -> HeldBlock:

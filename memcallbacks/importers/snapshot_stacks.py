@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from memcallbacks.events import workspaces
 from memcallbacks.events.functions import phase_of
 from memcallbacks.events.history import Entry
-from memcallbacks.events.model import Allocation, Category, Kind, Span
+from memcallbacks.events.model import Allocation, Category, Kind, Phase, Site, Span
 from memcallbacks.events.user_code import is_users
 
 TICK = 10  # nanoseconds between two events, at least
@@ -20,6 +19,13 @@ _OVERLOAD = re.compile(
 _NODE = re.compile(r"torch::autograd::(?:generated::)?(\w+)::apply\(")
 _ENGINE = "torch::autograd::Engine::"
 _BLAS = re.compile(r"at::cuda::.{0,40}(?:Workspace|BlasHandle)")
+_MODULES = re.compile(r"torch[/\\]nn[/\\]modules[/\\]")
+_MADE_IN: dict[str | None, Category] = {
+    "forward": "activation",
+    "recompute": "activation",
+    "backward": "gradient",
+    "optimizer": "optimizer",
+}
 
 
 class _Stack(NamedTuple):
@@ -29,7 +35,7 @@ class _Stack(NamedTuple):
     source: str | None = None
     node: str | None = None
     op: str | None = None
-    is_workspace: bool = False
+    category: Category | None = None
     outer: tuple[int, ...] = ()  # the frames from the op outwards, by identity
     inner: tuple[int, ...] = ()
 
@@ -42,14 +48,14 @@ class Stacks:
         self._numbers: dict[tuple[str, int, str], int] = {}
         self._stacks: dict[int, _Stack] = {}
 
-    def identity(self, frames: Sequence[Entry], is_older: bool) -> tuple[Category | None, str | None]:
-        """The category and name of a block alive at the end. One older than the history has no op row."""
+    def site(self, frames: Sequence[Entry]) -> Site:
         stack = self._stack(frames)
-        if stack.is_workspace:
-            return "workspace", workspaces.NAME
-        if is_older and stack.source:
-            return "optimizer" if stack.phase == "optimizer" else "other", f"made at {stack.source}"
-        return None, None
+        return Site(cast(Phase | None, stack.phase or None), None, stack.op, stack.source)
+
+    def category(self, frames: Sequence[Entry], is_older: bool) -> Category | None:
+        """The category of a block alive at the end. One older than the history has no lifetime to go by."""
+        stack = self._stack(frames)
+        return stack.category or (_MADE_IN.get(stack.phase, "other") if is_older else None)
 
     def spans(self, events: list[tuple[Allocation, Sequence[Entry]]]) -> list[Span]:
         """Spans around the events.
@@ -84,8 +90,8 @@ class Stacks:
     def _read(frames: list[tuple[int, _Stack]]) -> _Stack:
         """Sum up frames, innermost first. The innermost phase and source count, and the outermost op."""
         phases: list[str] = []
-        source = node = op = None
-        is_workspace, cut = False, 0
+        source = node = op = category = None
+        cut = 0
         for index, (_, frame) in enumerate(frames):
             if frame is _NOTHING:
                 continue
@@ -94,13 +100,13 @@ class Stacks:
             if frame.phase is not None:
                 phases.append(frame.phase)
             source, node = source or frame.source, node or frame.node
-            is_workspace |= frame.is_workspace
+            category = category or frame.category
         phase = phases[0] if phases else None
         if phase == "forward" and ("backward" in phases or "recompute" in phases):
             phase = "recompute"
         numbers = tuple(number for number, _ in frames)
         node = node if phase == "backward" else None
-        return _Stack(phase, source, node, op, is_workspace, numbers[cut:], numbers[:cut])
+        return _Stack(phase, source, node, op, category, numbers[cut:], numbers[:cut])
 
     def _frame(self, frame: Entry) -> tuple[int, _Stack]:
         if id(frame) not in self._frames:
@@ -123,8 +129,11 @@ def _facts(path: str, line: int, name: str) -> _Stack:
         return _Stack("backward")
     if name == "_call_impl":
         return _Stack("forward")
-    source = f"{path}:{line}" if is_users(path) else None
-    return _Stack(phase_of(path, name), source, is_workspace=bool(_BLAS.match(name)))
+    if _BLAS.match(name):
+        return _Stack(category="workspace")
+    if name in ("__init__", "_apply") and _MODULES.search(path):  # a layer is built, or moved
+        return _Stack(category="parameter")
+    return _Stack(phase_of(path, name), f"{path}:{line}" if is_users(path) else None)
 
 
 def _spans_around(first: Allocation, last: Allocation, stack: _Stack) -> list[Span]:

@@ -1,16 +1,20 @@
 """From a file's plain events to the tables of a run."""
 
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from heapq import nlargest
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+import msgspec
+
 from memcallbacks.events.decoder import Decoded, Extent, decode
-from memcallbacks.events.model import TensorInfo, Trace
+from memcallbacks.events.model import Category, TensorInfo, Trace
 from memcallbacks.events.workspaces import Workspaces
 from memcallbacks.importers.files import whole
 from memcallbacks.store.folders import Address, new_manifest
-from memcallbacks.store.notes import Message
+from memcallbacks.store.notes import LiveStorage, Message, Oom
 from memcallbacks.store.run_data import MemoryData
 from memcallbacks.store.schema import RegionRow, StepRow, log_table, set_peak_site, trace_tables
 from memcallbacks.units import counted, format_bytes
@@ -21,6 +25,7 @@ _TORCHS_OWN = (
     *("FSDP", "FullyShardedDataParallel", "[pl]", "Torch-Compiled", "TorchDynamo", "## Call"),
 )
 _LASTING = ("gradient", "optimizer")
+_LARGEST = 20  # of the tensors that were alive when memory ran out
 _time = attrgetter("time")
 
 
@@ -32,9 +37,16 @@ class Annotation(NamedTuple):
     name: str
 
 
+class Failure(NamedTuple):
+    """An allocation that failed, after so many of its device's events in the step."""
+
+    error: Oom
+    moment: int
+
+
 @dataclass
 class ImportedStep:
-    """One step of a file, with its allocations in time order, and more columns for its rows."""
+    """One step of a file, with its allocations and failures in time order, and more columns for its rows."""
 
     trace: Trace
     start: int
@@ -42,6 +54,7 @@ class ImportedStep:
     annotations: list[Annotation] = field(default_factory=list)
     columns: StepRow = field(default_factory=StepRow)
     device_columns: dict[str, StepRow] = field(default_factory=dict)
+    failures: list[Failure] = field(default_factory=list)
 
 
 @dataclass
@@ -85,8 +98,28 @@ def assemble(imported: Imported, path: Address) -> MemoryData:
             set_peak_site(row, decoded.peak_site(device))
             steps.append(row := row | step.columns | step.device_columns.get(device, {}))
             regions += _regions(step, row, imported.origin)
+        if step.failures:
+            last = _with_contents(step.failures[-1], decoded)
+            run.facts.append(replace(last, fit=0, step=number, next_step=number + 1))
     run.logs = {"steps": log_table("steps", steps), "regions": log_table("regions", regions)}
     return run
+
+
+def _with_contents(failure: Failure, decoded: Decoded) -> Oom:
+    """The error, with what was alive then."""
+    error, moment = failure
+    alive = [
+        # The backward pass that would have shown what the graph had saved never came.
+        row._replace(category="activation") if (row.category, row.phase) == ("temporary", "forward") else row
+        for row in decoded.storages
+        if row.device == error.device and row.born_moment <= moment < (row.freed_moment or moment + 1)
+    ]
+    sizes: Counter[Category] = Counter()
+    for row in alive:
+        sizes[row.category] += row.size_bytes
+    sizes["other"] += max((error.allocated_bytes or 0) - sizes.total(), 0)
+    largest = [row._asdict() for row in nlargest(_LARGEST, alive, key=attrgetter("size_bytes"))]
+    return replace(error, breakdown=dict(sizes), tensors=msgspec.convert(largest, list[LiveStorage]))
 
 
 def _times(start: int, end: int, origin: int) -> tuple[float, float]:

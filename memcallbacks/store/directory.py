@@ -88,7 +88,7 @@ class RunDirectory:
         """A writer for this rank. `agree` turns each rank's proposal into the one that all of them get."""
         history = self._data_at(self.folder) or self._data_at(self._earlier)
         own = _proposal(history and history.view(), rank)
-        own = own._replace(free=first_free(wanted, root, history and history.path))
+        own = own._replace(free=first_free(wanted, root, history.path if history else None))
         start = _Start(*json.loads(agree(json.dumps(own))))
         manifest = new_manifest(start.run_id, world_size=opened.world_size)
         opened = replace(opened, start=start.number)

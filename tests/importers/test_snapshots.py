@@ -1,5 +1,6 @@
 import pytest
 
+import memcallbacks
 from tests.importers import samples
 from tests.support import MIB
 
@@ -26,8 +27,29 @@ def test_a_snapshot_without_history_shows_its_one_moment():
     run = samples.load_snapshot({"segments": samples.snapshot()["segments"], "device_traces": []})
     assert run.ops().empty
     assert not run.peak().exact
-    assert run.tensors()[["tensor", "size_bytes"]].to_numpy().tolist() == [
-        [f"made at /home/train.py:{line}", size] for line, size in ((3, 1000), (11, 300), (12, 200))
+    assert run.tensors()[["op", "source", "size_bytes"]].to_numpy().tolist() == [
+        [f"aten::{op}", f"/home/train.py:{line}", size]
+        for op, line, size in (("ones", 3, 1000), ("add_", 11, 300), ("cat", 12, 200))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("path", "function", "category"),
+    [
+        ("torch/nn/modules/module.py", "_call_impl", "activation"),
+        ("torch/nn/modules/module.py", "_apply", "parameter"),
+        ("torch/nn/modules/linear.py", "__init__", "parameter"),
+        ("torch/autograd/__init__.py", "backward", "gradient"),
+        ("torch/optim/optimizer.py", "wrapper", "optimizer"),
+        ("torch/utils/data/dataloader.py", "__init__", "other"),
+    ],
+)
+def test_a_block_older_than_the_history_is_known_by_its_own_stack(path, function, category):
+    snapshot = samples.snapshot()
+    snapshot["segments"][0]["blocks"][0]["frames"][2] |= {"filename": path, "name": function}
+    older = samples.load_snapshot(snapshot).tensors("start")
+    assert older[["category", "source", "size_bytes"]].to_numpy().tolist() == [
+        [category, "/home/train.py:3", 1000]
     ]
 
 
@@ -51,7 +73,44 @@ def test_python_stacks_alone_tell_forward_from_autograds_thread():
     assert list(made["alloc_bytes"]) == [5000, 300, 200]
 
 
-def test_a_failed_allocation_is_mentioned():
+def failure(size, line, time_us=10**15):
+    return {
+        "action": "oom",
+        "size": size,
+        "device_free": 77,
+        "time_us": time_us,
+        "frames": samples.frames("mm", line),
+    }
+
+
+@pytest.mark.parametrize(
+    ("position", "reserved", "alive"),
+    [(2, 4 * MIB, [(5000, 10), (1000, 3)]), (7, 2 * MIB, [(1000, 3), (300, 11), (200, 12)])],
+)
+def test_a_failed_allocation_has_its_place_and_what_was_alive_then(position, reserved, alive):
     snapshot = samples.snapshot()
-    snapshot["device_traces"][1].append({"action": "oom", "size": 20 * MIB, "device_free": 0, "stream": 0})
-    assert "asked for 20.0 MiB" in " ".join(samples.load_snapshot(snapshot).summary().split())
+    snapshot["device_traces"][1].insert(position, failure(20 * MIB, 13))
+    run = samples.load_snapshot(snapshot)
+    for oom in (run.oom, memcallbacks.load(run.save("copy")).oom):
+        assert (oom.device, oom.phase, oom.op, oom.source) == (
+            "cuda:1",
+            "forward",
+            "aten::mm",
+            "/home/train.py:13",
+        )
+        assert (oom.requested_bytes, oom.reserved_bytes, oom.free_bytes) == (20 * MIB, reserved, 77)
+        assert oom.allocated_bytes == oom.breakdown["size_bytes"].sum() == sum(size for size, _ in alive)
+        assert oom.tensors[["size_bytes", "source"]].to_numpy().tolist() == [
+            [size, f"/home/train.py:{line}"] for size, line in alive
+        ]
+    assert "Out of memory on cuda:1" in run.summary()
+    assert "oom" in set(run.findings()["kind"])
+
+
+def test_of_several_failures_the_last_counts_whatever_its_device():
+    snapshot = samples.snapshot()
+    snapshot["device_traces"][0] += [failure(MIB, 1), failure(2 * MIB, 2, 10**15 + 900)]
+    snapshot["device_traces"][1].append(failure(3 * MIB, 3, 10**15 + 800))
+    run = samples.load_snapshot(snapshot)
+    assert (run.oom.device, run.oom.requested_bytes) == ("cuda:0", 2 * MIB)
+    assert "3 failed allocations; the last asked for 2.0 MiB" in " ".join(run.summary().split())
