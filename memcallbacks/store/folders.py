@@ -79,7 +79,8 @@ class Folder:
         return bool(self._fs.exists(self._path(name)))
 
     def is_file(self) -> bool:
-        return bool(self._fs.isfile(self._root))
+        # A web server answers for a folder with a page of links.
+        return bool(self._fs.isfile(self._root)) and self._fs.info(self._root).get("mimetype") != "text/html"
 
     def size(self) -> int | None:
         size: int | None = self._fs.size(self._root)

@@ -28,12 +28,10 @@ def find(place: str | os.PathLike[str]) -> RunData | Folder:
 
 
 def _find(folder: Folder) -> RunData | Folder:
-    # A web server calls a folder a file too, and takes a name after a query for more of that query.
-    has_query = folder.is_remote and "?" in str(folder)
-    if not has_query and folder.exists(MANIFEST):
-        return FolderData(folder.address)
     if folder.is_file():
         return folder
+    if folder.exists(MANIFEST):
+        return FolderData(folder.address)
     if not folder.exists():
         raise FormatError(f"{folder} does not exist. Pass the folder that `results.path` names.")
     if runs := _runs_below(folder):

@@ -50,7 +50,9 @@ def test_files_on_a_web_server(site):
     for name, peak in (("trace.zst", 16 * MIB), ("trace.zst?signature=1", 16 * MIB), ("snapshot", 6000)):
         run = memcallbacks.load(f"{site}/{name}")
         assert (run.path, run.peak().peak_bytes) == (f"{site}/{name}", peak)
+    write_run("logs/run")
+    assert memcallbacks.load(f"{site}/logs").peak().peak_bytes == 36 * MIB
     Path("page.html").write_text("<html>Sign in</html>")
-    for name, cause in (("page.html", "neither JSON"), ("typo.json", "does not exist")):
+    for name, cause in (("page.html", "holds no run"), ("typo.json", "does not exist")):
         with pytest.raises(FormatError, match=cause):
             memcallbacks.load(f"{site}/{name}")
