@@ -174,8 +174,9 @@ def test_a_fit_resumed_in_mid_epoch_keeps_its_history(dirpaths):
 
 def test_an_earlier_run_is_never_overwritten():
     runs = [MemoryTrackerCallback(dirpath="run", verbose=False) for _ in range(2)]
-    for epochs, memory in enumerate(runs, 1):
-        trainer(memory, max_epochs=epochs).fit(Regressor(), loader())
+    trainer(runs[0], max_epochs=1).fit(Regressor(), loader())
+    with pytest.warns(memcallbacks.MemcallbacksWarning, match="run is taken .* stored in .*run_1"):
+        trainer(runs[1], max_epochs=2).fit(Regressor(), loader())
     assert [(memory.results.path.name, len(memory.results.steps())) for memory in runs] == [
         ("run", 4),
         ("run_1", 8),
@@ -259,11 +260,12 @@ def test_both_command_lines_take_it_from_yaml_and_leave_stderr_free_of_profiler_
                 save_config_callback=None,
             )
             cli.trainer.fit(cli.model, loader())
-        """
+        """,
+        warns="run is taken",
     )
     for folder in ("run", "run_1"):
         assert list(memcallbacks.load(folder).steps().traced) == [False, True, True, False]
-    assert not [line for line in result.stderr.splitlines() if ".cpp" in line or "memcallbacks:" in line]
+    assert ".cpp" not in result.stderr
 
 
 def test_importing_the_callback_leaves_lightnings_messages_with_the_users_logger():

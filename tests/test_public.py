@@ -161,7 +161,7 @@ def test_attributes_of_plans(run):
     split = memcallbacks.plan_split(run, 2)
     assert not lacking("stages cuts device_map predicted_peak_bytes", dir(split))
     assert not lacking("stage first_layer last_layer layers predicted_peak_bytes", split.stages)
-    size = memcallbacks.max_batch_size({rows: track(model, "sizes", rows) for rows in (256, 512)}, "64GiB")
+    size = memcallbacks.max_batch_size({rows: track(model, f"{rows}", rows) for rows in (256, 512)}, "64GiB")
     assert not lacking("batch_size predicted_peak_bytes peak_bytes_at", dir(size))
 
 

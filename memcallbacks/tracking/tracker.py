@@ -66,7 +66,7 @@ class Tracker:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.directory = RunDirectory()
+        self.directory = RunDirectory(options.dirpath)
         self.rank = 0
         self._warned: dict[str, Message] = {}
         self._timeline: Timeline | None = None

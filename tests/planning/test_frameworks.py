@@ -51,11 +51,11 @@ class Regressor(L.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-def test_lightning(level, tmp_path):
+def test_lightning(level):
     batch = torch.randn(1024, 64)
 
     def fit(plan=None):
-        model, memory = Regressor(), MemoryTrackerCallback(dirpath=tmp_path / "memory", verbose=False)
+        model, memory = Regressor(), MemoryTrackerCallback(verbose=False)
         if plan:
             plan.apply(model)
         gc.collect()
@@ -85,7 +85,7 @@ def test_fastai(level, tmp_path):
         return Learner(loaders, network(), loss_func=MSELossFlat(), path=tmp_path)
 
     def fit(plan=None):
-        learn, memory = learner(), FastaiCallback(dirpath=tmp_path / "memory", verbose=False)
+        learn, memory = learner(), FastaiCallback(verbose=False)
         if plan:
             plan.apply(learn.model)
         gc.collect()
