@@ -4,7 +4,7 @@ TORCH ?= torch==2.14.1 torchvision==0.29.1
 BIN := .venv/bin
 PYTEST := -m pytest -n 2 --dist loadgroup --no-loadscope-reorder
 # The simulated GPU has to be there when a process starts, so its tests are a run of their own.
-SUITE = $(1)/python $(PYTEST) -m "not gpu" && $(1)/python $(PYTEST) -m gpu --gpu=simulated
+SUITE = $(1)/python $(PYTEST) -m "not gpu" $(TESTS) && $(1)/python $(PYTEST) -m gpu --gpu=simulated
 C_FILES := $(wildcard memcallbacks/simulation/src/* memcallbacks/capture/native/src/*)
 
 .PHONY: demo test test-gpu test-compat test-release test-sanitizers lint bench
@@ -35,8 +35,12 @@ OLDEST := --python 3.10 torch==2.6.0 torchvision==0.21.0 lightning==2.2.5 pytorc
 	pandas==2.1.4 pyarrow==15.0.2 numpy==1.26.4 fastai==2.7.19 matplotlib==3.8.4 plotly==5.20.0 \
 	rich==13.0.1 psutil==5.9.8 fsspec==2024.2.0 msgspec==0.18.6 "setuptools<81"
 NEWEST := --python 3.13 torch torchvision
+# Pairs in which torch's Python tracer crashes, and in which it loses events. They need only a part of the suite.
+PY313 := --python 3.13 torch==2.7.0 torchvision==0.22.0
+PY312 := --python 3.12.1 torch==2.8.0 torchvision==0.23.0
+compat-PY313 compat-PY312: TESTS = tests/capture tests/tracking tests/test_lightning.py
 
-test-compat: compat-OLDEST compat-NEWEST
+test-compat: compat-OLDEST compat-PY313 compat-PY312 compat-NEWEST
 
 compat-%: .venv/lint.installed .fastai1
 	$(BIN)/uv venv --allow-existing $(wordlist 1,2,$($*)) .venv-$*

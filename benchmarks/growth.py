@@ -1,10 +1,12 @@
-"""How the tracer's costs grow with a step's size and a run's length: `python -m benchmarks.growth`."""
+"""How the tracer's costs grow with a step, a run and a data set: `python -m benchmarks.growth`."""
 
+import itertools
 import multiprocessing
 import statistics
 import tempfile
 import time
 
+import numpy as np
 import psutil
 import torch
 from torch import nn
@@ -55,11 +57,36 @@ def long_run(steps=100_000, parts=100):
     print(f"  {on_disk / steps:.0f} B a step on disk")
 
 
+def start_cost(engine, maker, count, steps=400):
+    """Beside a data set: the seconds and host memory of the start, and the seconds of a later step."""
+    torch.set_num_threads(1)
+    make = (lambda: torch.ones(8)) if maker == "torch" else lambda: torch.from_numpy(np.ones(8, "float32"))
+    data, model = [make() for _ in range(count)], nn.Linear(8, 8)
+    marks = [(time.process_time(), psutil.Process().memory_info().rss)]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        MemoryTracker(model, dirpath=folder, engine=engine) as tracker,
+    ):
+        for _ in range(steps):
+            with tracker.step(batch=data[0]):
+                model(data[0]).sum().backward()
+            marks.append((time.process_time(), psutil.Process().memory_info().rss))
+    seconds, rss = np.array(marks).T
+    return seconds[3] - seconds[0], rss[3] - rss[0], np.median(np.diff(seconds))
+
+
 if __name__ == "__main__":
     long_run()
     # A new process each time, as the last trace's free memory would hide some of the next one's.
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         rounds = [pool.map(trace_cost, (200, 2000), chunksize=1) for _ in range(3)]
+        for case in itertools.product(("native", "profiler"), ("torch", "numpy")):
+            starts = pool.starmap(start_cost, [(*case, 1), (*case, 1_000_000)] * 3, chunksize=1)
+            small, (seconds, memory, step) = np.median(starts[::2], 0), np.median(starts[1::2], 0)
+            print(f"{case[0]}, a million tensors from {case[1]}: the start takes {seconds:.1f} s, ", end="")
+            print(
+                f"{seconds / small[0]:.0f}x, and {format_bytes(int(memory))}; a step {step / small[2]:.2f}x"
+            )
     for costs in zip(*rounds, strict=True):
         rows, seconds, memory = map(statistics.median, zip(*costs, strict=True))
         print(f"{rows:,} op rows: tracing adds {seconds:.2f} s and {format_bytes(memory)} of host memory")

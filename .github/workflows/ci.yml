@@ -17,7 +17,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint test, test-release, test-sanitizers, compat-OLDEST, compat-NEWEST]
+        target: [lint test, test-release, test-sanitizers, compat-OLDEST, compat-PY313, compat-PY312, compat-NEWEST]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -7,17 +7,14 @@ import numpy as np
 import pandas as pd
 
 from memcallbacks.analysis.modules import modules
-from memcallbacks.analysis.peak import peak
+from memcallbacks.analysis.peak import highest_levels, peak
 from memcallbacks.analysis.selection import highest, traced_steps
 from memcallbacks.analysis.tensors import breakdown
 from memcallbacks.events.model import CATEGORIES
 from memcallbacks.store.run_data import NO_FILTER, Filter, RunData
 from memcallbacks.units import KIB, format_bytes
 
-_STEPS = [
-    *("step", "device", "stage", "traced", "duration_s"),
-    *("allocated_bytes", "peak_bytes", "peak_reserved_bytes", "rss_peak_bytes"),
-]
+_STEPS = ["step", "device", "stage", "traced", "duration_s", "allocated_bytes", "peak_bytes"]
 _CURVES = ["peak_bytes", "allocated_bytes"]
 _MODULE_SIZES = ["activation_bytes", "parameter_bytes", "gradient_bytes", "optimizer_bytes", "peak_bytes"]
 _OP_SIZES = ["alloc_bytes", "workspace_bytes", "peak_bytes"]
@@ -98,11 +95,12 @@ class _Side:
         self._peak = peak(run, NO_FILTER)
         where = Filter(self._peak.global_rank, self._peak.device)
         self.steps = run.frame("steps", where, _STEPS).drop_duplicates("step")
+        self._highs = highest_levels(run, where).max()
         self.traced = highest(traced_steps(run, where))
 
     def peaks(self) -> pd.DataFrame:
-        reserved = None if self._peak.device == "cpu" else self.steps["peak_reserved_bytes"].max()
-        sizes = pd.array([self._peak.peak_bytes, reserved, self.steps["rss_peak_bytes"].max()], dtype="Int64")
+        reserved = None if self._peak.device == "cpu" else self._highs["peak_reserved_bytes"]
+        sizes = pd.array([self._peak.peak_bytes, reserved, self._highs["rss_peak_bytes"]], dtype="Int64")
         return pd.DataFrame({"quantity": ["allocated", "reserved", "rss"], "bytes": sizes})
 
     def categories(self) -> pd.DataFrame:
@@ -129,12 +127,13 @@ def _beside(
         table[keys].join(table[sizes].astype("Int64").add_prefix(prefix))
         for table, prefix in ((a, "a_"), (b, "b_"))
     )
-    both = a.merge(b, on=keys, how=how)
+    both = a.merge(b, on=keys, how=how, indicator=True)
     table = both[keys].copy()
     for size in sizes:
-        for name in (f"a_{size}", f"b_{size}"):
-            is_level = size == "peak_bytes"  # the level during an op that never ran is not 0
-            table[name] = both[name] if absent is None or is_level else both[name].fillna(absent)
+        for name, other_side in ((f"a_{size}", "right_only"), (f"b_{size}", "left_only")):
+            table[name] = both[name]
+            if absent is not None and size != "peak_bytes":  # the level during an op that never ran is not 0
+                table[name] = both[name].mask(both["_merge"] == other_side, absent)
         table[f"delta_{size}"] = table[f"b_{size}"] - table[f"a_{size}"]
     return table
 

@@ -79,12 +79,21 @@ def peak(run: RunData, where: Filter) -> Peak:
     if best is None:
         return Peak(exact=False)
     rank_count, traced = len(run.ranks()), highest(traced_among(run, steps))
+    if traced and traced.ops.empty and traced.peak_bytes > traced.start_bytes:  # its file is damaged
+        traced = None
     highest_traced = replace(peak_of(traced), rank_count=rank_count) if traced else None
     if highest_traced and highest_traced.peak_bytes == best.peak_bytes:
         best = highest_traced
     else:
         best = replace(best, highest_traced=highest_traced, rank_count=rank_count)
     return replace(best, exact=best.exact and _saw_everything(run, where, best.device, spans))
+
+
+def highest_levels(run: RunData, where: Filter) -> pd.DataFrame:
+    """By device, the peaks of allocated, reserved and RSS at any time, in a step or not."""
+    columns = ["device", "peak_bytes", "peak_reserved_bytes", "rss_peak_bytes"]
+    tables = [run.frame(name, where, columns) for name in ("steps", "epochs", "fits")]
+    return pd.concat([table for table in tables if len(table)] or tables).groupby("device").max()
 
 
 def _saw_everything(run: RunData, where: Filter, device: str | None, spans: list[pd.DataFrame]) -> bool:

@@ -124,9 +124,8 @@ class Trace:
     spans: list[Span] = field(default_factory=list)
     tensors: list[TensorInfo] = field(default_factory=list)
     lacks_threads: bool = False  # some that allocated were not recorded
-    origins: dict[tuple[str, int], Site] = field(
-        default_factory=dict
-    )  # of older blocks, by device and address
+    # Where older blocks were made, by device and address.
+    origins: dict[tuple[str, int], Site] = field(default_factory=dict)
 
 
 def classify(name: str) -> tuple[Kind, str] | None:

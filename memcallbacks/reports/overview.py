@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from memcallbacks.analysis.epochs import epochs
-from memcallbacks.analysis.peak import peak
+from memcallbacks.analysis.peak import highest_levels, peak
 from memcallbacks.analysis.selection import highest, traced_steps
 from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.diagnosis import findings
@@ -74,8 +74,7 @@ class Overview:
 
     @cached_property
     def steps(self) -> pd.DataFrame:
-        columns = ["step", "device", "traced", "peak_bytes", "rss_peak_bytes"]
-        return self.run.frame("steps", Filter(self.where.global_rank), columns)
+        return self.run.frame("steps", Filter(self.where.global_rank), ["step", "device", "traced"])
 
     @cached_property
     def epochs(self) -> pd.DataFrame:
@@ -105,7 +104,7 @@ class Overview:
         if len(self.ranks) > 1:
             standing = "one" if self.peak.peak_bytes is None else "the highest"
             parts.insert(0, f"Rank {self.where.global_rank}, {standing} of {len(self.ranks)} ranks, has")
-        highs = self._highs()
+        highs = highest_levels(self.run, Filter(self.where.global_rank))
         others = highs["peak_bytes"].drop(self.peak.device, errors="ignore").dropna()
         if len(others):
             peaks = ", ".join(f"{device} {format_bytes(size)}" for device, size in others.items())
@@ -113,12 +112,6 @@ class Overview:
         if pd.notna(rss := highs["rss_peak_bytes"].max()):
             parts.append(f"The whole process (RSS) reached {format_bytes(rss)}.")
         return " ".join(parts)
-
-    def _highs(self) -> pd.DataFrame:
-        """By device, the highest levels at any time: in a step, between two, or outside the epochs."""
-        where, columns = Filter(self.where.global_rank), ["device", "peak_bytes", "rss_peak_bytes"]
-        tables = [self.steps[columns], *(self.run.frame(name, where, columns) for name in ("epochs", "fits"))]
-        return pd.concat([table for table in tables if len(table)]).groupby("device").max()
 
     @cached_property
     def endings(self) -> str:

@@ -106,6 +106,7 @@ def test_a_spike_outside_the_epochs_is_the_runs_peak(when, engine):
     assert check(run, f"--max-peak={step.start_bytes + MIB}") == 1
     rss = parse_size(re.search(r"\(RSS\) reached (\S+ \w+)", " ".join(run.summary().split()))[1])
     assert rss > run.steps().rss_bytes.min() + 40 * MIB
+    assert memcallbacks.compare(run, run).peak.a_bytes.iloc[-1] == pytest.approx(rss, rel=0.05)
 
 
 def test_the_headline_has_the_rss_of_a_spike_between_steps(engine):

@@ -159,3 +159,15 @@ def test_a_reset_that_goes_round_us_leaves_an_exact_peak_only_to_the_recorder(en
     assert (step.peak_bytes, step.peak_exact) == (
         (level + 900 * KIB, True) if engine == "native" else (level, False)
     )
+
+
+@pytest.mark.hardware
+def test_the_users_profile_after_a_fit_has_kernels():
+    """CUPTI has one subscriber, and a recording of ours must not spoil it for the next."""
+    matrix = torch.ones(256, 256, device=DEVICE)
+    with MemoryTracker():
+        matrix @ matrix
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as theirs:
+        matrix @ matrix
+        torch.cuda.synchronize()
+    assert any(event.device_type == torch.autograd.DeviceType.CUDA for event in theirs.events())

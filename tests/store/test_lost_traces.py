@@ -94,6 +94,21 @@ def test_without_ops_the_peak_keeps_its_place(whole):
     assert (peak.peak_bytes, peak.op) == (whole.peak().peak_bytes, whole.peak().op)
 
 
+def test_with_unreadable_ops_the_peak_keeps_its_place(whole):
+    run = without(whole, "nothing")
+    for path in Path("run/rank0/ops").iterdir():
+        path.write_bytes(b"garbage")
+    with pytest.warns(MemcallbacksWarning, match="damaged"):
+        assert (run.peak().op, whole.peak().op is None) == (whole.peak().op, False)
+
+
+def test_without_storages_a_comparison_has_no_sizes_of_modules(whole):
+    with pytest.warns(MemcallbacksWarning, match="damaged"):
+        modules = memcallbacks.compare(whole, without(whole, "storages/*")).modules
+    assert modules["a_parameter_bytes"].max() == 2 * 65 * 64 * 4
+    assert modules["b_parameter_bytes"].isna().all()
+
+
 @pytest.mark.parametrize("files", ["storages/*", "ops/*", f"ops/*{TWIN}.parquet"])
 def test_every_command_warns_and_succeeds(whole, capsys, files):
     without(whole, files)

@@ -28,7 +28,7 @@ SPIED = "__getattribute__ __iter__ __len__ __getitem__ __eq__ __repr__ __str__ i
 
 
 def spy_on(base, calls, names=SPIED, meta=type):
-    """A subclass whose methods note the calls that come from us. With `__eq__`, its instances cannot be hashed."""
+    """A subclass whose methods note our calls. With `__eq__`, its instances cannot be hashed."""
 
     def method(name):
         def noted(*arguments):

@@ -99,7 +99,7 @@ def is_allocated(owner: Owner) -> bool:
 
 
 def address_field(storage: torch.UntypedStorage) -> ctypes.c_uint64:
-    """A view of where a storage keeps its data's address. It is good until weak references are called back."""
+    """A view of where a storage keeps its data's address, good until its weak references are called."""
     return _word_at(storage._cdata + _storage_layout()[0])
 
 
