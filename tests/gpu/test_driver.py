@@ -53,9 +53,28 @@ def test_the_figures_are_in_order(nvml):
 
 
 @exact
+def test_the_devices_figure_leaves_out_the_drivers_reserve_as_cuda_does(nvml):
+    (used,) = track(lambda: None, trace="none", devices=[DEVICE]).steps()["device_used_bytes"]
+    assert used == used_bytes()
+
+
+@exact
+def test_an_old_driver_gives_its_figure_with_the_reserve(nvml, monkeypatch):
+    """It stands in for a driver that lacks the second version of the call."""
+
+    def only_the_first_version(name):
+        return find(name.replace("MemoryInfo_v2", "Missing"))
+
+    find = nvml._nvmlGetFunctionPointer
+    monkeypatch.setattr(nvml, "_nvmlGetFunctionPointer", only_the_first_version)
+    (used,) = track(lambda: None, trace="none", devices=[DEVICE]).steps()["device_used_bytes"]
+    assert used == 80 * 1024 * MIB - torch.cuda.mem_get_info(DEVICE)[0]
+
+
+@exact
 @pytest.mark.usefixtures("workspace_bytes")
 def test_the_processs_figure_and_the_devices_are_apart(nvml, monkeypatch):
-    def with_a_neighbour(handle):
+    def with_a_neighbour(handle, version):
         return SimpleNamespace(used=used_bytes() + 1000 * MIB)
 
     listed, kept, start = nvml.nvmlDeviceGetComputeRunningProcesses, [], used_bytes()
@@ -90,17 +109,17 @@ def test_the_processs_figure_is_null_where_the_driver_will_not_say(nvml, monkeyp
 @pytest.mark.parametrize(("step_s", "queries"), [(0, 1), (2, 1 + 200)])
 def test_the_driver_is_asked_once_a_second(nvml, monkeypatch, clock, step_s, queries):
     asked, ask = [], nvml.nvmlDeviceGetMemoryInfo
-    monkeypatch.setattr(nvml, "nvmlDeviceGetMemoryInfo", lambda handle: asked.append(handle) or ask(handle))
+    monkeypatch.setattr(nvml, "nvmlDeviceGetMemoryInfo", lambda *given: asked.append(given) or ask(*given))
     track(lambda: clock.sleep(step_s), steps=200, trace="none", devices=[DEVICE])
     assert len(asked) == queries
 
 
 @exact
 def test_driver_peak_sees_a_spike_within_a_step_and_forgets_it_in_the_next_epoch(nvml, monkeypatch):
-    def counted(handle):
+    def counted(*given):
         if threading.current_thread() is not threading.main_thread():
             samples[-1].release()
-        return ask(handle)
+        return ask(*given)
 
     def wait_for_samples():
         samples.append(threading.Semaphore(0))

@@ -78,10 +78,25 @@ def test_any_number_of_cards_of_which_some_can_be_hidden(visible, expected):
         kept += [torch.empty(2**28, device="cuda:0") for _ in kept[:1]]
         pynvml.nvmlInit()
         cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        print([pynvml.nvmlDeviceGetMemoryInfo(card).used // 2**30 for card in cards])
+        print([pynvml.nvmlDeviceGetMemoryInfo(card, pynvml.nvmlMemory_v2).used // 2**30 for card in cards])
     """
     used = simulated(script, count=16, **({} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}))
     assert used == [[*expected, *expected[:1]].count(index) for index in range(16)]
+
+
+def test_only_the_first_version_of_nvml_counts_the_drivers_reserve_as_used():
+    script = """
+        import pynvml, torch
+
+        free, capacity = torch.cuda.mem_get_info()
+        pynvml.nvmlInit()
+        card = pynvml.nvmlDeviceGetHandleByIndex(0)
+        old, new = (pynvml.nvmlDeviceGetMemoryInfo(card, each) for each in (None, pynvml.nvmlMemory_v2))
+        print([free, capacity, [old.total, old.free, old.used], [new.total, new.free, new.used, new.reserved]])
+    """
+    free, capacity, old, new = simulated(script)
+    assert old == [80 * GIB, free, 80 * GIB - free]
+    assert new == [80 * GIB, free, capacity - free, 80 * GIB - capacity]
 
 
 def test_a_7b_llama_trains_in_under_2_gb_of_real_memory():

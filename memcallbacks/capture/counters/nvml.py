@@ -34,11 +34,18 @@ class _Gpu:
         """The usage now. A container may hide the process's own, and Windows lists no sizes."""
         process = device = None
         with suppress(self._nvml.NVMLError):
-            device = self._nvml.nvmlDeviceGetMemoryInfo(self._handle).used
+            device = self._memory_info().used
         with suppress(self._nvml.NVMLError):
             listed = self._nvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
             process = next((each.usedGpuMemory for each in listed if each.pid == os.getpid()), None)
         return _Usage(process, device)
+
+    def _memory_info(self) -> Any:
+        """The figures that nvidia-smi shows. The call's first version counts the driver's reserve as used."""
+        try:
+            return self._nvml.nvmlDeviceGetMemoryInfo(self._handle, self._nvml.nvmlMemory_v2)
+        except self._nvml.NVMLError:  # an old driver
+            return self._nvml.nvmlDeviceGetMemoryInfo(self._handle)
 
 
 class Driver:

@@ -5,11 +5,16 @@
 
 #include "simulation.h"
 
-enum { NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, UUID_TEXT_SIZE = 41 };
+enum { NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, VERSION_MISMATCH = 25, UUID_TEXT_SIZE = 41 };
 
 typedef struct {
   uint64_t total, free, used;
 } Memory;
+
+typedef struct {
+  unsigned version;
+  uint64_t total, reserved, free, used;
+} Memory2;
 
 // Every version of the struct begins so.
 typedef struct {
@@ -58,9 +63,21 @@ API int nvmlDeviceGetName(const Device *device, char *text, unsigned size) {
   return SUCCESS;
 }
 
+// What the driver keeps for itself, and CUDA leaves out of the capacity: here, the rest of the last GiB.
+static size_t reserve(void) { return 1024 * MIB - card()->capacity % (1024 * MIB); }
+
+// The first version counts the reserve as used. The second, which nvidia-smi shows, has it apart.
 API int nvmlDeviceGetMemoryInfo(const Device *device, Memory *memory) {
   size_t used = bytes_in_use(device);
-  *memory = (Memory){card()->capacity, card()->capacity - used, used};
+  *memory = (Memory){card()->capacity + reserve(), card()->capacity - used, used + reserve()};
+  return SUCCESS;
+}
+
+API int nvmlDeviceGetMemoryInfo_v2(const Device *device, Memory2 *memory) {
+  if (memory->version != (2 << 24 | sizeof *memory)) return VERSION_MISMATCH;
+  Memory first;
+  nvmlDeviceGetMemoryInfo(device, &first);
+  *memory = (Memory2){memory->version, first.total, reserve(), first.free, first.used - reserve()};
   return SUCCESS;
 }
 
