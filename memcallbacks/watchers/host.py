@@ -8,28 +8,26 @@ from pathlib import Path
 
 import psutil
 
+from memcallbacks.capture.counters.cgroups import memory_limits
 from memcallbacks.events.decoder import Decoded
 from memcallbacks.store.notes import HostSample
 from memcallbacks.store.schema import StepRow
 from memcallbacks.watchers.base import Fit, Watcher
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _FREE_S, _TIME_SHARE = 0.15, 0.002  # the kernel walks every page of a worker to answer
 
 
 def host_capacity() -> int:
-    """The machine's memory, or the container's limit if that is lower."""
-    limits = [psutil.virtual_memory().total]
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):  # no limit reads "max"
-            limits.append(int(Path(path).read_text(encoding="ascii")))
-    return min(limits)
+    """The machine's memory, or the limit of the container or the job if that is lower."""
+    return min([psutil.virtual_memory().total, *(each.limit_bytes for each in memory_limits())])
 
 
 def host_room() -> int:
+    """How much more this process can take before it meets the nearest limit."""
     process = psutil.Process()
     used = process.memory_info()
-    rooms = [psutil.virtual_memory().available, host_capacity() - used.rss]
+    rooms = [psutil.virtual_memory().available]
+    rooms += [limit - (used.rss if taken is None else taken) for limit, taken in memory_limits()]
     with suppress(AttributeError):  # only Linux and FreeBSD have `ulimit -v` here
         if (limit := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
             rooms.append(limit - used.vms)
