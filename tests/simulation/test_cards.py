@@ -92,7 +92,8 @@ def test_only_the_first_version_of_nvml_counts_the_drivers_reserve_as_used():
         pynvml.nvmlInit()
         card = pynvml.nvmlDeviceGetHandleByIndex(0)
         old, new = (pynvml.nvmlDeviceGetMemoryInfo(card, each) for each in (None, pynvml.nvmlMemory_v2))
-        print([free, capacity, [old.total, old.free, old.used], [new.total, new.free, new.used, new.reserved]])
+        old, new = [old.total, old.free, old.used], [new.total, new.free, new.used, new.reserved]
+        print([free, capacity, old, new])
     """
     free, capacity, old, new = simulated(script)
     assert old == [80 * GIB, free, 80 * GIB - free]

@@ -1,6 +1,8 @@
 """Real failures of the CPU's allocator, accelerators' messages raised by hand, and a killed process."""
 
+import errno
 import gc
+import mmap
 import signal
 import sys
 import weakref
@@ -132,10 +134,95 @@ def raise_in_a_step(error):
     return tracker.results.oom
 
 
-def test_other_errors_are_not_reported(capsys):
-    assert raise_in_a_step(ValueError("CUDA out of memory")) is None
-    assert raise_in_a_step(RuntimeError("shapes do not match")) is None
+NCCL = "NCCL error in: NCCLUtils.cpp:94, unhandled cuda error\nCall to CUDA function failed.\nLast error:\n"
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ValueError("CUDA out of memory"),
+        OSError(errno.ENOSPC, "No space left on device"),
+        RuntimeError("shapes do not match"),
+        RuntimeError("CUDA error: an illegal memory access was encountered"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasSgemm`"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED_SHARED_MEMORY_INSUFFICIENT"),
+        RuntimeError("params.err == cudaErrorMemoryAllocation INTERNAL ASSERT FAILED"),
+        RuntimeError("out of resource: shared memory, Required: 131072, Hardware limit: 101376."),
+        RuntimeError("setStorage: sizes [8] are out of bounds for storage of size 4"),
+        RuntimeError("Invalid buffer size: -1"),
+        RuntimeError("Allocation on device 3 is not supported"),
+        RuntimeError("It is possible that dataloader's workers are out of shared memory."),
+        RuntimeError(f"{NCCL}Cuda failure 1 'invalid argument'"),
+    ],
+    ids=lambda error: str(error)[-40:],
+)
+def test_other_errors_are_not_reported(error, capsys):
+    assert raise_in_a_step(error) is None
     assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("message", "device", "cause", "asked"),
+    [
+        ("CUDA error: out of memory", "cuda", "outside", None),
+        ("HIP error: out of memory", "cuda", "outside", None),
+        ("CUDA driver error: out of memory", "cuda", "outside", None),
+        ("Triton Error [CUDA]: out of memory", "cuda", "outside", None),
+        ("Triton Error [HIP]:  Code: 2, Messsage: out of memory", "cuda", "outside", None),
+        ("cuDNN error: CUDNN_STATUS_ALLOC_FAILED", "cuda", "outside", None),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", "cuda", "outside", None),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED", "cpu", "use", None),
+        ("CUDA ran out of memory outside PyTorch's allocator.", "cuda", "outside", None),
+        ("cuFFT error: CUFFT_ALLOC_FAILED", "cuda", "outside", None),
+        (
+            "cusolver error: CUSOLVER_STATUS_ALLOC_FAILED, when calling `cusolverDnCreate`",
+            "cuda",
+            "outside",
+            None,
+        ),
+        ("CUDA error: HIPBLAS_STATUS_ALLOC_FAILED when calling `hipblasCreate`", "cuda", "outside", None),
+        ("miopenStatusAllocFailed", "cuda", "outside", None),
+        (f"{NCCL}Cuda failure 2 'out of memory'", "cuda", "outside", None),
+        (f"{NCCL}Cuda failure 'out of memory'", "cuda", "outside", None),
+        (f"{NCCL}Failed to CUDA calloc async 6291456 bytes", "cuda", "outside", 6 * MIB),
+        (f"{NCCL}Failed to CUDA host alloc 6291456 bytes", "cpu", "use", 6 * MIB),
+        ("Native API returns: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)", "xpu", "outside", None),
+        ("Invalid buffer size: 9.75 GB", "mps", "request", 9.75 * GIB),
+        ("Invalid buffer size: 19.50 GiB", "mps", "request", 19.5 * GIB),
+        ("CUDA out of memory. Tried to allocate more than 1EB memory.", "cuda", "request", None),
+        ("NPU out of memory. Tried to allocate 178.00 MiB (NPU 1; 60.96 GiB", "npu:1", "use", 178 * MIB),
+    ],
+    ids=lambda value: str(value)[-40:],
+)
+def test_the_errors_of_libraries_raised_by_hand(message, device, cause, asked):
+    report = raise_in_a_step(RuntimeError(message))
+    assert (report.device, report.cause, report.requested_bytes) == (device, cause, asked)
+
+
+@pytest.mark.parametrize(
+    ("message", "device"),
+    [
+        ("NPU out of memory. Tried to allocate 2.00 GiB", "npu"),
+        ("The accelerator is full.", None),
+        ("GPU out of memory. Tried to allocate 2.00 GiB", None),
+        ("Allocation on device ", "cuda"),
+    ],
+)
+def test_an_error_is_cudas_only_if_its_words_are(message, device):
+    report = raise_in_a_step(torch.OutOfMemoryError(message))
+    assert report.device == device
+    assert f"Out of memory on {device or 'an unknown device'} in step 0" in str(report)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have other errors for it")
+def test_a_system_call_that_runs_out_is_blamed_on_no_op():
+    with pytest.raises(OSError, match="allocate"), MemoryTracker() as tracker, tracker.step():
+        torch.ones(10)
+        mmap.mmap(-1, TOO_MANY)  # too much
+    report = tracker.results.oom
+    assert (report.device, report.op) == ("cpu", None)
+    assert "# too much" in line_of(report.source)
 
 
 def test_an_error_between_steps_has_no_step():

@@ -6,7 +6,10 @@
 
 // A call that we do not know goes to the real cuBLAS, which takes these zeros for a handle not yet set up.
 API int cublasCreate_v2(void **handle) {
+  enum { ALLOC_FAILED = 3 };
   TRY(use_context());
+  // A real handle takes some memory from the driver. Ours is not counted, but a full card has no room for it.
+  if (bytes_free(current_device()) < 2 * MIB) return ALLOC_FAILED;
   *handle = calloc(1, 64 * 1024);
   return SUCCESS;
 }

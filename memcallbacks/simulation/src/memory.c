@@ -22,7 +22,7 @@ size_t bytes_in_use(const Device *device) {
   return device->used + device->has_context * card()->context_size;
 }
 
-static size_t bytes_free(const Device *device) { return card()->capacity - bytes_in_use(device); }
+size_t bytes_free(const Device *device) { return card()->capacity - bytes_in_use(device); }
 
 static bool charge(Device *device, size_t size) {
   pthread_mutex_lock(&lock);

@@ -72,6 +72,7 @@ void device_uuid(const Device *device, unsigned char uuid[16]);
 
 // memory.c
 size_t bytes_in_use(const Device *device);
+size_t bytes_free(const Device *device);
 
 // values.c
 void clear(void *address, size_t size);
