@@ -30,9 +30,9 @@ API int ncclCommInitAll(Communicator **communicators, int size) {
   return SUCCESS;
 }
 
-// Only the other ranks could tell how many are in the new group, so its size is unknown: 0.
+// If there are other ranks, only they could tell how many are in the new group, so its size is unknown: 0.
 API int ncclCommSplit(const Communicator *parent, int color, int key, Communicator **communicator) {
-  return ncclCommInitRank(communicator, 0, (Id){0}, key);
+  return ncclCommInitRank(communicator, parent->size == 1 ? 1 : 0, (Id){0}, key);
 }
 
 API int ncclCommCount(const Communicator *communicator, int *size) {
