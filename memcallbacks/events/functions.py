@@ -5,16 +5,24 @@ from typing import Any
 from memcallbacks.events.model import Kind
 
 _COMMUNICATION = (Kind.CATEGORY, "communication")
+_GRADIENT = (Kind.CATEGORY, "gradient")
+_DEEPSPEED_ENGINE = "deepspeed/runtime/engine.py"
+_ZERO_1_AND_2 = "deepspeed/runtime/zero/stage_1_and_2.py"
 
 # By function, and then by a part of its file's path.
 _MARKS = {
     "backward": {
         "torch/autograd/__init__.py": (Kind.PHASE, "backward"),
         "torch/utils/checkpoint.py": (Kind.PHASE, "recompute"),
+        _DEEPSPEED_ENGINE: (Kind.PHASE, "backward"),
     },
     "grad": {"torch/autograd/__init__.py": (Kind.PHASE, "backward")},
     "wrapper": {"torch/optim/optimizer.py": (Kind.PHASE, "optimizer")},
-    "step": dict.fromkeys(("fastai/optimizer.py", "fastai/callback.py"), (Kind.PHASE, "optimizer")),
+    "step": {
+        **dict.fromkeys(("fastai/optimizer.py", "fastai/callback.py"), (Kind.PHASE, "optimizer")),
+        _DEEPSPEED_ENGINE: (Kind.PHASE, "optimizer"),
+        _ZERO_1_AND_2: _GRADIENT,  # it makes their copy in 32 bits. Three of its calls, below, undo this mark
+    },
     "zero_grad": {"": (Kind.PHASE, "other")},
     "closure": {"": (Kind.PHASE, "")},
     "recompute_fn": {"torch/utils/checkpoint.py": (Kind.PHASE, "recompute")},
@@ -25,6 +33,22 @@ _MARKS = {
     **{
         function: {"torch/distributed/fsdp/": _COMMUNICATION}
         for function in ("_unshard", "_reduce_grad", "unshard", "wait_for_unshard", "foreach_reduce")
+    },
+    **{
+        function: {"deepspeed/runtime/": _COMMUNICATION}
+        for function in ("setup_buckets", "reduce_gradients", "allreduce_bucket", "reduce_scatter_coalesced")
+    },
+    **{
+        function: {"deepspeed/runtime/zero/partition_parameters.py": _COMMUNICATION}
+        for function in ("all_gather", "all_gather_coalesced", "wait")
+    },
+    **{
+        function: {"deepspeed/runtime/": _GRADIENT}
+        for function in ("copy_grads_in_partition", "_prepare_fp32_grad_for_sub_group")
+    },
+    **{
+        function: {_ZERO_1_AND_2: (Kind.CATEGORY, "")}
+        for function in ("check_overflow", "scaled_global_norm", "_optimizer_step")
     },
 }
 MARKED_FUNCTIONS = frozenset(_MARKS)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from memcallbacks.capture import ranks
+from memcallbacks.capture.tensors import deepspeed
 from memcallbacks.capture.tensors.scan import instances
 from memcallbacks.capture.torch_private import in_backward
 from memcallbacks.events.model import Trace
@@ -24,9 +25,9 @@ def ran_replicas(trace: Trace) -> bool:
     return {span.name for span in trace.spans} >= _REPLICATION
 
 
-def data_parallel_wrappers() -> list[DDP]:
-    """Every DDP wrapper on the heap. Frameworks hand us only the module inside."""
-    return instances(DDP) if ranks.is_distributed() else []
+def data_parallel_wrappers() -> list[Any]:
+    """Every DDP wrapper and DeepSpeed optimizer on the heap. We may be handed only what is inside them."""
+    return instances(DDP, *deepspeed.optimizer_classes()) if ranks.is_distributed() else []
 
 
 class _Intercept(TorchDispatchMode):
@@ -41,8 +42,10 @@ class _Intercept(TorchDispatchMode):
         return torch.empty(0, device="meta")
 
 
-def buckets_of(wrapper: DDP) -> list[torch.Tensor]:
-    """A wrapper's buckets. The reducer shows them to nobody, but passes them to `zeros_like` for copies."""
+def buckets_of(wrapper: Any) -> list[torch.Tensor]:
+    """DDP's buckets. The reducer shows them to nobody, but passes them to `zeros_like` for copies."""
+    if not isinstance(wrapper, DDP):
+        return []
     if in_backward():  # in backward, the reducer may hold its lock
         return []
     torch._C._autograd._enable_record_function(False)  # these are not the user's ops
@@ -56,10 +59,11 @@ def buckets_of(wrapper: DDP) -> list[torch.Tensor]:
 
 
 def sharded_tensors(module: nn.Module) -> Iterator[tuple[torch.Tensor, str, nn.Module, str]]:
-    """Tensor, category, owner and name of the local shards and gather buffers of the FSDP unit at `module`.
+    """Tensor, category, owner and name of the local shards and gather buffers of FSDP or ZeRO at `module`.
 
     Between steps a unit may be left gathered, and its `parameters()` are then the buffers and not the shards.
     """
+    yield from deepspeed.partitions_of(module)
     with suppress(AttributeError):
         if (handle := vars(module).get("_handle")) is not None:
             flat = handle.flat_param
