@@ -21,7 +21,7 @@ _MARKS = {
     "step": {
         **dict.fromkeys(("fastai/optimizer.py", "fastai/callback.py"), (Kind.PHASE, "optimizer")),
         _DEEPSPEED_ENGINE: (Kind.PHASE, "optimizer"),
-        _ZERO_1_AND_2: _GRADIENT,  # it makes their copy in 32 bits. Three of its calls, below, undo this mark
+        _ZERO_1_AND_2: _GRADIENT,  # it copies them to 32 bits. The empty marks below exempt its other work
     },
     "zero_grad": {"": (Kind.PHASE, "other")},
     "closure": {"": (Kind.PHASE, "")},

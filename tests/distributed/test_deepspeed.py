@@ -146,4 +146,5 @@ def test_lightnings_strategy_which_needs_a_gpu(port):
         found = sizes(run, "end")
         found.pop("other", None)  # the earlier fits' tensors
         assert found == at_rest(stage, ranks=1)
-        assert run.peak(device="cuda:0").phase == "optimizer"
+        ops = run.ops(step=2)
+        assert set(ops[ops["op"].str.contains("norm")]["phase"]) == {"optimizer"}

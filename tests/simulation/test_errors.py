@@ -9,39 +9,6 @@ from tests.support import MIB
 GIB = 1024 * MIB
 
 
-@pytest.fixture(scope="module")
-def on_a_full_card(tmp_path_factory):
-    """The reports on cuBLAS's first use on the second of two cards, by what had filled it."""
-    script = """
-        import ctypes, json, torch
-        from contextlib import suppress
-        from memcallbacks import MemoryTracker
-
-        def report(filled_by):
-            torch.cuda.empty_cache()
-            size, outside = torch.cuda.mem_get_info()[0] >> 21 << 21, ctypes.c_void_p()
-            if filled_by == "another library":
-                assert runtime.cudaMalloc(ctypes.byref(outside), ctypes.c_size_t(size)) == 0
-            else:
-                held = torch.empty(size, dtype=torch.uint8, device="cuda")
-            if filled_by == "the cache":
-                del held
-            with suppress(RuntimeError), MemoryTracker(verbose=False) as tracker, tracker.step():
-                square @ square
-            runtime.cudaFree(outside)
-            oom = tracker.results.oom
-            return size, oom.error, oom.advice, [oom.device, oom.op, oom.cause]
-
-        runtime, first = ctypes.CDLL(None), torch.ones(8, device="cuda:0")
-        torch.cuda.set_device(1)
-        square = torch.ones(8, 8, device="cuda")
-        print(json.dumps({each: report(each) for each in ("another library", "the cache", "tensors")}))
-    """
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("full"))
-        return simulated(script, count=2)
-
-
 @pytest.mark.parametrize(
     ("filled_by", "cause", "tip"),
     [
@@ -50,11 +17,36 @@ def on_a_full_card(tmp_path_factory):
         ("tensors", "use", "Delete those tensors"),
     ],
 )
-def test_the_cause_of_a_librarys_error_is_what_filled_the_card(on_a_full_card, filled_by, cause, tip):
-    size, error, advice, facts = on_a_full_card[filled_by]
+def test_the_cause_of_a_librarys_error_is_what_filled_the_card(filled_by, cause, tip):
+    script = """
+        import ctypes, json, sys, torch
+        from contextlib import suppress
+        from memcallbacks import MemoryTracker
+
+        on_the_first_card = torch.ones(8, device="cuda:0")
+        torch.cuda.set_device(1)
+        square = torch.ones(8, 8, device="cuda")
+        # Torch 2.16 takes its workspace before cuBLAS's handle. This leaves a part of a segment for it.
+        torch.empty(2**26, dtype=torch.uint8, device="cuda")
+        other_part = torch.empty(2**21, dtype=torch.uint8, device="cuda")
+
+        size = torch.cuda.mem_get_info()[0] // 2**21 * 2**21
+        if sys.argv[1] == "another library":
+            assert ctypes.CDLL(None).cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(size)) == 0
+        else:
+            held = torch.empty(size, dtype=torch.uint8, device="cuda")
+        if sys.argv[1] == "the cache":
+            del held
+            held = torch.empty(2**27, dtype=torch.uint8, device="cuda")  # so that it cannot be given back
+        with suppress(RuntimeError), MemoryTracker(verbose=False) as tracker, tracker.step():
+            square @ square
+        oom, cached = tracker.results.oom, torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        print(json.dumps([cached, oom.error, oom.advice, [oom.device, oom.op, oom.cause]]))
+    """
+    cached, error, advice, facts = simulated(script, filled_by, count=2)
     assert "CUBLAS_STATUS_ALLOC_FAILED" in error
     assert facts == ["cuda:1", "aten::matmul", cause]
-    assert tip.format(size / GIB) in advice[0]
+    assert tip.format(cached / GIB) in advice[0]
 
 
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="needs `throw_on_cudamalloc_oom`")

@@ -52,10 +52,8 @@ def find_oom(error: BaseException | None) -> tuple[BaseException, Oom] | None:
         is_numpys = type(error).__module__.startswith("numpy")
         text = str(error) if is_numpys else " ".join(part for part in error.args if type(part) is str)
         if note := _recognize(error, text):
-            message = f"{type(error).__name__}: {text}"[:2000]
-            return error, replace(
-                note, device=_with_index(note.device, text), error=message, **_figures(text)
-            )
+            device, message = _with_index(note.device, text), f"{type(error).__name__}: {text}"[:2000]
+            return error, replace(note, device=device, error=message, **_figures(text))
         error = error.__cause__
     return None
 
@@ -73,13 +71,10 @@ def _recognize(error: BaseException, text: str) -> Oom | None:
 
 
 def _with_index(kind: str | None, text: str) -> str | None:
-    if (
-        kind
-        and kind != "cpu"
-        and (index := re.search(rf"(?:\bGPU|\bon device|\({kind.upper()}) (\d+)", text))
-    ):
-        return f"{kind}:{index[1]}"
-    return kind
+    if kind is None or kind == "cpu":
+        return kind
+    index = re.search(rf"(?:\bGPU|\bon device|\({kind.upper()}) (\d+)", text)
+    return f"{kind}:{index[1]}" if index else kind
 
 
 def _figures(text: str) -> dict[str, Any]:
