@@ -12,7 +12,7 @@ C_FILES := $(wildcard memcallbacks/simulation/src/* memcallbacks/capture/native/
 demo: .venv/demo.installed
 	@$(BIN)/python examples/lightning_digits.py
 
-test: .venv/test.installed .fastai1
+test: .venv/test.installed .fastai1 .deepspeed
 	$(call SUITE,$(BIN))
 
 test-gpu: .venv/gpu.installed
@@ -42,7 +42,7 @@ compat-PY313 compat-PY312: TESTS = tests/capture tests/tracking tests/test_light
 
 test-compat: compat-OLDEST compat-PY313 compat-PY312 compat-NEWEST
 
-compat-%: .venv/lint.installed .fastai1
+compat-%: .venv/lint.installed .fastai1 .deepspeed
 	$(BIN)/uv venv --allow-existing $(wordlist 1,2,$($*)) .venv-$*
 	$(BIN)/uv pip install --python .venv-$* --upgrade -e ".[test]" $(wordlist 3,99,$($*))
 	$(call SUITE,.venv-$*/bin)
@@ -61,6 +61,10 @@ $(BIN)/python:
 .venv/%.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -qq $(TORCH) -e ".[$*]"
 	@touch $@
+
+# Other libraries load DeepSpeed wherever they find it, so it lives apart.
+.deepspeed: | $(BIN)/python
+	DS_BUILD_OPS=0 $(BIN)/pip install -qq --no-deps --target $@ deepspeed==0.20.4 einops hjson msgpack py-cpuinfo
 
 # fastai 1 and 2 share a name, so the old one lives apart.
 .fastai1: | $(BIN)/python

@@ -24,7 +24,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 
 from benchmarks import workloads
 from memcallbacks import MemoryTracker, MemoryTrackerCallback, simulation
-from memcallbacks.capture.profiler.log_levels import quiet_kineto
+from memcallbacks.capture.profiler.log_levels import quiet_profiler
 
 SHORT_RUN = 30  # steps, for the variants whose every step costs the same
 WORKLOADS = {"cpu": workloads.NAMES, "cuda": workloads.GPU_NAMES, "simulated": workloads.GPU_NAMES}
@@ -67,7 +67,7 @@ def mem_tracker(workload, steps):
 
 def profiler(workload, steps):
     for _ in steps:
-        with quiet_kineto(), torch.profiler.profile(profile_memory=True) as profile:
+        with quiet_profiler(), torch.profiler.profile(profile_memory=True) as profile:
             workload.step()
         profile.key_averages()
 

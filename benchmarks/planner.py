@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.workloads import mean_square, next_token
-from memcallbacks.capture.profiler.log_levels import quiet_kineto
+from memcallbacks.capture.profiler.log_levels import quiet_profiler
 from memcallbacks.planning import checkpoints
 from memcallbacks.planning.checkpoints import plan_checkpoints
 from memcallbacks.units import MIB
@@ -128,7 +128,7 @@ def step(case):
 
 def rise_of(case):
     gc.collect()
-    with quiet_kineto(), profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    with quiet_profiler(), profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         step(case)
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import sys
+import threading
 import tracemalloc
 import warnings
 from pathlib import Path
@@ -89,6 +90,7 @@ def installed():
             getattr(torch._C, "_cuda_resetPeakMemoryStats", None),
             torch.UntypedStorage._share_fd_cpu_,
             torch._C._swap_tensor_impl,
+            threading.Thread.start,
             torch._functorch.vmap._vmap_increment_nesting,
         ),
         "tracer": sys.getprofile(),

@@ -8,6 +8,7 @@ import copy
 import io
 import pickle
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -155,7 +156,7 @@ def test_old_answers_load(stored_run):
     old, run = pickle.loads((OLD / "answers.pkl").read_bytes()), memcallbacks.load("run")
     assert old["run"].steps().equals(run.steps())
     assert old["run"].tensors().equals(run.tensors())
-    assert old["peak"] == run.peak()
+    assert replace(old["peak"], exact=False) == run.peak()  # the run was killed, so it may have gone higher
     assert repr(old["summary"]).startswith("Peak: 2.")
     assert (old["size"], old["size"].predicted_peak_bytes) == (9043, 4194016)
     assert (type(old["error"]), old["error"].lowest_peak_bytes) == (memcallbacks.BudgetError, 123)

@@ -8,7 +8,7 @@ import numpy as np
 from memcallbacks.diagnosis.finding import Finding
 from memcallbacks.diagnosis.holders import advice_for, growths, message_for, outlook
 from memcallbacks.diagnosis.series import StepColumns, StepSeries
-from memcallbacks.store.notes import HostSample, Note, only
+from memcallbacks.store.notes import HostSample, Note, Opened, only
 from memcallbacks.units import MIB, format_bytes, short_source
 
 _BLOCKS, _FEWEST_STEPS = 6, 18
@@ -65,7 +65,8 @@ def rise_of(levels: np.ndarray, least: float) -> Rise | None:
 
 def unheld_tensors(series: StepSeries) -> Iterator[Finding]:
     steps = series.steady.knowing("allocated_bytes")
-    if series.device == "cpu" and series.run.engine == "profiler":  # other threads' frees look like a leak
+    # The profiler misses the frees of other threads, which then look like a leak.
+    if series.device == "cpu" and any(fit.engine == "profiler" for fit in only(Opened, series.notes)):
         steps = steps.where(steps["peak_exact"] == 1)
     levels = steps["allocated_bytes"]
     rise = rise_of(levels, _LEAST_TENSOR_BYTES)

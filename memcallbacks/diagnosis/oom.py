@@ -16,7 +16,7 @@ _WIDTH = 80
 _SHOWN_TENSORS = 6
 _LARGE_SHARE = 0.2  # of what was alive: a smaller category gets no advice
 _VERDICTS = {
-    "request": "This one request is larger than all the memory there is.",
+    "request": "This one request is larger than the device could ever grant.",
     "fragmentation": "Fragmentation is at fault: the allocator holds enough free memory, but in pieces.",
     "outside": "Memory outside torch's allocator is at fault: other processes, or the driver's libraries.",
     "use": "Real use is at fault, not fragmentation.",
@@ -29,6 +29,10 @@ _CAUSE_ADVICE = {
     "outside": "See with nvidia-smi what else runs on this device, and that each rank uses only its own.",
 }
 _WEIGHTS_ADVICE = "The model itself is too large: use 16-bit weights, freeze layers, or shard it with FSDP."
+_CACHE_ADVICE = (
+    "Torch's cache holds {} that libraries cannot use. Leave them room with "
+    "`set_per_process_memory_fraction(0.9)`, or call `empty_cache()` before that line."
+)
 _FOREACH_ADVICE = "Pass `foreach=False` or `fused=True` to the optimizer, for fewer temporaries."
 _CATEGORY_ADVICE = {
     "activation": "Use a smaller batch with gradient accumulation, or mixed precision; or recompute "
@@ -156,8 +160,10 @@ def explain(error: Oom, rank: int, notes: list[Note]) -> OutOfMemory:
 def _cause(error: Oom) -> str:
     requested, allocated, reserved = error.requested_bytes, error.allocated_bytes, error.reserved_bytes
     free, capacity = error.free_bytes, error.capacity_bytes
-    if requested and capacity and requested > capacity:
+    if error.stated_cause == "request" or (requested and capacity and requested > capacity):
         return "request"
+    if error.stated_cause == "outside":  # unless tensors left the library no room
+        return "use" if allocated and capacity and allocated > 0.75 * capacity else "outside"
     if error.device == "cpu" or requested is None or allocated is None or reserved is None:
         return "use"
     # A full device always has some slack in its cache, and a context: only large ones are at fault.
@@ -173,6 +179,9 @@ def _advice(error: Oom, cause: str, notes: list[Note]) -> list[str]:
     if cause == "request":
         return [_CAUSE_ADVICE[cause] if error.moved_bytes is None else _WEIGHTS_ADVICE, *leaks]
     tips = [_CAUSE_ADVICE[cause], *leaks] if cause in _CAUSE_ADVICE else [*leaks]
+    cached = (error.reserved_bytes or 0) - (error.allocated_bytes or 0)
+    if error.stated_cause == "outside" and error.capacity_bytes and cached >= 0.05 * error.capacity_bytes:
+        tips.insert(0, _CACHE_ADVICE.format(format_bytes(cached)))
     if error.builds_graph and error.stage not in (None, "train"):
         tips.append("This stage builds a graph for a backward pass. Run it under `torch.no_grad()`.")
     requested, in_optimizer = error.requested_bytes or 0, error.phase == "optimizer"

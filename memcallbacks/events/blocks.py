@@ -119,9 +119,18 @@ def _categorize(blocks: list[Block], calls: list[Call]) -> None:
     has_names = any(block.readers for block in blocks) or any(each.shape is not None for each in weights)
     collectives = {call for call in calls if call.op.startswith(_COLLECTIVES)}
     for block in blocks:
+        if _is_bucket(block):
+            block.identity = None
         block.category = _category(block, forward_end, collectives)
         if not has_names and block.category == "temporary":
             block.category = _category_by_lifetime(block)
+
+
+def _is_bucket(block: Block) -> bool:
+    """Whether a block that passed for a gradient is a bucket, which DeepSpeed points `.grad` into."""
+    is_gradient = block.identity is not None and block.identity.category == "gradient"
+    is_marked = block.born_in is not None and block.born_in.place.category == "communication"
+    return is_gradient and is_marked and block.freed_in is not None and block.freed_in.phase == "backward"
 
 
 def _category_by_lifetime(block: Block) -> Category:

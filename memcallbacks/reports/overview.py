@@ -105,7 +105,7 @@ class Overview:
             standing = "one" if self.peak.peak_bytes is None else "the highest"
             parts.insert(0, f"Rank {self.where.global_rank}, {standing} of {len(self.ranks)} ranks, has")
         highs = highest_levels(self.run, Filter(self.where.global_rank))
-        others = highs["peak_bytes"].drop(self.peak.device, errors="ignore").dropna()
+        others = highs.loc[highs.index != self.peak.device, "peak_bytes"].dropna()
         if len(others):
             peaks = ", ".join(f"{device} {format_bytes(size)}" for device, size in others.items())
             parts.append(f"Other peaks: {peaks}.")

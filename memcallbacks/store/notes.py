@@ -161,6 +161,7 @@ class Oom(OomFacts, Note):
     fit: int | None = None
     next_step: int = 0
     builds_graph: bool = False
+    stated_cause: Literal["request", "outside"] | None = None  # what the kind of error points to
     breakdown: dict[Category, int] = field(default_factory=dict)
     tensors: list[LiveStorage] = field(default_factory=list)
 

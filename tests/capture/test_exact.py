@@ -4,6 +4,7 @@ import json
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -122,7 +123,7 @@ def test_the_headline_has_the_rss_of_a_spike_between_steps(engine):
 
 def test_a_peak_is_not_exact_if_another_step_may_have_been_higher():
     graph = torch.ones(MIB, requires_grad=True).exp().sum()  # only autograd holds the exponentials
-    with MemoryTracker() as tracker:
+    with MemoryTracker(engine="native") as tracker:
         with tracker.step():
             del graph
         with tracker.step():
@@ -151,14 +152,18 @@ def test_frees_on_a_pools_thread_are_counted_or_else_no_step_is_exact_and_none_l
     assert "leak" not in set(tracker.results.findings().kind)
 
 
-def test_a_librarys_waiting_thread_costs_no_exactness(engine):
+def test_only_a_thread_that_ran_the_users_code_costs_exactness_and_only_on_the_profiler(engine):
     (timer := threading.Timer(600, print)).start()
-    try:
-        with MemoryTracker() as tracker, tracker.step():
-            pass
-    finally:
-        timer.cancel()
-    assert tracker.results.peak().exact
+    with ThreadPoolExecutor(1) as idle, ExitStack() as stack:
+        stack.callback(timer.cancel)
+        idle.submit(int).result()
+        with MemoryTracker() as tracker:
+            for step in range(3):
+                with tracker.step():
+                    if step == 1:
+                        (thread := threading.Thread(target=lambda: torch.ones(MIB))).start()
+                        thread.join()
+    assert list(tracker.results.steps().peak_exact) == [True, engine == "native", True]
 
 
 def test_a_model_on_a_device_that_cannot_be_read_is_named_and_no_peak_is_exact(engine):

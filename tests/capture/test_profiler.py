@@ -284,7 +284,7 @@ def test_the_tracer_stops_for_a_compiler_on_any_thread():
         tracers.append(sys.getprofile())
 
     (thread := threading.Thread(target=compiler)).start()
-    recording = recordings.DetailedRecording(shapes=False, stacks=not recordings.TRACER_CRASHES)
+    recording = recordings.DetailedRecording(shapes=False)
     began.set()
     thread.join()
     recording.close()

@@ -1,6 +1,6 @@
 """Categories and phases under DeepSpeed's ZeRO, with weights in 16 bits and AdamW."""
 
-from importlib.util import find_spec
+import os
 
 import pytest
 
@@ -8,11 +8,21 @@ import memcallbacks
 from memcallbacks import simulation
 from tests.distributed.zero import BUCKET, LAYERS, RANKS, WEIGHTS
 from tests.simulation.children import simulated
+from tests.support import ROOT
 
-pytestmark = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
-
+DEEPSPEED = ROOT / ".deepspeed"
 STATE = ("parameter", "gradient", "optimizer", "communication", "other")
 stages = pytest.mark.parametrize("stage", [1, 2, 3])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def deepspeed_for_children():
+    if not DEEPSPEED.is_dir():
+        outcome = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        outcome(f"DeepSpeed is not in {DEEPSPEED}; `make test` installs it there")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(DEEPSPEED), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,7 @@ def documented(heading):
 @pytest.mark.parametrize("table", SCHEMAS)
 def test_every_column_is_documented(table):
     shared = documented("In several tables") | ({"phase", "op", "source"} if table == "storages" else set())
-    assert documented(table) == set(SCHEMAS[table].names) - shared
+    assert documented("epochs" if table == "fits" else table) == set(SCHEMAS[table].names) - shared
 
 
 def test_duckdb_reads_a_run_as_documented():

@@ -1,11 +1,8 @@
 """Torch's profiler as an engine: a detailed recording of each planned step, and light ones between."""
 
-import sys
-import threading
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from traceback import walk_stack
 
 from memcallbacks.capture import ranks
 from memcallbacks.capture.engine import CPU, Engine, Recording, Setting, Slack
@@ -13,14 +10,13 @@ from memcallbacks.capture.profiler.cpu_level import CpuLevel
 from memcallbacks.capture.profiler.detail import Detail
 from memcallbacks.capture.profiler.recordings import DetailedRecording, LightRecording
 from memcallbacks.capture.profiler.slot import ProfilerSlot
+from memcallbacks.capture.profiler.threads import OtherThreads
 from memcallbacks.capture.readings import Reading, Sample
 from memcallbacks.capture.tensors.models import Named
 from memcallbacks.capture.tensors.parallel import ran_replicas
 from memcallbacks.events.model import Trace
-from memcallbacks.events.user_code import user_path
 
 _FREE_RESCANS, _RESCAN_SHARE = 10, 0.05  # a scan is slow, and a profiler may interrupt every step
-_POOLS = ("concurrent/futures/thread.py", "multiprocessing/pool.py")
 _DATA_PARALLEL = (
     "nn.DataParallel runs forward on threads that a trace does not see. The peaks and levels of steps "
     "include it, but ops, modules, categories and the place of the peak leave it out, and its activations "
@@ -62,9 +58,11 @@ class ProfilerEngine(Engine):
         self._cpu = CpuLevel()
         self._slot = ProfilerSlot(self._paused)
         self._detail = Detail(self._slot.close, setting.warn_once)
+        self._threads = OtherThreads()
 
     def close(self) -> None:
         try:
+            self._threads.close()
             self._detail.unpatch()
             self._slot.uninstall()
         finally:
@@ -84,7 +82,7 @@ class ProfilerEngine(Engine):
         recording, self._is_tracing = self._slot.close(), False
         times, self._marks_at = self._marks_at, []
         self._detail.unpatch()
-        if self._cpu_is_current and _has_unseen_threads():
+        if self._cpu_is_current and self._threads.have_worked():
             self._cpu.is_sure = False
         trace = readings = None
         if isinstance(recording, DetailedRecording) and not discard:
@@ -151,10 +149,3 @@ class ProfilerEngine(Engine):
             self._opened_at = time.time_ns()
             self._slot.open(LightRecording)
         return self._level()
-
-
-def _has_unseen_threads() -> bool:
-    """Whether another thread runs the user's code or a pool's, and so may well make or free tensors."""
-    others = [top for thread, top in sys._current_frames().items() if thread != threading.get_ident()]
-    files = {frame.f_code.co_filename for top in others for frame, _ in walk_stack(top)}
-    return any(user_path(file) or file.replace("\\", "/").endswith(_POOLS) for file in files)

@@ -108,9 +108,9 @@ class LightRecording:
 class DetailedRecording:
     """Allocations with addresses, operators with their inputs, and Python calls: Kineto."""
 
-    def __init__(self, *, shapes: bool, stacks: bool) -> None:
+    def __init__(self, *, shapes: bool = True, stacks: bool = True) -> None:
         # The Python tracer would evict a profile function that is already there, such as cProfile.
-        self.has_stacks = stacks and sys.getprofile() is None
+        self.has_stacks = stacks and not TRACER_CRASHES and sys.getprofile() is None
         self._result: Any = None
         self.fault: str | None = None
         self._tracer_evicted = False

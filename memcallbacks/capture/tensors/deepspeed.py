@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from memcallbacks.capture.tensors.scan import tensors_in
+from memcallbacks.capture.tensors.nests import tensors_in
+from memcallbacks.capture.tensors.wrappers import registered
 
 # Where its optimizers keep master weights, gradients and buckets. Each stage of ZeRO has its own names.
 _HELD = {
@@ -49,7 +50,7 @@ def held_by(wrappers: list[Any], optimizers: list[Any]) -> Iterator[tuple[torch.
 
 def partitions_of(module: nn.Module) -> Iterator[tuple[torch.Tensor, str, nn.Module, str]]:
     """As `sharded_tensors`, under ZeRO 3. A parameter there has data only while it is gathered."""
-    for name, parameter in module._parameters.items():  # looking one up by name could gather it
-        if parameter is not None and (partition := vars(parameter).get("ds_tensor")) is not None:
+    for name, parameter in registered(module, "_parameters"):  # looking one up by name could gather it
+        if (partition := vars(parameter).get("ds_tensor")) is not None:
             yield partition, "parameter", module, name
             yield parameter, "communication", module, f"{name} (gathered)"

@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 from memcallbacks.capture.objects import is_a
+from memcallbacks.capture.tensors.deepspeed import held_by
 from memcallbacks.capture.tensors.nests import tensors_in
-from memcallbacks.capture.tensors.parallel import DDP, buckets_of, data_parallel_wrappers, sharded_tensors
+from memcallbacks.capture.tensors.parallel import buckets_of, data_parallel_wrappers, sharded_tensors
 from memcallbacks.capture.tensors.scan import gradient_of, instances
 from memcallbacks.capture.tensors.storages import describe
 from memcallbacks.capture.tensors.wrappers import (
@@ -57,7 +58,7 @@ class TrackedModels:
     def __init__(self, models: Iterable[nn.Module], optimizers: Iterable[Any], searches: int = 3) -> None:
         self._models: list[weakref.ref[nn.Module]] = []
         self._optimizers: list[weakref.ref[Any]] = []
-        self._wrappers: list[weakref.ref[DDP]] | None = None  # until they are first needed
+        self._wrappers: list[weakref.ref[Any]] | None = None  # until they are first needed
         self.batch: list[TensorInfo] = []  # the last one. `swap_tensors` refuses even a weak reference
         self._models_are_given = False
         self._searched: set[int] = set()
@@ -127,6 +128,8 @@ class TrackedModels:
                     if not is_a(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
                         named = Named(tensor, category, _join(module_name, key), module_name)
                         owners.setdefault(id(tensor), named)
+        for tensor, category, key in held_by(alive(self._wrappers or ()), self.optimizers):
+            owners.setdefault(id(tensor), Named(tensor, category, key, None))
         for optimizer in self.optimizers:
             for group in getattr(optimizer, "param_groups", ()):
                 for parameter in group["params"]:

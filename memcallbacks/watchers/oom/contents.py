@@ -36,7 +36,7 @@ def with_trace(note: Oom, devices: list[TracedStep], new_state: Collection[int])
     if traced is None or not last_ops:
         return None
     op = max(last_ops, key=lambda each: (each.op_index, each.device == note.device))
-    if note.error.startswith(("RuntimeError", "OutOfMemoryError")):  # a MemoryError comes from no op
+    if not note.error.startswith(("MemoryError", "_ArrayMemoryError", "OSError")):  # those come from no op
         note = replace(note, op=op.op)
         # The traceback ends at `backward()` or at DataParallel, or names no module.
         if note.phase in ("other", "backward") or not note.module:

@@ -84,8 +84,9 @@ class OutOfMemoryWatcher(Watcher):
 
     def _with_levels(self, stated: Oom) -> Oom:
         """What the error's message stated, and else what the last step's row has."""
-        # A message may give only the kind of device.
-        row = next((row for row in self._rows if row["device"].startswith(str(stated.device))), StepRow())
+        # A message may give only the kind of device. Then the fullest one is the likeliest.
+        rows = (row for row in self._rows if row["device"].startswith(str(stated.device)))
+        row = max(rows, key=lambda row: row.get("device_used_bytes") or 0, default=StepRow())
         device, last = row.get("device", stated.device), self._rows[0] if self._rows else StepRow()
         measured = Oom(
             fit=self._fit.number,
@@ -97,7 +98,9 @@ class OutOfMemoryWatcher(Watcher):
             free_bytes=host_room() if device == "cpu" else None,
         )
         figures = {name: size for name, size in vars(stated).items() if "bytes" in name and size is not None}
-        return replace(measured, device=device, error=stated.error, **figures)
+        return replace(
+            measured, device=device, error=stated.error, stated_cause=stated.stated_cause, **figures
+        )
 
     def _with_trace(self, note: Oom, site: Site) -> Oom | None:
         # The profiler has nothing of other threads. A trace may know nothing of a model that has not yet run.
