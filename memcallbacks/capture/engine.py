@@ -3,11 +3,15 @@
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from mmap import mmap
 from typing import NamedTuple, Protocol
 
+import torch
+
 from memcallbacks.capture.readings import Sample
 from memcallbacks.capture.tensors.models import Named, TrackedModels
+from memcallbacks.capture.tensors.scan import scan
 from memcallbacks.errors import WarnOnce
 from memcallbacks.events.model import Trace
 
@@ -79,9 +83,15 @@ class Engine:
     """
 
     counts_cuda = False  # whether its samples have the peaks of CUDA's devices, over all threads
+    met_loaded_script = False
 
     def __init__(self) -> None:
         self._marks = 0
+
+    def _older_tensors(self, tracked: TrackedModels) -> Iterator[torch.Tensor]:
+        """What the CPU's level starts from."""
+        tensors, self.met_loaded_script = scan()
+        return chain(tensors, (named.tensor for named in tracked.named_tensors()))
 
     def mark(self) -> None:
         """Note a moment, for which `stop` is to give a sample too."""

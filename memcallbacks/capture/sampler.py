@@ -24,6 +24,8 @@ from memcallbacks.units import MIB
 
 _WORTH_TRIMMING = 8 * MIB
 _KNOWN_DEVICES = {"cpu", "cuda", "xpu", "mps", "meta"}
+_UNKNOWN_DEVICE = "the model is on {}, whose memory cannot be read, and the figures are the host's alone."
+_LOADED_SCRIPT = "a module from `torch.jit.load` has its tensors counted, but holds some more memory in C++."
 
 
 @dataclass
@@ -96,13 +98,12 @@ class Sampler:
         kinds = self._tracked.device_types()
         self._has_cpu_parameters = "cpu" in kinds
         if unknown := sorted(kinds - _KNOWN_DEVICES):
-            self._warn_once(
-                "device",
-                f"the model is on {' and '.join(unknown)}, whose memory cannot be read. The figures are of "
-                "the host alone, whose peaks are not marked exact.",
-            )
-            self._is_blind = True
+            self._lose_sight("device", _UNKNOWN_DEVICE.format(" and ".join(unknown)))
         self._engine.review_models()
+
+    def _lose_sight(self, topic: str, reason: str) -> None:
+        self._is_blind = True
+        self._warn_once(topic, f"{reason} So the CPU's peaks are not marked exact.")
 
     # Samples
 
@@ -154,6 +155,8 @@ class Sampler:
         return step if recording else None
 
     def _add_followed(self, sample: Sample, followed: Sample) -> None:
+        if self._engine.met_loaded_script:
+            self._lose_sight("script", _LOADED_SCRIPT)
         if self._watches_cpu():
             reading = followed.get(CPU, UNKNOWN)
             sample[CPU] = reading._replace(exact=False) if self._is_blind else reading

@@ -38,9 +38,12 @@ def windows_on(array):
     return [torch.from_numpy(array[start : start + 256]) for start in range(0, len(array) - 255, 64)]
 
 
-def scripted(size, finish=lambda module: module):
-    file = io.BytesIO()
-    torch.jit.save(finish(torch.jit.script(torch.nn.Linear(size // 8, 2, bias=False).eval())), file)
+def scripted(size):
+    return torch.jit.script(torch.nn.Linear(size // 8, 2, bias=False).eval())
+
+
+def loaded_script(size):
+    torch.jit.save(torch.jit.freeze(scripted(size)), file := io.BytesIO())
     return torch.jit.load(io.BytesIO(file.getvalue()))
 
 
@@ -58,8 +61,8 @@ MADE_BEFORE = MADE_ANY_TIME | {
     "windows": lambda size: windows_on(np.ones(size // 4, "float32")),
 }
 if HAS_TORCHSCRIPT:
-    MADE_BEFORE |= {"scripted": scripted, "frozen script": lambda size: scripted(size, torch.jit.freeze)}
-BATCHES = [*MADE_BEFORE.keys() - {"scripted", "frozen script"}, "a window on the data"]
+    MADE_BEFORE |= {"scripted": scripted, "loaded script": loaded_script}
+BATCHES = [*MADE_BEFORE.keys() - {"scripted", "loaded script"}, "a window on the data"]
 
 
 def things(kinds):
@@ -127,7 +130,7 @@ def run(engine, before, steps, trace, is_frozen, afterwards):
 
 
 def check(engine, examples):
-    """Returns how many steps were exact, and how many not."""
+    """Returns how many steps were exact, and how many that could have been were not."""
     warnings.filterwarnings("ignore", ".*torch.jit|.*memory is leaking")
     # The profiler cannot tell that such a batch is a part of a block which it has counted.
     batches = [kind for kind in BATCHES if engine == "native" or kind != "windows on a tensor"]
@@ -142,7 +145,7 @@ def check(engine, examples):
         afterwards=st.sampled_from([0, 2 * SPIKE]),
     )
     @example(
-        before=[(kind, 8192) for kind in MADE_BEFORE],
+        before=[(kind, 8192) for kind in MADE_BEFORE if kind != "loaded script"],
         steps=[((kind, 8192), [("share", n), ("drop", n)]) for n, kind in enumerate(sorted(batches))],
         trace="auto",
         is_frozen=True,
@@ -152,8 +155,11 @@ def check(engine, examples):
         results, counted, highest = run(engine, **program)
         rows = results.steps()[["start_bytes", "peak_bytes", "allocated_bytes", "peak_exact"]].to_numpy()
         for (*levels, is_exact), expected in zip(rows.tolist(), counted, strict=True):
-            assert levels == expected or not is_exact, (rows, counted)
-            exactness[is_exact] += 1
+            assert levels == expected or (engine == "profiler" and not is_exact), (rows, counted)
+            if "loaded script" in dict(program["before"]):
+                assert not is_exact
+            else:
+                exactness[is_exact] += 1
         assert results.peak().peak_bytes == highest or not results.peak().exact
 
     holds()

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
-from itertools import chain
 from typing import Any, ClassVar
 
 from torch import nn
@@ -17,7 +16,6 @@ from memcallbacks.capture.native.stacks import Stacks
 from memcallbacks.capture.patch import intercept
 from memcallbacks.capture.readings import Reading, Sample
 from memcallbacks.capture.tensors.models import Named
-from memcallbacks.capture.tensors.scan import all_tensors
 from memcallbacks.capture.torch_private import around_compiling
 from memcallbacks.options import MEMORY_VARIABLE
 
@@ -77,8 +75,7 @@ class NativeEngine(Engine):
         self._reader.set_wants(wanted, not self._named)
         if wanted:
             self._watching_cpu[self] = next(iter(self._watching_cpu.copy().values()), None) or CpuBlocks()
-            named = (each.tensor for each in self._setting.tracked.named_tensors())
-            self._watching_cpu[self].count(chain(all_tensors(), named), is_scan=True)
+            self._watching_cpu[self].count(self._older_tensors(self._setting.tracked), is_scan=True)
         elif (blocks := self._watching_cpu.pop(self)) not in self._watching_cpu.values():
             blocks.close()
         return wanted

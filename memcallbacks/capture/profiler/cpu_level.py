@@ -9,7 +9,7 @@ import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from itertools import chain, filterfalse
+from itertools import filterfalse
 from typing import NamedTuple
 
 import torch
@@ -18,7 +18,6 @@ from memcallbacks.capture.profiler.log_levels import WarningMute
 from memcallbacks.capture.profiler.recordings import LightRecording, absorb_first_complaint
 from memcallbacks.capture.readings import Reading
 from memcallbacks.capture.tensors.extents import Extents
-from memcallbacks.capture.tensors.scan import all_tensors
 from memcallbacks.capture.tensors.storages import CpuBlock, address_field, cpu_blocks, is_allocated
 from memcallbacks.events.model import Allocation, Levels, Trace
 
@@ -58,11 +57,11 @@ class CpuLevel:
             part.clear()
         self._mute.off()
 
-    def rescan(self, known: Iterable[torch.Tensor]) -> None:
+    def rescan(self, tensors: Iterable[torch.Tensor]) -> None:
         """Start afresh, after a time that no recording covered. No profiler may be running."""
         absorb_first_complaint()
         self.close()
-        blocks = list(cpu_blocks(chain(all_tensors(), known)))
+        blocks = list(cpu_blocks(tensors))
         self.level, self.is_sure = sum(size for _, size in self._extents.add(blocks)), True
         # Each step asks these where they are, so of very many only the large ones are asked.
         least = self.level // _MOST_ASKED if len(blocks) > _MOST_ASKED else 0

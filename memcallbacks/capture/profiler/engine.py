@@ -131,7 +131,7 @@ class ProfilerEngine(Engine):
     def _update_cpu_level(self) -> bool:
         is_due = not (self._cpu_is_current and self._cpu.is_sure)
         if is_due and (began := time.monotonic()) >= self._next_rescan_at:
-            self._cpu.rescan(named.tensor for named in self._setting.tracked.named_tensors())
+            self._cpu.rescan(self._older_tensors(self._setting.tracked))
             self._cpu_is_current = True
             self._rescans += 1
             if self._rescans >= _FREE_RESCANS:

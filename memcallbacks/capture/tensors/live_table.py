@@ -10,7 +10,7 @@ from torch import nn
 from memcallbacks.capture import ranks
 from memcallbacks.capture.objects import is_a
 from memcallbacks.capture.tensors.models import TrackedModels, describe_all
-from memcallbacks.capture.tensors.scan import all_tensors, instances
+from memcallbacks.capture.tensors.scan import instances, scan
 from memcallbacks.capture.tensors.storages import describe
 from memcallbacks.capture.tensors.wrappers import roots_among
 from memcallbacks.capture.torch_private import node_of
@@ -30,7 +30,7 @@ def everything() -> tuple[list[nn.Module], list[Any]]:
 def live_storages(tracked: TrackedModels, graphed: Category = "other") -> list[TensorInfo]:
     """Each storage that Python can reach, largest first. Unnamed ones with a graph are `graphed`."""
     with torch._C.DisableTorchFunction():
-        others = [info for t in all_tensors() for info in describe(0, t, graphed if node_of(t) else "other")]
+        others = [info for t in scan().tensors for info in describe(0, t, graphed if node_of(t) else "other")]
     alive = {seen[1:6] for seen in others}
     batch = (seen for seen in tracked.batch if seen[1:6] in alive)
     storages: dict[tuple[str, int], TensorInfo] = {}

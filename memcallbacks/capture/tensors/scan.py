@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import compress
 from traceback import walk_stack
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -66,26 +66,32 @@ def with_frozen(objects: list[Any]) -> list[Any]:
     return objects
 
 
-def all_tensors() -> list[torch.Tensor]:
+class Scan(NamedTuple):
     """Every tensor that Python can reach. One that only autograd or other C++ code holds is missed."""
-    heap = _heap()
-    tensors, scripted = _among(heap, [torch.Tensor]), _among(heap, _SCRIPTED)
-    heap.clear()
+
+    tensors: list[torch.Tensor]
+    has_loaded_script: bool  # such a module keeps parts of its file in blocks of the CPU's allocator
+
+
+def scan() -> Scan:
+    found = instances(torch.Tensor, *_SCRIPTED)
+    tensors = _among(found, [torch.Tensor])
+    scripted = _among(found, _SCRIPTED) if len(tensors) < len(found) else []
+    modules = [each for each in map(dict, map(attributes_of, scripted)) if "_c" in each]  # or it wraps one
     with torch._C.DisableTorchFunction():
         # In older torch, C++ may own such an object, and empty it with a warning while we hold it.
         if _take_ownership:
             for tensor in tensors:
                 _take_ownership(tensor)
-        for module in scripted:
-            if (compiled := dict(attributes_of(module)).get("_c")) is not None:  # a traced one wraps another
-                with suppress(RuntimeError):  # it holds something that Python has no type for
-                    tensors += _held_by_torchscript(compiled)
+        for module in modules:
+            with suppress(RuntimeError):  # it holds something that Python has no type for
+                tensors += _held_by_torchscript(module["_c"])
         # A gradient that Python has yet to touch is not among them. Reading `.grad` while another thread sets
         # it to None crashes torch.
         if threading.active_count() == 1:
             gradients = (gradient_of(t) if _requires_grad(t) else _grad(t) for t in tensors)
             tensors += [gradient for gradient in gradients if gradient is not None]
-    return tensors
+    return Scan(tensors, any(getattr(each.get("_concrete_type"), "py_class", 0) is None for each in modules))
 
 
 def _held_by_torchscript(module: Any) -> Iterator[torch.Tensor]:

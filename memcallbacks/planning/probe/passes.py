@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from memcallbacks.capture.tensors.scan import all_tensors
+from memcallbacks.capture.tensors.scan import scan
 from memcallbacks.errors import PlanError
 from memcallbacks.planning.probe.gradients import gradients_on_host
 from memcallbacks.planning.probe.marks import Marker
@@ -86,7 +86,7 @@ class Probe:
     def _allocated_bytes(self) -> int:
         if self.device.type != "cpu":
             return torch.get_device_module(self.device).memory_allocated(self.device)
-        storages = storages_by_address(all_tensors()).values()
+        storages = storages_by_address(scan().tensors).values()
         return sum(storage.nbytes() for storage in storages if storage.device == self.device)
 
     def _state_sizes(self) -> dict[int, int]:
