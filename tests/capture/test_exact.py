@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import memcallbacks
 from memcallbacks import MemcallbacksWarning, MemoryTracker
+from memcallbacks.capture.tensors.blocks import Blocks
 from memcallbacks.capture.tensors.extents import Extents
 from memcallbacks.store import writer
 from memcallbacks.units import parse_size
@@ -49,7 +50,10 @@ def test_extents_cover_each_live_byte_once_and_end_with_their_last_storage(actio
             del live[action % 3 :: 1 + action % 2]
         else:
             live += [(*block, Owner()) for block in action]
-            for address, size in extents.add(live):
+            live.sort(key=lambda block: block[0])
+            addresses, sizes = (np.array([block[n] for block in live], np.int64) for n in (0, 1))
+            added = extents.add(Blocks([block[2] for block in live], addresses, sizes, sizes < 0))
+            for address, size in zip(*added, strict=True):
                 assert counted.isdisjoint(range(address, address + size))
                 counted.update(range(address, address + size))
         assert counted >= {byte for address, size, _ in live for byte in range(address, address + size)}

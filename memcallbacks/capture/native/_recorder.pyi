@@ -1,9 +1,10 @@
 """The C extension. Ids stand for texts and stacks, and are good until the last reader closes."""
 
-from array import array
 from collections.abc import Callable
 from mmap import mmap
 from types import CodeType
+
+import numpy as np
 
 # A device's peak, its reserved peak, where the first was (op, stack, in forward), and its signature.
 Gauge = tuple[int, int, tuple[int, int, int], int]
@@ -35,14 +36,18 @@ def name_module(address: int, named_as: int, /) -> None:
     """Have stacks tell this module from others, as the one at `named_as`. 0 undoes that."""
 
 def is_counted(address: int, /) -> bool: ...
-def find_inside(addresses: array[int], is_thorough: bool, /) -> bytes:
+def find_inside(addresses: np.ndarray, is_thorough: bool, /) -> bytes:
     """Whether each of some sorted addresses is in a counted block.
 
     Among very many blocks it tries only their starts, unless it `is_thorough`.
     """
 
-def count_block(address: int, size: int, /) -> None: ...
-def release_block(address: int, /) -> None: ...
+def count_blocks(addresses: np.ndarray, sizes: np.ndarray, /) -> None:
+    """Count those of the CPU allocator's blocks that are not counted yet."""
+
+def change_level(address: int, size: int, /) -> None:
+    """Count memory that the allocator does not report; or with a negative size, its end."""
+
 def pause(paused: bool, /) -> bool:
     """Leave out this thread's ops, but not its allocations. Returns what it was before."""
 

@@ -109,7 +109,7 @@ class NativeEngine(Engine):
     ) -> tuple[bool, Sample]:
         self._watch_cpu(watches_cpu)
         if watches_cpu:
-            self._watching_cpu[self].count(each.tensor for each in tensors)
+            self._watching_cpu[self].count_new(each.tensor for each in tensors)
         if planned and self._leave_compiler:  # torch._dynamo.reset() may have dropped our callbacks
             self._leave_compiler()
             self._leave_compiler = None

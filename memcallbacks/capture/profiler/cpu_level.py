@@ -9,7 +9,6 @@ import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from itertools import filterfalse
 from typing import NamedTuple
 
 import torch
@@ -17,8 +16,9 @@ import torch
 from memcallbacks.capture.profiler.log_levels import WarningMute
 from memcallbacks.capture.profiler.recordings import LightRecording, absorb_first_complaint
 from memcallbacks.capture.readings import Reading
+from memcallbacks.capture.tensors.blocks import address_field, cpu_blocks, is_allocated
 from memcallbacks.capture.tensors.extents import Extents
-from memcallbacks.capture.tensors.storages import CpuBlock, address_field, cpu_blocks, is_allocated
+from memcallbacks.capture.tensors.storages import Part, parts_of
 from memcallbacks.events.model import Allocation, Levels, Trace
 
 _SAME_FREE_NS = 1_000_000  # the allocator's report of a scanned block's free follows ours at once
@@ -61,25 +61,27 @@ class CpuLevel:
         """Start afresh, after a time that no recording covered. No profiler may be running."""
         absorb_first_complaint()
         self.close()
-        blocks = list(cpu_blocks(tensors))
-        self.level, self.is_sure = sum(size for _, size in self._extents.add(blocks)), True
-        # Each step asks these where they are, so of very many only the large ones are asked.
-        least = self.level // _MOST_ASKED if len(blocks) > _MOST_ASKED else 0
-        for address, size, owner in blocks:
-            if size >= least and type(owner) is torch.UntypedStorage:
+        blocks = cpu_blocks(tensors)
+        self.level, self.is_sure = int(self._extents.add(blocks)[1].sum()), True
+        if len(blocks.owners) > _MOST_ASKED:  # each step asks them where they are, so only the large ones
+            blocks = blocks.where(blocks.sizes >= self.level / _MOST_ASKED)
+        for owner, address in zip(blocks.owners[:_MOST_ASKED], blocks.addresses.data, strict=False):
+            if type(owner) is torch.UntypedStorage:
                 self._movable[weakref.ref(owner, self._on_death)] = address_field(owner), address
 
     def count_external(self, tensors: Iterable[torch.Tensor]) -> None:
         """Count storages that no recording saw born: NumPy's memory, or a batch that another thread made."""
-        for address, size in self._extents.add(filterfalse(self._was_recorded, cpu_blocks(tensors))):
-            self._unreported.add(address)
-            self.level += size
+        parts = (part for tensor in tensors for part in parts_of(tensor))
+        if new := [part.tensor for part in parts if not self._was_recorded(part)]:
+            addresses, sizes = self._extents.add(cpu_blocks(new))
+            self._unreported.update(addresses.data)
+            self.level += int(sizes.sum())
 
-    def _was_recorded(self, block: CpuBlock) -> bool:
-        _, size, owner = block
-        if is_allocated(owner):
-            return bool(self._recorded.get(size))
-        return owner.is_shared() and any(map(self._recorded.get, (size, size + _SHARED_HEADER)))
+    def _was_recorded(self, part: Part) -> bool:
+        if is_allocated(part.owner):
+            return bool(self._recorded.get(part.size))
+        sizes = part.size, part.size + _SHARED_HEADER
+        return part.owner.is_shared() and any(map(self._recorded.get, sizes))
 
     def _on_free(self, address: int, size: int) -> None:
         self._frees.append(_Event(time.time_ns(), -size, address))

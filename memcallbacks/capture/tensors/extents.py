@@ -4,17 +4,16 @@ import threading
 import weakref
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable
-from itertools import compress
-from operator import itemgetter
+from collections.abc import Callable
+from itertools import compress, repeat
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.weak import WeakIdRef
 
-from memcallbacks.capture.tensors.storages import CpuBlock, Owner
-
-Extent = tuple[int, int]  # an address and a size
+from memcallbacks.capture.tensors.blocks import Blocks
+from memcallbacks.capture.tensors.storages import Owner
 
 
 def _reference(owner: Owner, callback: Any = None) -> weakref.ref[Owner]:
@@ -43,33 +42,36 @@ class Extents:
         at = bisect_right(self._starts, address) - 1
         return at >= 0 and address < self._ends[at] and self._users[at] > 0
 
-    def add(self, blocks: Iterable[CpuBlock]) -> list[Extent]:
-        """Follow these. Returns the memory that no extent had before, by address."""
-        release, added = self._release, []
+    def add(self, blocks: Blocks) -> tuple[np.ndarray, np.ndarray]:
+        """Follow these. Returns the addresses and sizes of the memory that no extent had before, in order."""
         with self._lock:
-            starts, ends, users, known = self._starts, self._ends, self._users, self._blocks
-            tail = None  # from here on, the extents are new
-            for start, size, owner in sorted(blocks, key=itemgetter(0)):
-                block = start << 64 | size
-                if known.setdefault(_reference(owner, release), block) is not block:
-                    continue
-                if not ends or start >= ends[-1]:
-                    tail = len(ends) if tail is None else tail
-                    starts.append(start)
-                    ends.append(start + size)
-                    users.append(1)
-                elif tail is None:
-                    added += self._use(start, start + size)
-                else:
-                    ends[-1], users[-1] = max(ends[-1], start + size), users[-1] + 1
-            if tail is not None:
-                added += [(start, end - start) for start, end in zip(starts[tail:], ends[tail:], strict=True)]
-        return added
+            if self._blocks:
+                blocks = blocks.where([_reference(owner) not in self._blocks for owner in blocks.owners])
+            starts, ends = blocks.addresses, blocks.addresses + blocks.sizes
+            is_plain = set(map(type, blocks.owners)) == {torch.UntypedStorage}
+            references: Any = map(
+                weakref.ref if is_plain else _reference, blocks.owners, repeat(self._release)
+            )
+            packed = (start << 64 | size for start, size in zip(starts.data, blocks.sizes.data, strict=True))
+            self._blocks.update(zip(references, packed, strict=True))
+            if len(starts) and not self._starts:
+                return self._begin(starts, ends)
+            gaps = [gap for block in zip(starts.data, ends.data, strict=True) for gap in self._use(*block)]
+        addresses, sizes = np.array(gaps, np.int64).reshape(-1, 2).T.copy()
+        return addresses, sizes
+
+    def _begin(self, starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Make the first extents, one for each run of blocks that overlap."""
+        reach = np.maximum.accumulate(ends)
+        bounds = np.flatnonzero(np.concatenate([[True], starts[1:] >= reach[:-1], [True]]))
+        starts, ends, users = starts[bounds[:-1]], reach[bounds[1:] - 1], np.diff(bounds)
+        self._starts, self._ends, self._users = (array("Q", each.tobytes()) for each in (starts, ends, users))
+        return starts, ends - starts
 
     def _touching(self, start: int, end: int) -> range:
         return range(bisect_right(self._ends, start), bisect_left(self._starts, end))
 
-    def _use(self, start: int, end: int) -> list[Extent]:
+    def _use(self, start: int, end: int) -> list[tuple[int, int]]:
         """Be one more user of the extents from `start` to `end`, and fill the gaps with new ones."""
         touched, gaps = self._touching(start, end), []
         live = [(self._starts[at], self._ends[at], self._users[at] + 1) for at in touched if self._users[at]]

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import compress
+from operator import not_
 from traceback import walk_stack
 from typing import Any, NamedTuple, TypeVar
 
@@ -74,9 +75,9 @@ class Scan(NamedTuple):
 
 
 def scan() -> Scan:
-    found = instances(torch.Tensor, *_SCRIPTED)
-    tensors = _among(found, [torch.Tensor])
-    scripted = _among(found, _SCRIPTED) if len(tensors) < len(found) else []
+    tensors: list[Any] = instances(torch.Tensor, *_SCRIPTED)
+    if scripted := _among(tensors, _SCRIPTED):
+        tensors = _among(tensors, [torch.Tensor])
     modules = [each for each in map(dict, map(attributes_of, scripted)) if "_c" in each]  # or it wraps one
     with torch._C.DisableTorchFunction():
         # In older torch, C++ may own such an object, and empty it with a warning while we hold it.
@@ -89,7 +90,9 @@ def scan() -> Scan:
         # A gradient that Python has yet to touch is not among them. Reading `.grad` while another thread sets
         # it to None crashes torch.
         if threading.active_count() == 1:
-            gradients = (gradient_of(t) if _requires_grad(t) else _grad(t) for t in tensors)
+            learns = list(map(_requires_grad, tensors))
+            gradients = [*map(gradient_of, compress(tensors, learns))]
+            gradients += map(_grad, compress(tensors, map(not_, learns)))
             tensors += [gradient for gradient in gradients if gradient is not None]
     return Scan(tensors, any(getattr(each.get("_concrete_type"), "py_class", 0) is None for each in modules))
 

@@ -1,9 +1,6 @@
 """The memory behind a tensor, found without running an op that the user could see, or changing anything."""
 
-import ctypes
-from collections.abc import Iterable, Iterator
-from functools import cache
-from itertools import islice
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +12,6 @@ from memcallbacks.events.model import TensorInfo, make
 _C: Any = torch._C
 _Tensor = _C.TensorBase  # a subclass may override its methods
 _address_of = _C._data_address  # `data_ptr()` would copy a copy-on-write storage
-_word_at = ctypes.c_uint64.from_address
 _MKLDNN = vars(torch)["_mkldnn"]
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
@@ -26,7 +22,6 @@ _SPARSE_PARTS = {
 }
 
 Owner = torch.UntypedStorage | torch.Tensor  # an MKLDNN tensor has no storage, and stands in for one
-CpuBlock = tuple[int, int, Owner]  # its address and size
 
 
 class Part(NamedTuple):
@@ -65,52 +60,6 @@ def _parts_of(tensor: Any) -> list[Part]:
     except Exception:  # a fake tensor, one without a storage, or a wrapper that is only half built
         return []
     return [part for each in inner if is_a(each, torch.Tensor) for part in _parts_of(each)]
-
-
-def cpu_blocks(tensors: Iterable[torch.Tensor]) -> Iterator[CpuBlock]:
-    """The CPU's blocks behind these tensors, once for each view. It is quick enough for millions."""
-    tensors = iter(tensors)
-    while chunk := list(islice(tensors, 1000)):
-        with torch._C.DisableTorchFunction():
-            blocks = [*_cpu_blocks(chunk)]
-        yield from blocks
-
-
-def _cpu_blocks(tensors: list[torch.Tensor]) -> Iterator[CpuBlock]:
-    for tensor in tensors:
-        try:
-            if type(tensor) is torch.Tensor:
-                storage, address = tensor.untyped_storage(), _address_of(tensor)
-                if address and (size := storage.nbytes()) and tensor.is_cpu:
-                    yield address, size, storage
-                continue
-        except RuntimeError:  # its layout has no storage
-            pass
-        yield from (part[1:] for part in _parts_of(tensor) if part.owner.device.type == "cpu")
-
-
-def is_allocated(owner: Owner) -> bool:
-    """Whether torch's CPU allocator made the block. If not, it is NumPy's, a file's, or pinned or shared."""
-    if type(owner) is not torch.UntypedStorage:
-        return True
-    # Nothing public tells: `torch.load` and `Tensor.numpy` make a storage look like one of NumPy's.
-    _, offset, deleter = _storage_layout()
-    return _word_at(owner._cdata + offset).value == deleter
-
-
-def address_field(storage: torch.UntypedStorage) -> ctypes.c_uint64:
-    """A view of where a storage keeps its data's address, good until its weak references are called."""
-    return _word_at(storage._cdata + _storage_layout()[0])
-
-
-@cache
-def _storage_layout() -> tuple[int, int, int]:
-    """The offsets of a storage's address and of the function that frees it; and the allocator's function."""
-    storage = torch.UntypedStorage(1, device="cpu")
-    words = list((ctypes.c_uint64 * 8).from_address(storage._cdata))
-    data = words.index(storage.data_ptr())
-    place = data + 1 if words[data + 1] != words[data] else data + 2  # C++ libraries differ in the order
-    return 8 * data, 8 * place, words[place]
 
 
 def shapes_of(tensors: Iterable[torch.Tensor]) -> list[tuple[int, tuple[int, ...]]]:

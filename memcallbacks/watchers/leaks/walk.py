@@ -16,7 +16,8 @@ import torch
 from torch import nn
 
 from memcallbacks.capture.objects import has_base
-from memcallbacks.capture.tensors.storages import is_allocated, parts_of
+from memcallbacks.capture.tensors.blocks import is_allocated
+from memcallbacks.capture.tensors.storages import parts_of
 from memcallbacks.capture.torch_private import device_name, node_of
 from memcallbacks.events.decoder import StorageRow
 from memcallbacks.store.notes import Form

@@ -82,7 +82,7 @@ static Thread *enter_for_cpu(void) {
 void cpu_allocated(uint64_t address, int64_t size) {
   Thread *thread = enter_for_cpu();
   if (!thread) return;
-  remove_cpu_block(thread, address);  // memory from outside the allocator, whose end nobody told of
+  remove_cpu_block(thread, address);  // it was freed between being seen by a scan and being counted
   if (table_set(&recorder.blocks, address, size)) {
     add_cpu_block(thread, address, size);
   } else {
@@ -99,12 +99,29 @@ void cpu_freed(uint64_t address, bool is_expected) {
   unlock();
 }
 
-// A storage is about to die. The allocator may own its memory or not, and so report the free or not.
-void cpu_released(uint64_t address) {
+// They join the level in one event, since they are counted between steps and may be millions.
+void count_older(const uint64_t *addresses, const int64_t *sizes, size_t count) {
   Thread *thread = enter_for_cpu();
   if (!thread) return;
-  remove_cpu_block(thread, address);
-  thread->released = address;
+  int64_t total = 0;
+  for (size_t at = 0; at < count; at++) {
+    if (table_get(&recorder.blocks, addresses[at])) continue;
+    if (table_set(&recorder.blocks, addresses[at], sizes[at])) {
+      total += sizes[at];
+    } else {
+      miss_block();
+    }
+  }
+  if (total) add_cpu_block(thread, addresses[0], total);
+  unlock();
+}
+
+// Such memory may belong to a block that the scan could not reach, whose free is then about to be reported.
+void outsider_changed(uint64_t address, int64_t size) {
+  Thread *thread = enter_for_cpu();
+  if (!thread) return;
+  add_cpu_block(thread, address, size);
+  if (size < 0) thread->released = address;
   unlock();
 }
 

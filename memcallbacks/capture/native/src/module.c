@@ -243,17 +243,20 @@ static PyObject *are_inside(PyObject *module, PyObject *arguments) {
   return found;
 }
 
-static PyObject *count_block(PyObject *module, PyObject *arguments) {
-  unsigned long long address;
-  long long size;
-  if (!PyArg_ParseTuple(arguments, "KL", &address, &size)) return NULL;
-  cpu_allocated(address, size);
+static PyObject *count_blocks(PyObject *module, PyObject *arguments) {
+  Py_buffer addresses, sizes;
+  if (!PyArg_ParseTuple(arguments, "y*y*", &addresses, &sizes)) return NULL;
+  count_older(addresses.buf, sizes.buf, Py_MIN(addresses.len, sizes.len) / sizeof(uint64_t));
+  PyBuffer_Release(&addresses);
+  PyBuffer_Release(&sizes);
   Py_RETURN_NONE;
 }
 
-static PyObject *release_block(PyObject *module, PyObject *argument) {
-  cpu_released(PyLong_AsUnsignedLongLongMask(argument));
-  if (PyErr_Occurred()) return NULL;
+static PyObject *change_level(PyObject *module, PyObject *arguments) {
+  unsigned long long address;
+  long long size;
+  if (!PyArg_ParseTuple(arguments, "KL", &address, &size)) return NULL;
+  outsider_changed(address, size);
   Py_RETURN_NONE;
 }
 
@@ -310,8 +313,8 @@ PyMODINIT_FUNC PyInit__recorder(void) {
       {"name_module", name_module, METH_VARARGS},
       {"is_counted", is_counted, METH_O},
       {"find_inside", are_inside, METH_VARARGS},
-      {"count_block", count_block, METH_VARARGS},
-      {"release_block", release_block, METH_O},
+      {"count_blocks", count_blocks, METH_VARARGS},
+      {"change_level", change_level, METH_VARARGS},
       {"pause", pause_thread, METH_O},
       {"text", get_text, METH_O},
       {"frame", get_frame, METH_O},

@@ -240,7 +240,8 @@ typedef struct {
 
 void cpu_allocated(uint64_t address, int64_t size);
 void cpu_freed(uint64_t address, bool is_expected);
-void cpu_released(uint64_t address);
+void count_older(const uint64_t *addresses, const int64_t *sizes, size_t count);
+void outsider_changed(uint64_t address, int64_t size);
 void find_inside(const uint64_t *addresses, size_t count, bool is_thorough, char *found);
 void device_changed(Event *event);
 void add_gradient(const Thread *thread, int device, uint64_t address, uint64_t parameter);
