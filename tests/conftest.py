@@ -9,11 +9,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 
 import memcallbacks
-from memcallbacks.capture.tensors import scan
 from memcallbacks.watchers.variables import user_modules
 from tests.clock import FakeClock
 from tests.reports.runs import write_run
-from tests.support import HAS_CPU_FSDP2, HAS_TORCHSCRIPT, no_warning_of_ours
+from tests.support import HAS_CPU_FSDP2, HAS_TORCHSCRIPT, hide_heap, no_warning_of_ours
 
 collect_ignore = [] if HAS_TORCHSCRIPT else ["fastai"]
 
@@ -51,12 +50,8 @@ def in_own_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True, scope="module")
 def small_heap():
-    """Each fit and plan scans the heap. The imported libraries are frozen, and left out of those scans."""
-    gc.collect()
-    gc.freeze()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scan, "with_frozen", lambda objects: objects)
-        yield
+    """Each fit and plan scans the heap."""
+    hide_heap()
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,5 +1,6 @@
 """What tests in several files share."""
 
+import gc
 import os
 import re
 import subprocess
@@ -12,11 +13,19 @@ from pathlib import Path
 import torch
 
 from memcallbacks import MemcallbacksWarning
+from memcallbacks.capture.tensors import scan
 
 ROOT = Path(__file__).parents[1]
 MIB = 2**20
 HAS_CPU_FSDP2 = hasattr(torch.cpu.Stream, "record_event")
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # fastai 2.8.12 cannot be imported without it
+
+
+def hide_heap():
+    """Leave all that exists now, the imported libraries above all, out of this process's scans."""
+    gc.collect()
+    gc.freeze()
+    scan.with_frozen = lambda objects: objects
 
 
 @contextmanager

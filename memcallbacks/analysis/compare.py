@@ -123,12 +123,12 @@ def _beside(
     absent: int | None = None,
     how: Literal["inner", "outer"] = "outer",
 ) -> pd.DataFrame:
-    a, b = (
-        table[keys].join(table[sizes].astype("Int64").add_prefix(prefix))
+    a, b = (  # pandas cannot merge on empty columns of Arrow's
+        table[keys].astype(object).join(table[sizes].astype("Int64").add_prefix(prefix))
         for table, prefix in ((a, "a_"), (b, "b_"))
     )
     both = a.merge(b, on=keys, how=how, indicator=True)
-    table = both[keys].copy()
+    table = both[keys].infer_objects()
     for size in sizes:
         for name, other_side in ((f"a_{size}", "right_only"), (f"b_{size}", "left_only")):
             table[name] = both[name]

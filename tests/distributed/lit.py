@@ -8,10 +8,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from tests.distributed.models import Net, batch_of, tell, weights_of
+from tests.support import hide_heap
 
 STEPS = 3
 
-gc.freeze()  # which keeps the libraries out of every scan of the heap
+hide_heap()
 
 
 class Lit(L.LightningModule):

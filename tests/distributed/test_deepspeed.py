@@ -120,7 +120,7 @@ def test_other_settings(job, name, expected):
 @pytest.mark.skipif(bool(simulation.missing()), reason="needs the simulated GPU")
 def test_lightnings_strategy_which_needs_a_gpu(port):
     script = """
-        import gc, torch
+        import torch
         import lightning as L
         from lightning.pytorch.strategies import DeepSpeedStrategy
         from memcallbacks import MemoryTrackerCallback
@@ -138,7 +138,6 @@ def test_lightnings_strategy_which_needs_a_gpu(port):
                 return torch.optim.AdamW(self.parameters())
 
         for stage in (1, 2, 3):
-            gc.freeze()
             L.Trainer(
                 strategy=DeepSpeedStrategy(stage=stage, reduce_bucket_size=BUCKET),
                 callbacks=[MemoryTrackerCallback(dirpath=str(stage), verbose=False)],

@@ -1,7 +1,6 @@
 """Plans under DDP and FSDP2, on two real processes."""
 
 import copy
-import gc
 import os
 
 import pytest
@@ -18,7 +17,7 @@ from memcallbacks.planning.checkpoints import plan_checkpoints
 from tests.clock import FakeClock
 from tests.planning import models
 from tests.planning.harness import as_bytes, peak_of, recompute
-from tests.support import HAS_CPU_FSDP2, no_warning_of_ours
+from tests.support import HAS_CPU_FSDP2, hide_heap, no_warning_of_ours
 
 
 def make_model():
@@ -93,7 +92,7 @@ def check_refusals(batch):
 @no_warning_of_ours()
 def check_all(rank):
     batch = torch.randn(2048, 32, generator=torch.Generator().manual_seed(rank))
-    gc.freeze()
+    hide_heap()
     for level in ("module", "op"):
         for options in ({}, {"static_graph": True}, {"find_unused_parameters": True}):
             check_plan(lambda model, options=options: DistributedDataParallel(model, **options), level, batch)

@@ -22,7 +22,7 @@ KILLS = 50
 
 # One process that has imported and run everything forks each scenario.
 SCRIPT = f"""
-import gc, json, os, random, resource, signal, tempfile, time, warnings
+import json, os, random, resource, signal, tempfile, time, warnings
 from pathlib import Path
 import torch
 import memcallbacks.store.writer
@@ -69,8 +69,8 @@ def full(count):
     train("full", 30, after_step)
 
 train("warm", 8)
-gc.collect()
-gc.freeze()  # each child then has little to scan
+from tests.support import hide_heap
+hide_heap()  # each child then has little to scan
 report("full", full)
 
 random.seed(0)

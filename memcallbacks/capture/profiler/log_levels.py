@@ -7,6 +7,7 @@ import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import ClassVar
 
 from memcallbacks.capture.torch_private import c10_log_level, exported
 
@@ -34,15 +35,17 @@ def quiet_profiler() -> Iterator[None]:
 class WarningMute:
     """Silences c10's warnings, such as the one at the free of a block older than the recording."""
 
-    def __init__(self) -> None:
-        self._level = c10_log_level()
-        self._before: int | None = None
+    _on: ClassVar[set["WarningMute"]] = set()  # they overlap in any order
+    _before = 0
 
     def on(self) -> None:
-        if self._before is None:
-            self._before = self._level.value
-            self._level.value = max(self._before, _C10_ERRORS_ONLY)
+        if not self._on:
+            level = c10_log_level()
+            WarningMute._before, level.value = level.value, max(level.value, _C10_ERRORS_ONLY)
+        self._on.add(self)
 
     def off(self) -> None:
-        if self._before is not None:
-            self._level.value, self._before = self._before, None
+        if self in self._on:
+            self._on.remove(self)
+            if not self._on:
+                c10_log_level().value = self._before

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from traceback import walk_stack
-from types import CodeType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+from memcallbacks.capture.objects import attributes_of
 from memcallbacks.capture.patch import intercept
 from memcallbacks.events.user_code import user_path
 
@@ -29,12 +30,14 @@ class OtherThreads:
             self.close = stack.pop_all().close
 
     def _start(self, start: Callable[..., Any], thread: threading.Thread) -> Any:
-        target = vars(thread).get("_target") or type(thread).run
-        self._has_work |= isinstance(code := getattr(target, "__code__", None), CodeType) and _counts(code)
+        target = dict(attributes_of(thread)).get("_target")
+        target = type(thread).run if target is None else target
+        target = target.__func__ if type(target) is MethodType else target
+        self._has_work |= type(target) is not FunctionType or _counts(target.__code__)
         return start(thread)
 
     def _submit(self, submit: Callable[..., Any], pool: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._has_work |= pool._thread_name_prefix != "asyncio"  # that one looks up hosts' names
+        self._has_work |= getattr(pool, "_thread_name_prefix", "") != "asyncio"  # which looks up hosts
         return submit(pool, *args, **kwargs)
 
     def have_worked(self) -> bool:

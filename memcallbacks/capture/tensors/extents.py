@@ -45,10 +45,11 @@ class Extents:
     def add(self, blocks: Blocks) -> tuple[np.ndarray, np.ndarray]:
         """Follow these. Returns the addresses and sizes of the memory that no extent had before, in order."""
         with self._lock:
+            self._compact()
             if self._blocks:
                 blocks = blocks.where([_reference(owner) not in self._blocks for owner in blocks.owners])
             starts, ends = blocks.addresses, blocks.addresses + blocks.sizes
-            is_plain = set(map(type, blocks.owners)) == {torch.UntypedStorage}
+            is_plain = set(map(type, blocks.owners)) == {torch.UntypedStorage}  # and so quicker
             references: Any = map(
                 weakref.ref if is_plain else _reference, blocks.owners, repeat(self._release)
             )
@@ -59,6 +60,12 @@ class Extents:
             gaps = [gap for block in zip(starts.data, ends.data, strict=True) for gap in self._use(*block)]
         addresses, sizes = np.array(gaps, np.int64).reshape(-1, 2).T.copy()
         return addresses, sizes
+
+    def _compact(self) -> None:
+        if self._dead > 64 + len(self._users) // 2:
+            for column in (self._starts, self._ends, self._users):
+                column[:] = array("Q", compress(column, self._users))
+            self._dead = 0
 
     def _begin(self, starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Make the first extents, one for each run of blocks that overlap."""
@@ -97,7 +104,3 @@ class Extents:
                 if not self._users[at]:
                     self._dead += 1
                     self._on_free(self._starts[at], self._ends[at] - self._starts[at])
-            if self._dead > 64 + len(self._users) // 2:
-                for column in (self._starts, self._ends, self._users):
-                    column[:] = array("Q", compress(column, self._users))
-                self._dead = 0

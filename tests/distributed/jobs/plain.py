@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from memcallbacks import MemoryTracker
 from tests.distributed.models import Net, batch_of, tell, weights_of
-from tests.support import HAS_CPU_FSDP2, HAS_TORCHSCRIPT
+from tests.support import HAS_CPU_FSDP2, HAS_TORCHSCRIPT, hide_heap
 
 
 def wrapped(strategy, checkpointing="none"):
@@ -147,7 +147,7 @@ def fastai_learner():
     tell("fastai", RANK, path=memory.results.path)
 
 
-gc.freeze()  # which keeps the libraries out of every scan of the heap
+hide_heap()
 dist.init_process_group("gloo")
 RANK, MESH = dist.get_rank(), init_device_mesh("cpu", (2,))
 SHARDED = ("fsdp1", "fsdp2") if HAS_CPU_FSDP2 else ("fsdp1",)

@@ -1,6 +1,5 @@
 """DeepSpeed on the CPU, as the first rank of torch's fake group. Gloo's threads would free buckets late."""
 
-import gc
 import os
 
 import deepspeed
@@ -9,11 +8,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from memcallbacks import MemoryTracker
 from tests.distributed.zero import BUCKET, RANKS, WEIGHTS, WIDTH, layers
+from tests.support import hide_heap
 
 
 def train(name, stage, *, handed="engine", dtype=torch.bfloat16, accumulate=1, persistent=0):
-    gc.collect()
-    gc.freeze()  # which hides the libraries from scans, and the earlier engines, which never die
+    hide_heap()  # the earlier engines never die
     model = layers()
     optimizer = torch.optim.AdamW(model.parameters())
     zero = {"stage": stage, "reduce_bucket_size": BUCKET, "stage3_param_persistence_threshold": persistent}
