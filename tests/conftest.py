@@ -9,6 +9,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 
 import memcallbacks
+from memcallbacks.capture.profiler.recordings import TRACER_CRASHES
 from memcallbacks.watchers.variables import user_modules
 from tests.clock import FakeClock
 from tests.reports.runs import write_run
@@ -30,17 +31,23 @@ def clock(monkeypatch):
     return FakeClock().install(monkeypatch.setattr)
 
 
+def choose_engine(patch, name):
+    if name == "profiler" and TRACER_CRASHES:
+        pytest.skip("the profiler has no stacks here, which tests/capture/test_versions.py covers")
+    patch.setenv("MEMCALLBACKS_ENGINE", name)
+
+
 @pytest.fixture(scope="module", params=["native", "profiler"])
 def engine(request):
     """Runs a test on both engines. All others run on the default, which is the recorder."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MEMCALLBACKS_ENGINE", request.param)
+        choose_engine(patch, request.param)
         yield request.param
 
 
 @pytest.fixture
 def on_profiler(monkeypatch):
-    monkeypatch.setenv("MEMCALLBACKS_ENGINE", "profiler")
+    choose_engine(monkeypatch, "profiler")
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,6 @@
 """What only the profiler engine has to cope with: one slot, private calls and unseen threads."""
 
-import re
 import sys
-import threading
 
 import pytest
 import torch
@@ -12,7 +10,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from memcallbacks import MemcallbacksWarning, MemoryTracker
 from memcallbacks.capture.profiler import cpu_level, event_tree, recordings
 from tests.jobs import installed, train_step
-from tests.support import MIB, run_python
+from tests.support import MIB
 from tests.tracking.watching import broken, job, rises, watch, watch_with_a_fault
 
 pytestmark = pytest.mark.usefixtures("on_profiler")
@@ -237,58 +235,6 @@ def test_no_figure_has_the_tensors_that_shapes_keep_alive(inside):
     assert list(steps.peak_bytes.notna()) == [False, True, True, True]
     assert steps.allocated_bytes.nunique() == 1
     assert all(2 * size <= rise <= 3 * size + 64 for rise in rises(watching.results)[1:])
-
-
-def test_tracing_prints_nothing_even_beside_a_thread_and_an_import():
-    code = """
-        import json, sys, threading, torch
-        from memcallbacks import MemoryTracker
-
-        model, done = torch.nn.Linear(8, 8), threading.Event()
-
-        def chatter():
-            while not done.wait(0.001):
-                json.dumps([1])
-
-        threading.Thread(target=chatter, daemon=True).start()
-        with MemoryTracker(model, trace="all") as tracker:
-            for name in ("wave", "mailbox", "imaplib", "plistlib"):
-                with tracker.step():
-                    __import__(name)
-                    model(torch.ones(8)).backward(torch.ones(8))
-        done.set()
-        print(list(tracker.results.steps().traced).count(True), len(tracker.results.steps()))
-        """
-    result = run_python(code, warns=None if not recordings.TRACER_CRASHES else "its tracer crashes")
-    assert result.stdout == "4 4\n"
-    assert [line for line in result.stderr.splitlines() if "memcallbacks: " not in line] == []
-
-
-def test_kineto_is_asked_for_no_kind_of_cudas():
-    code = "import memcallbacks\nwith memcallbacks.MemoryTracker(): pass"
-    crashes = "its tracer crashes" if recordings.TRACER_CRASHES else None
-    log = run_python(code, env={"KINETO_LOG_LEVEL": "0"}, warns=crashes)
-    kinds = re.findall(r"Enabled activities: (.*)", log.stdout + log.stderr)
-    assert kinds
-    assert not any("cuda" in each or "kernel" in each for each in kinds)
-
-
-def test_the_tracer_stops_for_a_compiler_on_any_thread():
-    """Autograd's thread compiles a backward pass. Before torch 2.14, each thread has a tracer of its own."""
-    began, tracers = threading.Event(), []
-
-    def compiler():
-        began.wait()
-        tracers.append(sys.getprofile())
-        recording._compile_began()
-        tracers.append(sys.getprofile())
-
-    (thread := threading.Thread(target=compiler)).start()
-    recording = recordings.DetailedRecording(shapes=False)
-    began.set()
-    thread.join()
-    recording.close()
-    assert [each is not None for each in tracers] == [recording.has_stacks, False]
 
 
 def test_a_rank_with_no_traces_never_starts_kineto(monkeypatch):

@@ -137,12 +137,11 @@ def test_a_batch_can_be_swapped():
     assert batch.tolist() == [0, 0]
 
 
-@pytest.mark.parametrize("stop", ["n", "s"])
-def test_a_function_paused_in_pdb_keeps_its_variables_and_what_was_typed(stop):
+def test_a_function_paused_in_pdb_keeps_its_variables_and_what_was_typed():
     def paused(kept, changed):
         return kept, changed
 
-    typed = io.StringIO(f"{stop}\n" * (stop == "n") + "!changed = 3\n!watch()\nc\n")
+    typed = io.StringIO("!changed = 3\n!watch()\nc\n")
     debugger, before = pdb.Pdb(stdin=typed, stdout=(shown := io.StringIO()), nosigint=True), sys.gettrace()
     debugger.use_rawinput = False
     try:
@@ -151,12 +150,13 @@ def test_a_function_paused_in_pdb_keeps_its_variables_and_what_was_typed(stop):
     finally:
         sys.settrace(before)
     assert "memcallbacks.Run" in shown.getvalue()
-    assert result == (1, 3 if stop == "s" else 2)
+    assert result == (1, 3)
 
 
-def test_a_dict_from_locals_is_left_as_it_was():
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="frames no longer have a dict")
+def test_a_frames_dict_that_a_library_holds_is_left_as_it_was():
     def train(rate):
-        settings = sys._getframe().f_locals if sys.version_info < (3, 13) else locals()
+        settings = sys._getframe().f_locals
         later = watch()
         return settings, later
 

@@ -290,7 +290,10 @@ static uint64_t measuring[2];
 
 static void *find_sequence(void **context, const void *call) {
   for (long offset = 0; awaited_sequence && !layout.sequence && offset < 384; offset += 8) {
-    if (FIELD(int64_t, call, offset) == awaited_sequence) layout.sequence = offset;
+    // The number alone could be a stale copy in unused room, as it is in torch 2.7.
+    const CallFields *fields = &FIELD(CallFields, call, offset);
+    if (fields->sequence == awaited_sequence && fields->forward_thread == get_thread())
+      layout.sequence = offset;
   }
   *context = NULL;
   return context;
