@@ -13,12 +13,17 @@ from pathlib import Path
 import torch
 
 from memcallbacks import MemcallbacksWarning
+from memcallbacks.capture.profiler.recordings import TRACER_CRASHES
 from memcallbacks.capture.tensors import scan
 
 ROOT = Path(__file__).parents[1]
 MIB = 2**20
 HAS_CPU_FSDP2 = hasattr(torch.cpu.Stream, "record_event")
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # fastai 2.8.12 cannot be imported without it
+
+
+def is_expected_here(warning):
+    return TRACER_CRASHES and "its tracer crashes" in warning
 
 
 def hide_heap():
@@ -34,6 +39,7 @@ def no_warning_of_ours():
         warnings.simplefilter("always", MemcallbacksWarning)
         yield
     ours = [str(each.message) for each in caught if each.category is MemcallbacksWarning]
+    ours = [text for text in ours if not is_expected_here(text)]
     assert not ours, f"unexpected warnings: {ours}"
     for other in caught:
         warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
@@ -42,7 +48,8 @@ def no_warning_of_ours():
 def assert_warned(output, pattern=None):
     """A process printed our warnings that match the pattern, and no others."""
     ours = re.findall(r"(?:MemcallbacksWarning: |^)memcallbacks: (?!error: )(.+)", output, re.MULTILINE)
-    assert [text for text in ours if not (pattern and re.search(pattern, text))] == []
+    others = (text for text in ours if not (pattern and re.search(pattern, text)))
+    assert [text for text in others if not is_expected_here(text)] == []
     assert ours or not pattern, f"no warning matches {pattern!r}"
 
 

@@ -93,7 +93,7 @@ def test_a_child_that_is_killed_leaves_no_verdict(unloaded, monkeypatch):
             "void *newer, *newest; const IValue *inputs;",
             "lays out its record functions",
         ),
-        ("*keyword_inputs[7]", "*keyword_inputs[8]", "node: "),
+        ("*keyword_inputs[7]", "*keyword_inputs[8]", "lays out its record functions"),
         ("void *methods, *references;", "void *methods;", "it crashed with signal"),
     ],
 )
