@@ -121,7 +121,7 @@ def whole(size: int):
 def test_lightnings_async_checkpoints_leave_no_drift():
     run_python(
         """
-        import lightning, torch, memcallbacks
+        import gc, lightning, torch, memcallbacks
         from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
         class Wide(lightning.LightningModule):
@@ -135,6 +135,7 @@ def test_lightnings_async_checkpoints_leave_no_drift():
             def on_train_epoch_start(self):
                 if writer._executor:  # on a busy machine it would fall behind
                     writer._executor.submit(int).result()
+                gc.collect()  # torch 2.7 leaves what it has saved in a cycle
 
         writer = AsyncCheckpointIO()
         callback = memcallbacks.MemoryTrackerCallback(dirpath="run", verbose=False)
