@@ -16,6 +16,12 @@ from tests.tracking.watching import broken, job, rises, watch, watch_with_a_faul
 pytestmark = pytest.mark.usefixtures("on_profiler")
 
 
+@pytest.fixture
+def as_first_fit(monkeypatch):
+    """Untraced steps get light recordings from the start, whatever earlier tests have recorded."""
+    monkeypatch.setattr(cpu_level.CpuLevel, "needs_addresses", False)
+
+
 def saw_linear(profiler):
     return "aten::linear" in {event.name for event in profiler.events()}
 
@@ -100,7 +106,9 @@ def test_a_missing_profiler_type_costs_only_the_traces(name, monkeypatch):
 
 
 @pytest.mark.parametrize("for_their_profiler", [False, True])
-def test_a_recording_that_fails_as_it_closes_costs_only_the_traces(for_their_profiler, monkeypatch):
+def test_a_recording_that_fails_as_it_closes_costs_only_the_traces(
+    for_their_profiler, monkeypatch, as_first_fit
+):
     disable = torch._C._autograd._disable_profiler
 
     def fail():  # as torch 2.6 does now and then, when Python threads end during a step
@@ -129,7 +137,7 @@ def test_a_missing_private_call_falls_back_to_counters(monkeypatch):
 
 
 @pytest.mark.parametrize("call", ["_enable_profiler", "_enable_profiler_legacy", "_disable_profiler"])
-def test_ctrl_c_just_as_a_recording_opens_or_closes_leaves_nothing_on(call, monkeypatch):
+def test_ctrl_c_just_as_a_recording_opens_or_closes_leaves_nothing_on(call, monkeypatch, as_first_fit):
     real, before = getattr(torch._C._autograd, call), installed()
 
     def interrupted(*arguments):
@@ -146,6 +154,19 @@ def test_ctrl_c_just_as_a_recording_opens_or_closes_leaves_nothing_on(call, monk
     assert watching.results.status == {0: "interrupted"}
 
 
+def test_ctrl_c_as_a_traces_events_are_let_go_leaves_nothing_on(monkeypatch):
+    real, before = torch._C._autograd._enable_profiler_legacy, installed()
+
+    def interrupted(*arguments):
+        monkeypatch.setattr(torch._C._autograd, "_enable_profiler_legacy", real)
+        real(*arguments)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), MemoryTracker():
+        monkeypatch.setattr(torch._C._autograd, "_enable_profiler_legacy", interrupted)
+    assert installed() == before
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "status"),
     [
@@ -154,7 +175,7 @@ def test_ctrl_c_just_as_a_recording_opens_or_closes_leaves_nothing_on(call, monk
         (recordings.DetailedRecording, "read", "finished"),
     ],
 )
-def test_a_fault_in_a_recording_is_told_by_the_run(owner, name, status, monkeypatch):
+def test_a_fault_in_a_recording_is_told_by_the_run(owner, name, status, monkeypatch, as_first_fit):
     assert watch_with_a_fault(owner, name, monkeypatch).status == {0: status}
 
 
@@ -241,3 +262,16 @@ def test_a_rank_with_no_traces_never_starts_kineto(monkeypatch):
     monkeypatch.setattr("memcallbacks.capture.ranks.count", lambda: 2)
     monkeypatch.setattr(torch._C._autograd, "_prepare_profiler", broken)
     assert len(watch(trace="none")[0].steps()) == 4
+
+
+@pytest.mark.parametrize("trace", [[], "none"])
+def test_a_free_that_may_be_an_older_blocks_or_a_new_ones_is_told_by_its_address_or_not_exact(trace):
+    with MemoryTracker():
+        left_behind = torch.empty(MIB, dtype=torch.uint8)
+    older = torch.empty(MIB, dtype=torch.uint8)  # unlike that one, it gets no report of its free
+    with MemoryTracker(trace=trace) as watching:
+        new = torch.empty(MIB, dtype=torch.uint8)
+        del older, new, left_behind
+    step = watching.results.steps().iloc[0]
+    assert step.peak_exact == (trace != "none")
+    assert step.start_bytes - step.allocated_bytes == 2 * MIB or not step.peak_exact

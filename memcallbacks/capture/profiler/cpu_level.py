@@ -21,7 +21,6 @@ from memcallbacks.capture.tensors.extents import Extents
 from memcallbacks.capture.tensors.storages import Part, parts_of
 from memcallbacks.events.model import Allocation, Levels, Trace
 
-_SAME_FREE_NS = 1_000_000  # the allocator's report of a scanned block's free follows ours at once
 _SHARED_HEADER = 64  # bytes before the data of some kinds of shared memory
 _MOST_ASKED = 1000
 
@@ -49,7 +48,12 @@ class CpuLevel:
         self._movable: dict[weakref.ref[torch.UntypedStorage], tuple[ctypes.c_uint64, int]] = {}
         self._recorded: dict[int, int] = defaultdict(int)  # live blocks that recordings saw born, by size
         self._mute = WarningMute()
-        self._exact = True
+        self._exact, self._has_outsiders = True, False
+
+    @property
+    def needs_addresses(self) -> bool:
+        """Whether scanned blocks may report their frees, which only addresses tell from those of others."""
+        return bool(_sizes_left_behind)
 
     def close(self) -> None:
         _sizes_left_behind.update(size for size, count in self._recorded.items() if count)
@@ -63,6 +67,7 @@ class CpuLevel:
         self.close()
         blocks = cpu_blocks(tensors)
         self.level, self.is_sure = int(self._extents.add(blocks)[1].sum()), True
+        self._has_outsiders = not blocks.are_allocated.all()
         if len(blocks.owners) > _MOST_ASKED:  # each step asks them where they are, so only the large ones
             blocks = blocks.where(blocks.sizes >= self.level / _MOST_ASKED)
         for owner, address in zip(blocks.owners[:_MOST_ASKED], blocks.addresses.data, strict=False):
@@ -195,9 +200,16 @@ class CpuLevel:
         return events
 
     def _is_report_of(self, free: _Event, event: _Event) -> bool:
-        """Whether an event with no address is a scanned block's free, judged by its size and its time."""
-        may_report = -free.size in _sizes_left_behind and free.address not in self._unreported
-        return may_report and event.size == free.size and event.time - free.time < _SAME_FREE_NS
+        """Whether a free with no address, which comes right after a scanned block's end, is that block's."""
+        is_alike = free.size - event.size in (0, _SHARED_HEADER)
+        # Shared memory always reports. So does any block at an address that an earlier recording has seen.
+        may_be = (is_alike and self._has_outsiders) or -event.size in _sizes_left_behind
+        if not may_be or free.address in self._unreported:
+            return False
+        if self._recorded.get(-event.size):  # it may as well be another block's
+            self.is_sure = False
+            return is_alike
+        return True
 
     def _readings(self, events: list[_Event], sample_times: list[int]) -> list[Reading]:
         readings: list[Reading] = []

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from memcallbacks.capture import ranks
 from memcallbacks.capture.engine import CPU, Engine, Recording, Setting, Slack
@@ -17,6 +18,7 @@ from memcallbacks.capture.tensors.parallel import ran_replicas
 from memcallbacks.events.model import Trace
 
 _FREE_RESCANS, _RESCAN_SHARE = 10, 0.05  # a scan is slow, and a profiler may interrupt every step
+_STEPS_WITH_ADDRESSES = 3  # after a scan. By then, what steps leave to each other has been replaced
 _DATA_PARALLEL = (
     "nn.DataParallel runs forward on threads that a trace does not see. The peaks and levels of steps "
     "include it, but ops, modules, categories and the place of the peak leave it out, and its activations "
@@ -52,7 +54,7 @@ class ProfilerEngine(Engine):
         self._marks_at: list[int] = []
         self._opened_at = 0
         self._is_tracing = self._cpu_is_current = False
-        self._rescans, self._next_rescan_at = 0, 0.0
+        self._rescans, self._next_rescan_at, self._steps_since_scan = 0, 0.0, 0
         # gloo's threads free blocks unseen, so on a rank the level would drift from step to step.
         self._is_rank = ranks.count() > 1
         self._cpu = CpuLevel()
@@ -79,13 +81,13 @@ class ProfilerEngine(Engine):
         self._marks_at.append(time.time_ns())
 
     def stop(self, *, discard: bool) -> tuple[list[Sample], Recording | None]:
-        recording, self._is_tracing = self._slot.close(), False
+        recording, is_wanted, self._is_tracing = self._slot.close(), self._is_tracing and not discard, False
         times, self._marks_at = self._marks_at, []
         self._detail.unpatch()
         if self._cpu_is_current and self._threads.have_worked():
             self._cpu.is_sure = False
         trace = readings = None
-        if isinstance(recording, DetailedRecording) and not discard:
+        if isinstance(recording, DetailedRecording) and is_wanted:
             with self._setting.guard():
                 trace = self._read(recording)
         if self._cpu_is_current and trace:
@@ -122,7 +124,7 @@ class ProfilerEngine(Engine):
             return False, {}
         if counts_cpu and self._update_cpu_level():
             self._cpu.count_external(named.tensor for named in tensors)
-        self._is_tracing = planned
+        self._is_tracing, self._steps_since_scan = planned, self._steps_since_scan + 1
         return planned, self._level()
 
     def _level(self) -> Sample:
@@ -132,7 +134,7 @@ class ProfilerEngine(Engine):
         is_due = not (self._cpu_is_current and self._cpu.is_sure)
         if is_due and (began := time.monotonic()) >= self._next_rescan_at:
             self._cpu.rescan(self._older_tensors(self._setting.tracked))
-            self._cpu_is_current = True
+            self._cpu_is_current, self._steps_since_scan = True, 0
             self._rescans += 1
             if self._rescans >= _FREE_RESCANS:
                 self._next_rescan_at = began + (time.monotonic() - began) / _RESCAN_SHARE
@@ -147,5 +149,10 @@ class ProfilerEngine(Engine):
                 self._slot.open(self._detail.open)
         elif self._update_cpu_level():
             self._opened_at = time.time_ns()
-            self._slot.open(LightRecording)
+            is_fresh = self._steps_since_scan <= _STEPS_WITH_ADDRESSES
+            if is_fresh and self._cpu.needs_addresses and self._setting.wants_ops:
+                with self._setting.guard():
+                    self._slot.open(partial(DetailedRecording, shapes=False, stacks=False))
+            else:
+                self._slot.open(LightRecording)
         return self._level()

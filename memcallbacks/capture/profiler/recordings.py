@@ -7,7 +7,8 @@ import cProfile
 import re
 import sys
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, cast
 
@@ -61,11 +62,20 @@ def check_private_calls() -> str | None:
 def absorb_first_complaint() -> None:
     """Provoke in silence the allocator's complaint of the first free that it cannot match."""
     mute, older = WarningMute(), torch.UntypedStorage(1, device="cpu")
-    recording = LightRecording()
-    mute.on()
-    del older
-    mute.off()
-    recording.close()
+    with _brief_recording():
+        mute.on()
+        del older
+        mute.off()
+
+
+@contextmanager
+def _brief_recording() -> Iterator["LightRecording"]:
+    try:
+        yield (recording := LightRecording())
+        recording.close()
+    except BaseException:  # Ctrl-C can come at any time
+        close_whatever_is_open()
+        raise
 
 
 @cache
@@ -172,9 +182,8 @@ class DetailedRecording:
         Shapes come with a weak reference to each input, which keeps the tensors inside a wrapper, a sparse
         CSR tensor's among them.
         """
-        frees = LightRecording()
-        self._result = None
-        frees.close()
+        with _brief_recording() as frees:
+            self._result = None
         return frees.has_events()
 
     def _roots(self) -> list[Any]:
