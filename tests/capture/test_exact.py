@@ -24,7 +24,7 @@ from tests.tracking.watching import broken, check
 
 
 def test_every_exact_step_of_drawn_programs_has_the_counted_levels(engine):
-    code = f"from tests.capture.drawn_programs import check; print(list(check({engine!r}, 30)))"
+    code = f"from tests.capture.drawn_programs import check; print(list(check({engine!r}, 45)))"
     exact, inexact = json.loads(run_python(code).stdout)
     assert exact > 100
     assert inexact <= (0 if engine == "native" else exact / 4)
@@ -146,7 +146,7 @@ def test_the_peak_of_a_run_whose_tracking_stopped_is_not_exact(monkeypatch):
 
 
 def test_frees_on_a_pools_thread_are_counted_or_else_no_step_is_exact_and_none_leaks(engine, clock):
-    with ThreadPoolExecutor(1) as pool, MemoryTracker() as tracker:
+    with ThreadPoolExecutor(1) as pool, MemoryTracker(trace="none") as tracker:
         for _ in range(60):
             with tracker.step():
                 pool.submit([torch.ones(MIB, dtype=torch.uint8)].clear).result()
@@ -161,7 +161,7 @@ def test_only_a_thread_that_ran_the_users_code_costs_exactness_and_only_on_the_p
     with ThreadPoolExecutor(1) as idle, ExitStack() as stack:
         stack.callback(timer.cancel)
         idle.submit(int).result()
-        with MemoryTracker() as tracker:
+        with MemoryTracker(trace="none") as tracker:
             for step in range(3):
                 with tracker.step():
                     if step == 1:

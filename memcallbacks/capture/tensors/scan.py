@@ -90,11 +90,20 @@ def scan() -> Scan:
         # A gradient that Python has yet to touch is not among them. Reading `.grad` while another thread sets
         # it to None crashes torch.
         if threading.active_count() == 1:
-            learns = list(map(_requires_grad, tensors))
-            gradients = [*map(gradient_of, compress(tensors, learns))]
-            gradients += map(_grad, compress(tensors, map(not_, learns)))
-            tensors += [gradient for gradient in gradients if gradient is not None]
+            tensors += [gradient for gradient in _gradients_of(tensors) if gradient is not None]
     return Scan(tensors, any(getattr(each.get("_concrete_type"), "py_class", 0) is None for each in modules))
+
+
+def _gradients_of(tensors: list[torch.Tensor]) -> list[torch.Tensor | None]:
+    """As `gradient_of` for each, in any order, but quick for those of a data set."""
+    try:
+        learns = list(map(_requires_grad, tensors))
+        return [
+            *map(gradient_of, compress(tensors, learns)),
+            *map(_grad, compress(tensors, map(not_, learns))),
+        ]
+    except RuntimeError:  # an object that older torch has emptied
+        return list(map(gradient_of, tensors))
 
 
 def _held_by_torchscript(module: Any) -> Iterator[torch.Tensor]:
