@@ -70,6 +70,17 @@ def test_live_tensors_counts_overlapping_windows_once():
     )
 
 
+def test_a_plan_counts_overlapping_windows_once():
+    model, batch = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh()), torch.ones(4, 8)
+
+    def predicted():
+        return memcallbacks.plan_checkpoints(model, lambda x: model(x).sum(), batch).predicted_peak_bytes
+
+    before = predicted()
+    windows = windows_on(array := np.ones(4096, "float32"))
+    assert predicted() - before == array.nbytes < sum(window.nbytes for window in windows)
+
+
 def test_a_frozen_heap_is_counted_and_stays_frozen_and_a_plan_leaves_no_gradient_on_it(engine):
     run_python(
         """

@@ -14,6 +14,8 @@ import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from memcallbacks.capture.tensors.blocks import cpu_blocks
+from memcallbacks.capture.tensors.extents import Extents
 from memcallbacks.capture.tensors.scan import scan
 from memcallbacks.errors import PlanError
 from memcallbacks.planning.probe.gradients import gradients_on_host
@@ -86,8 +88,10 @@ class Probe:
     def _allocated_bytes(self) -> int:
         if self.device.type != "cpu":
             return torch.get_device_module(self.device).memory_allocated(self.device)
-        storages = storages_by_address(scan().tensors).values()
-        return sum(storage.nbytes() for storage in storages if storage.device == self.device)
+        extents = Extents(lambda address, size: None)  # which counts overlapping storages once
+        _, sizes = extents.add(cpu_blocks(scan().tensors))
+        extents.clear()
+        return int(sizes.sum())
 
     def _state_sizes(self) -> dict[int, int]:
         storages = storages_by_address(state_of(self.model, self.optimizers))
