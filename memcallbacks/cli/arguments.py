@@ -32,7 +32,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         added = commands.add_parser(name, help=purpose, description=f"{name}: {purpose}.", allow_abbrev=False)
         for run in runs:
             added.add_argument(run.lower(), metavar=run, type=_place, help=_RUN)
-        added.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
+        if runs:
+            added.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
         return added
 
     command("summary", "print one screen about a run", "RUN")
@@ -58,6 +59,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     check.add_argument("--baseline", metavar="RUN", type=_place, help="fail if the peak is above this run's")
     check.add_argument("--tolerance", metavar="PERCENT", type=_percent, help="above baseline; default: 5%%")
 
+    watch = command("watch", "follow a running job in the terminal")
+    watch.add_argument("run", metavar="RUN", type=_place, help="a run's folder or URL, or a log folder")
+    watch.add_argument("--interval", metavar="SECONDS", type=_seconds, default=2.0, help="default: 2")
+    watch.add_argument("--once", action="store_true", help="show the run as it is now, and exit")
+
     arguments = parser.parse_args(argv)
     if arguments.command == "check":
         if arguments.tolerance is not None and arguments.baseline is None:
@@ -78,6 +84,12 @@ def _size(text: str) -> int:
         return parse_size(text)
     except UsageError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"\d{1,5}\.?\d*|\.\d+", text, re.ASCII) or not float(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time. Give seconds above 0, such as 0.5")
+    return float(text)
 
 
 def _percent(text: str) -> Fraction:
