@@ -13,6 +13,7 @@ Stage = Literal["train", "val", "test", "predict", "sanity"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 EngineName = Literal["native", "profiler"]
 ENGINE_VARIABLE, MEMORY_VARIABLE = "MEMCALLBACKS_ENGINE", "MEMCALLBACKS_RECORDER_MEMORY"
+CARD_VARIABLE = "MEMCALLBACKS_SIMULATED_CARD"  # its name, in a process that runs on the simulated GPU
 OUTGROWN = (
     f"Its events outgrew the recorder's memory, though its levels and peak are exact. Set {MEMORY_VARIABLE} "
     "to more, such as 256MiB; or if a block holds a whole loop, put `tracker.step()` around each iteration."

@@ -72,6 +72,11 @@ class Run:
         return self._data.engine
 
     @property
+    def simulated(self) -> str | None:
+        """The name of the card that `memcallbacks run --gpu` simulated. None for a real run."""
+        return self._data.simulated
+
+    @property
     def missing_ranks(self) -> list[int]:
         """The ranks that the job had and of which nothing is here: on another node's disk, or dead early."""
         return self._data.missing_ranks()

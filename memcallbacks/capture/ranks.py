@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from memcallbacks.errors import warn
 
+is_alone = False  # whether this process plays one rank of a job whose others do not exist
 _fits_begun: Counter[str] = Counter()
 
 
@@ -48,4 +49,4 @@ def is_distributed() -> bool:
 
 def _has_ranks() -> bool:
     """Whether there is a real process group. The other ranks of torch's `fake` one do not exist."""
-    return is_distributed() and "fake" not in dist.get_backend()
+    return is_distributed() and not is_alone and "fake" not in dist.get_backend()

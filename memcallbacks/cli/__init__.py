@@ -14,14 +14,18 @@ BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0, 1 if `check` failed, or 2 for bad input."""
+    """Returns the exit status: 0, 1 if `check` failed or a script does not fit, or 2 for bad input."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             arguments = parse(argv)
-            from memcallbacks.cli.commands import COMMANDS
+            if arguments.command == "run":
+                from memcallbacks.cli.run import run as command
+            else:
+                from memcallbacks.cli.commands import COMMANDS
 
-            status = COMMANDS[arguments.command](arguments)
+                command = COMMANDS[arguments.command]
+            status = command(arguments)
             sys.stdout.flush()
             return status
     except KeyboardInterrupt:

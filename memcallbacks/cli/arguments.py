@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import NoReturn
@@ -59,18 +60,44 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     check.add_argument("--baseline", metavar="RUN", type=_place, help="fail if the peak is above this run's")
     check.add_argument("--tolerance", metavar="PERCENT", type=_percent, help="above baseline; default: 5%%")
 
+    run = command("run", "track a script that was not edited, or say whether it fits on a GPU")
+    run.usage = "%(prog)s [--steps N] [--dirpath DIR] [--gpu CARD[xCOUNT]] (SCRIPT | -m MODULE) [ARGS...]"
+    run.epilog = "The exit status is the script's. With --gpu it is 0 if it fits, 1 if not, and else 2."
+    run.add_argument("--steps", metavar="N", type=_count, help="stop after this many training steps")
+    run.add_argument("--dirpath", metavar="DIR", type=_place, help="the run's folder or URL")
+    run.add_argument("--gpu", metavar="CARD[xCOUNT]", help="simulate a card, such as l4 or h200x8; or `list`")
+
     watch = command("watch", "follow a running job in the terminal")
     watch.add_argument("run", metavar="RUN", type=_place, help="a run's folder or URL, or a log folder")
     watch.add_argument("--interval", metavar="SECONDS", type=_seconds, default=2.0, help="default: 2")
     watch.add_argument("--once", action="store_true", help="show the run as it is now, and exit")
 
-    arguments = parser.parse_args(argv)
+    ours, script = _split(sys.argv[1:] if argv is None else list(argv))
+    arguments = parser.parse_args(ours, argparse.Namespace(script=script))
+    if arguments.command == "run" and script in ([], ["-m"], ["--"]) and arguments.gpu != "list":
+        run.error("there is nothing to run: give a script, or -m and a module")
     if arguments.command == "check":
         if arguments.tolerance is not None and arguments.baseline is None:
             check.error("--tolerance needs --baseline")
         if arguments.max_peak is None and arguments.baseline is None and not arguments.no_leaks:
             check.error("there is nothing to check: give --max-peak, --no-leaks or --baseline")
     return arguments
+
+
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """Our arguments, and the script of `run` with its own, which argparse would take apart."""
+    if words[:1] != ["run"]:
+        return words, []
+    at = 1
+    while at < len(words) and re.match(r"-[^m]", words[at]) and words[at] != "--":
+        at += 1 if "=" in words[at] else 2
+    return words[:at], words[at:]
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"0*[1-9]\d*", text, re.ASCII):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count. Give a whole number from 1")
+    return int(text)
 
 
 def _place(text: str) -> str:

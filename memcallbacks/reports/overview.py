@@ -114,6 +114,12 @@ class Overview:
         return " ".join(parts)
 
     @cached_property
+    def origin(self) -> str:
+        """A sentence if the run was simulated, and else nothing."""
+        card = self.run.simulated
+        return f"Simulated on {card}: no real GPU ran this, and its times mean nothing." if card else ""
+
+    @cached_property
     def endings(self) -> str:
         status = {rank: self.run.status(rank) for rank in self.ranks}
         if self.ranks and status[self.ranks[0]] == "finished":  # the others may be closing

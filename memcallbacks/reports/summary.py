@@ -33,7 +33,7 @@ def summary(overview: Overview) -> PrintedText:
 
 
 def _sections(overview: Overview, tables: list[pd.DataFrame], rows: int) -> Iterator[str]:
-    opening = (overview.peak, overview.extent, overview.endings)
+    opening = (overview.origin, overview.peak, overview.extent, overview.endings)
     yield "\n".join(_paragraph(text, 4) for text in opening if text)
     if overview.oom:
         yield _out_of_memory(str(overview.oom), 12 + 2 * rows)

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from memcallbacks.errors import MemcallbacksError, UsageError
+from memcallbacks.options import CARD_VARIABLE
 from memcallbacks.simulation import build
 from memcallbacks.simulation.cards import Card, find_card
 
@@ -21,7 +22,7 @@ class SimulationError(MemcallbacksError):
 
 def environment(card: str | Card, count: int = 1) -> dict[str, str]:
     """This process's environment, changed so that a child sees `count` simulated cards and no real one."""
-    card = find_card(card) if isinstance(card, str) else card
+    name, card = (card, find_card(card)) if isinstance(card, str) else (card.product, card)
     if count < 1:
         raise UsageError(f"The number of simulated cards must be at least 1, not {count}.")
     if problem := missing():
@@ -30,6 +31,7 @@ def environment(card: str | Card, count: int = 1) -> dict[str, str]:
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "memcallbacks", "simulation")
     variables = os.environ | {
         VARIABLE: _describe(card, count),
+        CARD_VARIABLE: name,
         "LD_PRELOAD": _put_first(build.DRIVER, "LD_PRELOAD"),  # by name, as a path could not have spaces
         "LD_LIBRARY_PATH": _put_first(str(build.LIBRARIES), "LD_LIBRARY_PATH"),
         "TRITON_LIBCUDA_PATH": str(build.LIBRARIES),
@@ -51,13 +53,16 @@ def missing() -> str | None:
     facts = runpy.run_path(str(Path(torch.origin).with_name("version.py"))) if torch and torch.origin else {}
     if not (facts.get("cuda") or "").startswith(("12.", "13.")):
         found = f"torch {facts['__version__']}" if facts else "no torch"
-        return f"It needs a build of torch for CUDA 12 or 13, such as PyPI's, and {found} is installed."
+        return (
+            f"It needs a build of torch for CUDA 12 or 13, and {found} is installed. PyPI's for Linux is one, "
+            "and needs no card: `pip install --force-reinstall torch`, with no `--index-url`."
+        )
     return None
 
 
 def _describe(card: Card, count: int) -> str:
     """The machine, as `read_machine` in `src/devices.c` takes it."""
-    capacity, context = round(card.capacity_gib * 1024) << 20, card.context_mib << 20
+    capacity, context = card.capacity_bytes, card.context_bytes
     # The threads of a multiprocessor and the KiB of shared memory of a block, by compute capability.
     threads, shared_kib = {(7, 5): (1024, 64), (8, 0): (2048, 163), (9, 0): (2048, 227)}.get(
         card.capability, (1536, 99)

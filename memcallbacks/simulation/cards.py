@@ -18,6 +18,14 @@ class Card(NamedTuple):
     capability: tuple[int, int]
     multiprocessors: int
 
+    @property
+    def capacity_bytes(self) -> int:
+        return round(self.capacity_gib * 1024) << 20
+
+    @property
+    def context_bytes(self) -> int:
+        return self.context_mib << 20
+
 
 CARDS = {
     "t4": Card("Tesla T4", 14.56, 130, (7, 5), 40),

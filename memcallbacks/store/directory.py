@@ -87,6 +87,8 @@ class RunDirectory:
     ) -> Writer:
         """A writer for this rank. `agree` turns each rank's proposal into the one that all of them get."""
         history = self._data_at(self.folder) or self._data_at(self._earlier)
+        if history and history.simulated != opened.simulated:  # a simulation may resume a real checkpoint
+            history = None
         own = _proposal(history and history.view(), rank)
         own = own._replace(free=first_free(wanted, root, history.path if history else None))
         start = _Start(*json.loads(agree(json.dumps(own))))

@@ -17,6 +17,8 @@ Form = Literal["container", "graph", "tensor", "cycle"]
 # The topics of messages that a reader acts on. A watcher that fails has its class's name for a topic.
 FAULT, STORE, LEAK = "fault", "store", "leak"
 LEAK_SEARCH = ("LeakWatcher", "HostWatcher")
+# What a simulated run may have wrong has topics that begin with `DOUBT`.
+DOUBT, NO_WORKSPACE, CAUGHT = "simulated ", "simulated workspace", "simulated caught"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +42,7 @@ class Opened(Note):
     torch: str = ""
     cudnn_benchmark: bool = False
     engine: str = "profiler"  # the only one before release 0.4.0
+    simulated: str | None = None  # the card's name
 
 
 @dataclass(frozen=True, kw_only=True)

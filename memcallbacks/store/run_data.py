@@ -83,10 +83,17 @@ class RunData(ABC):
         """The op and line that came last in a rank that is running or was killed, if they are known."""
         return Site()
 
+    def _last_opened(self) -> Opened | None:
+        opened = [note for rank in self.ranks()[:1] for note in only(Opened, self.notes(rank))]
+        return opened[-1] if opened else None
+
     @property
     def engine(self) -> str | None:
-        opened = [note for rank in self.ranks()[:1] for note in only(Opened, self.notes(rank))]
-        return opened[-1].engine if opened else None
+        return opened.engine if (opened := self._last_opened()) else None
+
+    @property
+    def simulated(self) -> str | None:
+        return opened.simulated if (opened := self._last_opened()) else None
 
     @property
     def sizes_are_requested(self) -> bool:

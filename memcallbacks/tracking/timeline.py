@@ -55,13 +55,16 @@ class Timeline:
         )
         self._traces = Traces(fit, self.sampler)
 
-    def begin(self) -> None:
+    def begin(self, set_up: Sample) -> None:
+        """`set_up` has the peaks of an earlier time that count as the fit's. Others from then do not."""
         with self.sampler.between_recordings():
             pass  # it counts what is there
         self.sampler.forget_own_work()
-        # Peaks from before the fit are not its own.
         self._now, self._whole = Interval(self.sampler.latest), Interval(self.sampler.latest)
         self._gap = self._now
+        if set_up:
+            self._absorb(set_up)
+            self._now.last = self._whole.last = self.sampler.latest
 
     def _absorb(self, sample: Sample) -> None:
         self._now.absorb(sample, self.next_step)

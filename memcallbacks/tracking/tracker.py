@@ -6,16 +6,17 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
-from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar
+from typing import Any, ClassVar, Concatenate, ParamSpec, Protocol, TypeVar
 
 import torch
 
 from memcallbacks.capture import engines, ranks
+from memcallbacks.capture.readings import Sample
 from memcallbacks.capture.schedule import Schedule
 from memcallbacks.capture.tensors.models import TrackedModels
 from memcallbacks.capture.torch_private import in_backward
 from memcallbacks.errors import warn
-from memcallbacks.options import Options, Stage
+from memcallbacks.options import CARD_VARIABLE, Options, Stage
 from memcallbacks.run import Run
 from memcallbacks.store.directory import RunDirectory
 from memcallbacks.store.notes import FAULT, Message, Opened, Status
@@ -59,15 +60,34 @@ def _while_running(
     return guarded
 
 
+class Supervisor(Protocol):
+    """What `memcallbacks run` does to every tracker of a process."""
+
+    def fit_begins(self, tracker: "Tracker", wanted: str | None, root: str) -> tuple[str | None, str]:
+        """Returns the folder and the root to use in place of these."""
+
+    def end_set_up(self) -> Sample:
+        """The peaks of the time before the process's first fit."""
+
+    def step_begins(self, tracker: "Tracker") -> None:
+        """It may stop the tracker, and end the script by raising SystemExit."""
+
+    def fit_ends(self, tracker: "Tracker") -> dict[str, str]:
+        """Returns messages to store with the run, by topic."""
+
+
 class Tracker:
     """Tracks any number of fits, one after another, into one run."""
 
     running: ClassVar[list["Tracker"]] = []
+    supervisor: ClassVar[Supervisor | None] = None
 
     def __init__(self, options: Options) -> None:
         self.options = options
         self.directory = RunDirectory(options.dirpath)
         self.rank = 0
+        self.training_steps = 0  # begun, in all fits
+        self._stage: Stage | None = None  # of the last step
         self._warned: dict[str, Message] = {}
         self._timeline: Timeline | None = None
         self._fit: Fit | None = None
@@ -107,11 +127,18 @@ class Tracker:
             self._give_up(error)
 
     def _start(self, tracked: TrackedModels, wanted: str | None, root_dir: str) -> None:
+        set_up: Sample = {}
+        if self.supervisor:
+            wanted, root_dir = self.supervisor.fit_begins(self, wanted, root_dir)
+            set_up = self.supervisor.end_set_up()
         self.rank, agree = ranks.current(), ranks.agreement(wanted or root_dir)
-        benchmark = bool(torch.backends.cudnn.benchmark)
         engine, second_choice = engines.choose(self.options.engine)
         opened = Opened(
-            world_size=ranks.count(), torch=str(torch.__version__), cudnn_benchmark=benchmark, engine=engine
+            world_size=ranks.count(),
+            torch=str(torch.__version__),
+            cudnn_benchmark=bool(torch.backends.cudnn.benchmark),
+            engine=engine,
+            simulated=os.environ.get(CARD_VARIABLE),
         )
         writer = self.directory.open(wanted, root_dir, agree, self.rank, opened)
         self._cleanup.callback(lambda: writer.close(self._status))
@@ -135,7 +162,7 @@ class Tracker:
         self._cleanup.callback(timeline.sampler.close)
         Tracker.running.append(self)
         self._cleanup.callback(Tracker.running.remove, self)
-        timeline.begin()
+        timeline.begin(set_up)
 
     def set_up_failed(self, error: BaseException, start: Callable[[], None]) -> None:
         """Report an out-of-memory error that came before the fit began, in a fit that `start` begins."""
@@ -168,6 +195,9 @@ class Tracker:
         timeline.finish()
         if unused := sorted(set(self.options.devices or ()) - set(timeline.sampler.devices)):
             self._warn_once("unused", f"`devices` names {', '.join(unused)}, which this process did not use.")
+        if self.supervisor and self._fit:
+            for topic, message in self.supervisor.fit_ends(self).items():
+                self._fit.writer.note(Message(topic=topic, message=message))
 
     def _release(self) -> None:
         self._timeline = None
@@ -211,8 +241,14 @@ class Tracker:
                 self._logger.epoch_ended(rows)
         return rows
 
+    def begin_step(self, stage: Stage, batch: Any, batch_idx: int | None, global_step: int | None) -> None:
+        if self.supervisor:
+            self.supervisor.step_begins(self)
+        self._stage, self.training_steps = stage, self.training_steps + (stage == "train")
+        self._begin_step(stage, batch, batch_idx, global_step)
+
     @_while_running
-    def begin_step(
+    def _begin_step(
         self, timeline: Timeline, stage: Stage, batch: Any, batch_idx: int | None, global_step: int | None
     ) -> None:
         self._thread, self._reported = threading.get_ident(), None
@@ -227,6 +263,7 @@ class Tracker:
 
     @_while_running
     def discard_step(self, timeline: Timeline) -> None:
+        self.training_steps -= timeline.in_step and self._stage == "train"
         timeline.discard_step()
 
     @_while_running

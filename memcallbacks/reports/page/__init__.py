@@ -44,8 +44,8 @@ def _asset(name: str) -> str:
 
 def _opening(overview: Overview) -> str:
     parts = [f'<p id="peak">{_text(overview.peak)}</p>', f'<p class="quiet">{_text(overview.extent)}</p>']
-    if overview.endings:
-        parts.append(f'<p class="finding warning">{_text(overview.endings)}</p>')
+    caveats = filter(None, [overview.origin, overview.endings])
+    parts += [f'<p class="finding warning">{_text(caveat)}</p>' for caveat in caveats]
     if overview.oom:
         lines = "\n".join(map(_text, str(overview.oom).split("\n")))
         parts.append(f'<pre id="oom" class="finding error">{lines}</pre>')

@@ -42,6 +42,7 @@ API int cufftCreate(int *plan) {
 API int cufftXtMakePlanMany(int plan, int rank, void *sizes, void *input_sizes, int64_t input_stride,
                             int64_t input_distance, int input_type, void *output_sizes, int64_t output_stride,
                             int64_t output_distance, int output_type, int64_t batch, size_t *workspace) {
+  doubt(NO_WORKSPACE);
   *workspace = 0;
   return SUCCESS;
 }

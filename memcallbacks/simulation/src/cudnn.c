@@ -22,6 +22,7 @@ enum {
 API int cudnnBackendGetAttribute(void *descriptor, int name, int type, int64_t wanted, int64_t *count,
                                  int64_t *value) {
   int64_t found = 1;
+  if (name == PLAN_WORKSPACE_SIZE) doubt(NO_WORKSPACE);
   switch (name) {
     case HEURISTIC_RESULTS:
     case CONFIG_ENGINE:
@@ -51,6 +52,7 @@ API int cudnnGetStream(void *handle, Stream **stream) {
 }
 
 static int none(size_t *size) {
+  doubt(NO_WORKSPACE);
   *size = 0;
   return SUCCESS;
 }

@@ -116,6 +116,7 @@ API int cudnnGetRNNWeightParams(void *handle, const Rnn *rnn, int layer, size_t 
 API int cudnnGetRNNTempSpaceSizes(void *handle, const Rnn *rnn, int is_training, const Descriptor *data,
                                   size_t *workspace, size_t *reserve) {
   size_t per_token = rnn->layers * rnn->directions * (gates(rnn) + 1) * rnn->hidden * item_size(rnn);
+  doubt(NO_WORKSPACE);
   *workspace = 0;
   if (reserve) *reserve = is_training ? data->tokens * per_token : 0;
   return SUCCESS;

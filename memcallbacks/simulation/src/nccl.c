@@ -19,6 +19,7 @@ API int ncclGetUniqueId(Id *id) {
 
 // It is never freed, since torch's watchdog may end a communicator that another thread still uses.
 API int ncclCommInitRank(Communicator **communicator, int size, Id id, int rank) {
+  doubt(NO_BUFFERS);
   *communicator = malloc(sizeof **communicator);
   **communicator = (Communicator){rank, size};
   return SUCCESS;

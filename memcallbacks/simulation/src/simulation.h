@@ -81,5 +81,9 @@ void copy(void *to, const void *from, size_t size);
 // streams.c
 void keep_busy(Stream *stream, int64_t nanoseconds);
 
+// doubts.c
+typedef enum { VALUE_READ, NO_WORKSPACE, NO_BUFFERS } Doubt;  // as in doubts.py
+void doubt(Doubt kind);
+
 // handles.c
 int make_handle(void **handle);

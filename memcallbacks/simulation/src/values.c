@@ -35,15 +35,18 @@ void copy(void *to, const void *from, size_t size) {
   }
 }
 
-API int cudaMemcpy(void *to, const void *from, size_t size) {
+enum { DEVICE_TO_HOST = 2, DEVICE_TO_DEVICE = 3 };
+
+API int cudaMemcpy(void *to, const void *from, size_t size, int direction) {
   TRY(use_context());
+  if (direction == DEVICE_TO_HOST) doubt(VALUE_READ);
   copy(to, from, size);
   return SUCCESS;
 }
 ALIASES(cudaMemcpy, cudaMemcpyAsync);
 
 API int cudaMemcpyPeerAsync(void *to, int to_device, const void *from, int from_device, size_t size) {
-  return cudaMemcpy(to, from, size);
+  return cudaMemcpy(to, from, size, DEVICE_TO_DEVICE);
 }
 
 API int cudaMemcpy2DAsync(char *to, size_t to_pitch, const char *from, size_t from_pitch, size_t width,

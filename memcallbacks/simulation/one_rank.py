@@ -1,0 +1,61 @@
+"""Lets one process play rank 0 of a job whose other ranks do not exist."""
+
+import inspect
+import os
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from wrapt import register_post_import_hook
+
+from memcallbacks.capture.patch import intercept
+
+
+def torchrun_variables(world_size: int, local_size: int) -> dict[str, str]:
+    """What rank 0 would find in its environment. Nothing listens on the port."""
+    ranks = dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK"), "0")
+    sizes = {"WORLD_SIZE": str(world_size), "LOCAL_WORLD_SIZE": str(local_size)}
+    return ranks | sizes | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+
+
+class OneRank:
+    """From now on, no process group waits for a peer. `world_size` is that of the last one, if any."""
+
+    def __init__(self) -> None:
+        self.world_size: int | None = None
+        register_post_import_hook(self._meet_groups, "torch.distributed.distributed_c10d")
+        register_post_import_hook(_spawn_one, "torch.multiprocessing.spawn")
+
+    def _meet_groups(self, c10d: ModuleType) -> None:
+        def around_start(start: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            import torch.testing._internal.distributed.fake_pg  # noqa: F401  it registers the back end
+
+            from memcallbacks.capture import ranks
+
+            given = inspect.signature(start).bind(*args, **kwargs).arguments
+            size = max(given.get("world_size", -1), 0) or int(os.environ.get("WORLD_SIZE", 1))
+            # With a `device_id`, subgroups would be split from this one, and only the others know their sizes.
+            given |= {
+                "init_method": None,
+                "store": torch.distributed.HashStore(),
+                "rank": 0,
+                "world_size": size,
+            }
+            ranks.is_alone, self.world_size = True, size
+            start(**given | {"device_id": None})
+
+        def around_group(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            call = inspect.signature(make).bind(*args, **kwargs)
+            if call.arguments["backend"] not in ("nccl", "fake"):  # gloo would connect to its peers
+                call.arguments["backend"] = c10d.Backend("cpu:fake,cuda:nccl")
+            return make(*call.args, **call.kwargs)
+
+        intercept(c10d, "init_process_group", around_start)
+        intercept(c10d, "_new_process_group_helper", around_group)
+
+
+def _spawn_one(module: ModuleType) -> None:
+    def around(start: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return start(**inspect.signature(start).bind(*args, **kwargs).arguments | {"nprocs": 1})
+
+    intercept(module, "start_processes", around)
