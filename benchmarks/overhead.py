@@ -25,6 +25,9 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from benchmarks import workloads
 from memcallbacks import MemoryTracker, MemoryTrackerCallback, simulation
 from memcallbacks.capture.profiler.log_levels import quiet_profiler
+from memcallbacks.launch.plain_loop import PlainLoop
+from memcallbacks.options import Options
+from memcallbacks.tracking.tracker import Tracker
 
 SHORT_RUN = 30  # steps, for the variants whose every step costs the same
 WORKLOADS = {"cpu": workloads.NAMES, "cuda": workloads.GPU_NAMES, "simulated": workloads.GPU_NAMES}
@@ -43,6 +46,15 @@ def tracked(workload, steps, **options):
         for _ in steps:
             with tracker.step(batch=workload.batch):
                 workload.step()
+
+
+def unedited(workload, steps):
+    """What `memcallbacks run` does to a plain loop."""
+    with tempfile.TemporaryDirectory() as folder:
+        loop = PlainLoop(lambda: Tracker(Options(verbose=False)), folder)
+        loop.optimizer_made(workload.optimizer)
+        unwatched(workload, steps)
+        loop.close()
 
 
 def recorded(workload, steps):
@@ -167,6 +179,7 @@ def whole_run(measure, steps):
         "unwatched again (noise)": unwatched,
         "memcallbacks, default options": tracked,
         "the same on torch's profiler": partial(tracked, engine="profiler"),
+        "memcallbacks run": unedited,
     }
     seconds = measure(variants, count=steps, turn=5)
     print(f" a whole run of {steps} steps, {sum(seconds['unwatched']) / steps * 1000:.1f} ms each")

@@ -15,8 +15,8 @@ from memcallbacks.options import Options
 
 _MOST_DEVICES = 8  # of one machine. A larger job has more nodes
 _SWITCHED_OFF = (
-    "Values are garbage there, so checkpoints, torch.save, safetensors, hub uploads and experiment loggers are "
-    "switched off. The script's other writes still happen."
+    "Values are garbage there, so checkpoints, torch.save, safetensors, hub uploads and experiment loggers "
+    "are switched off. The script's other writes still happen."
 )
 
 
@@ -27,7 +27,7 @@ def run(arguments: Namespace) -> int:
     if dirpath and "://" not in str(dirpath):
         dirpath = os.path.abspath(dirpath)  # the script may change its folder
     scratch = os.path.join(tempfile.gettempdir(), f"memcallbacks-{uuid.uuid4().hex}")
-    job = Job(os.getcwd(), scratch, arguments.steps, dirpath and str(dirpath))
+    job = Job(os.getcwd(), scratch, arguments.steps, str(dirpath) if dirpath else None)
     command = python_command(arguments.script)
     if arguments.gpu is not None:
         return _simulate(job, command, arguments.gpu)
@@ -48,14 +48,13 @@ def _list_cards() -> int:
 
 def _simulate(job: Job, command: list[str], gpu: str) -> int:
     from memcallbacks import simulation
-    from memcallbacks.simulation.one_rank import torchrun_variables
 
     parts = re.fullmatch(r"(.*?)(?:(?<!rt)x(\d{1,6}))?", gpu.lower(), re.ASCII | re.DOTALL)
     assert parts
     card, count = parts[1], int(parts[2] or 1)
     variables = simulation.environment(card, min(count, _MOST_DEVICES))
     if count > 1 and variables.get("WORLD_SIZE") != "1":
-        variables |= torchrun_variables(count, min(count, _MOST_DEVICES))
+        variables |= simulation.torchrun_variables(count, min(count, _MOST_DEVICES))
     print(f"memcallbacks: simulating {gpu}. {_SWITCHED_OFF}", file=sys.stderr, flush=True)
     with tempfile.TemporaryDirectory(prefix="memcallbacks-") as scratch:
         job = job._replace(scratch=scratch, is_simulated=True)
@@ -85,8 +84,8 @@ def _answer(places: list[str], status: int) -> int:
         how = f"the status {status}" if status > 0 else f"signal {-status}"
         doubts = " ".join(doubts_of(overview).values()) if overview else ""
         raise UsageError(
-            f"There is no answer, as the script ended with {how}, and not for lack of memory. If it runs on a "
-            f"real card, it may need real values or a file that it saved. {doubts}".rstrip()
+            f"There is no answer, as the script ended with {how}, and not for lack of memory. If it runs "
+            f"on a real card, it may need real values or a file that it saved. {doubts}".rstrip()
         )
     if not overview:
         raise UsageError("There is no answer, as the script made no tensor.")

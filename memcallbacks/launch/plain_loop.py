@@ -78,7 +78,7 @@ class PlainLoop:
         if step is None or (step.is_guess and not step.sites):
             self._begin_step(stage, batch)
         elif step.is_guess and (stage or site in step.sites):
-            self._settle(step, stage or "predict", batch, again=site in step.sites)
+            self._settle(step, stage or "val", batch, again=site in step.sites)
         elif self._is_over(step, site, stage, model):
             self._begin_step(stage, batch)
         assert self._step
@@ -133,9 +133,7 @@ class PlainLoop:
         """What a call of this model says. That of a frozen helper, such as a teacher, says nothing."""
         if self._optimizers and not self._is_trained(model):
             return None
-        if torch.is_grad_enabled() and model.training:
-            return "train"
-        return "val" if self._optimizers or self._has_trained else "predict"
+        return "train" if torch.is_grad_enabled() and model.training else "val"
 
     def _is_trained(self, model: nn.Module) -> bool:
         groups = (group for optimizer in self._optimizers.values() for group in optimizer.param_groups)

@@ -52,9 +52,9 @@ class Process:
         self._loop: PlainLoop | None = None
         self.begin()
         if job.is_simulated:
-            from memcallbacks.simulation.trial import Trial
+            from memcallbacks.simulation import trial
 
-            self._trial = Trial(job.scratch)
+            self._trial = trial.Trial(job.scratch)
 
     def begin(self) -> None:
         """Start anew, as a forked child must."""
@@ -82,7 +82,7 @@ class Process:
                 import memcallbacks.tracking.tracker  # noqa: F401  Python cannot import all of it as it exits
                 from memcallbacks.capture.set_up import SetUp
 
-                # Its import has ended but for this hook. The recorder's self-test would wait for that for ever.
+                # The import has ended but for this hook. The recorder's self-test would wait for it.
                 torch.__spec__._initializing = False  # type: ignore[union-attr]
                 self._set_up = SetUp()
 
@@ -124,7 +124,7 @@ class Process:
         self._last = tracker
         if self._trial:  # the script's folders are for its real runs
             self._trial.fit_begins()
-            tracker.options.verbose = False
+            tracker.is_silent = True
             return self._job.dirpath, self._job.root
         return self._job.dirpath or wanted, root
 
@@ -179,7 +179,7 @@ class Process:
 
     def _report(self, tracker: "Tracker") -> None:
         run = tracker.results
-        if tracker.rank == 0 and not self._trial and not tracker.options.verbose:
+        if tracker.rank == 0 and not tracker.is_silent and not tracker.options.verbose:
             print(f"Stored in {run.path}" if run.oom else run.summary(), flush=True)
 
     def exit(self) -> None:

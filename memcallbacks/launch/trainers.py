@@ -1,4 +1,4 @@
-"""Gives each trainer its callback for the length of a call, so that nothing that it saves later names ours."""
+"""Gives each trainer its callback for the length of a call, so that the script's later exports lack it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager

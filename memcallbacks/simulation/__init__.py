@@ -42,6 +42,13 @@ def environment(card: str | Card, count: int = 1) -> dict[str, str]:
     return variables
 
 
+def torchrun_variables(world_size: int, local_size: int) -> dict[str, str]:
+    """What rank 0 would find in its environment. Nothing listens on the port."""
+    ranks = dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK"), "0")
+    sizes = {"WORLD_SIZE": str(world_size), "LOCAL_WORLD_SIZE": str(local_size)}
+    return ranks | sizes | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+
+
 def missing() -> str | None:
     """What the simulation lacks here, if anything."""
     if (failure := build.LIBRARIES / build.FAILURE).exists():
@@ -54,8 +61,8 @@ def missing() -> str | None:
     if not (facts.get("cuda") or "").startswith(("12.", "13.")):
         found = f"torch {facts['__version__']}" if facts else "no torch"
         return (
-            f"It needs a build of torch for CUDA 12 or 13, and {found} is installed. PyPI's for Linux is one, "
-            "and needs no card: `pip install --force-reinstall torch`, with no `--index-url`."
+            f"It needs a build of torch for CUDA 12 or 13, and {found} is installed. PyPI's for Linux is "
+            "one, and needs no card: `pip install --force-reinstall torch`, with no `--index-url`."
         )
     return None
 

@@ -26,6 +26,7 @@ _TEXTS = (  # in the order of `Doubt` in src/simulation.h
 )
 _MOST_PLACES = 3
 _PLUMBING = {"torch", "memcallbacks", "contextlib", "functools"}
+_BOOKKEEPING = ("torch._tensor_str", "torch.amp", "torch.distributed", "torch.nn.parallel", "torch.optim")
 # These only fetch a value. Any other read is torch's own, for a truth value or for the size of a result.
 _FETCHES = {"item", "tolist", "cpu", "numpy", "to", "copy_", "float", "print", "format", "str", "repr", "log"}
 
@@ -70,15 +71,12 @@ def _line(frame: FrameType) -> str:
 
 def _steers(caller: FrameType, frames: list[FrameType]) -> bool:
     """Whether a value that is read may decide what runs next. One that is only logged does not."""
-    if any(frame.f_code.co_filename.endswith("torch/_tensor_str.py") for frame in frames):
+    if any(frame.f_globals["__name__"].startswith(_BOOKKEEPING) for frame in frames[: frames.index(caller)]):
         return False
     if any(frame.f_code.co_name == "_call_impl" for frame in frames):  # a model has no other use for it
         return True
-    # Trainers, scalers and collectives read values for their own books.
-    is_direct = caller is frames[0] or frames[0].f_code.co_filename.endswith(("functional.py", "_tensor.py"))
-    if not (is_direct and user_path(caller.f_code.co_filename)):
-        return False
-    return caller.f_lineno not in _lines_that_only_fetch(caller.f_code)
+    is_users = user_path(caller.f_code.co_filename) is not None  # a trainer reads values for its own books
+    return is_users and caller.f_lineno not in _lines_that_only_fetch(caller.f_code)
 
 
 @cache

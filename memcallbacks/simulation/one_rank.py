@@ -11,13 +11,6 @@ from wrapt import register_post_import_hook
 from memcallbacks.capture.patch import intercept
 
 
-def torchrun_variables(world_size: int, local_size: int) -> dict[str, str]:
-    """What rank 0 would find in its environment. Nothing listens on the port."""
-    ranks = dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK"), "0")
-    sizes = {"WORLD_SIZE": str(world_size), "LOCAL_WORLD_SIZE": str(local_size)}
-    return ranks | sizes | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
-
-
 class OneRank:
     """From now on, no process group waits for a peer. `world_size` is that of the last one, if any."""
 
@@ -28,13 +21,13 @@ class OneRank:
 
     def _meet_groups(self, c10d: ModuleType) -> None:
         def around_start(start: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            import torch.testing._internal.distributed.fake_pg  # noqa: F401  it registers the back end
+            import torch.testing._internal.distributed.fake_pg  # it registers the back end
 
             from memcallbacks.capture import ranks
 
             given = inspect.signature(start).bind(*args, **kwargs).arguments
             size = max(given.get("world_size", -1), 0) or int(os.environ.get("WORLD_SIZE", 1))
-            # With a `device_id`, subgroups would be split from this one, and only the others know their sizes.
+            # With a `device_id`, subgroups would be split off, and only the other ranks know their sizes.
             given |= {
                 "init_method": None,
                 "store": torch.distributed.HashStore(),

@@ -43,8 +43,8 @@ def verdict(overview: Overview) -> Verdict:
     fullest = f" on {device}, the fullest of {len(levels)}" if len(levels) > 1 else ""
     lines = [
         f"It {'fits' if fits else 'does not fit'} on {name}. The peak is {format_bytes(peak)}{fullest}, with "
-        f"{format_bytes(reserved)} reserved and {format_bytes(card.context_bytes)} for CUDA's context. The room "
-        f"left is {format_bytes(card.capacity_bytes - card.context_bytes - reserved)} of "
+        f"{format_bytes(reserved)} reserved and {format_bytes(card.context_bytes)} for CUDA's context. "
+        f"The room left is {format_bytes(card.capacity_bytes - card.context_bytes - reserved)} of "
         f"{format_bytes(card.capacity_bytes)}.",
         *doubts.values(),
         _coverage(overview),
@@ -63,10 +63,10 @@ def _coverage(overview: Overview) -> str:
     counts = " and ".join(counted(n, f"{stage} step") for stage, n in steps["stage"].value_counts().items())
     shapes = steps.loc[steps["stage"] == "train"].sort_values("peak_bytes")["batch_shape"].dropna()
     if shapes.nunique() < 2:
-        return f"Only {counts or 'set-up'} ran."
+        return f"That holds for what ran: {counts or 'the set-up'}."
     return (
-        f"Only {counts} ran, on batches of changing size. The highest was {list(shapes.iloc[-1])}, and a "
-        "larger one needs more."
+        f"That holds for what ran: {counts}, on batches of changing size. The highest was "
+        f"{list(shapes.iloc[-1])}, and a larger one needs more."
     )
 
 

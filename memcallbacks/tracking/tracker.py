@@ -35,8 +35,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _watchers(fit: Fit) -> list[Watcher]:
-    watchers = [LeakWatcher(fit), HostWatcher(fit), OutOfMemoryWatcher(fit)]
+def _watchers(fit: Fit, *, is_silent: bool) -> list[Watcher]:
+    watchers = [LeakWatcher(fit), HostWatcher(fit), OutOfMemoryWatcher(fit, prints=not is_silent)]
     if fit.engine == "profiler":  # it cannot go back to a step that has ended
         watchers.append(PeakWatcher(fit))
     return [*watchers, NvtxRanges(fit)] if fit.options.nvtx else watchers
@@ -86,6 +86,7 @@ class Tracker:
         self.options = options
         self.directory = RunDirectory(options.dirpath)
         self.rank = 0
+        self.is_silent = False  # whether another process prints all reports
         self.training_steps = 0  # begun, in all fits
         self._stage: Stage | None = None  # of the last step
         self._warned: dict[str, Message] = {}
@@ -157,7 +158,9 @@ class Tracker:
         )
         if second_choice:
             self._warn_once("engine", second_choice)
-        self._timeline = timeline = Timeline(self._fit, first_step, _watchers(self._fit))
+        self._timeline = timeline = Timeline(
+            self._fit, first_step, _watchers(self._fit, is_silent=self.is_silent)
+        )
         self._cleanup.callback(timeline.notify, "close")
         self._cleanup.callback(timeline.sampler.close)
         Tracker.running.append(self)
@@ -183,7 +186,7 @@ class Tracker:
         finally:
             self._release()
             logger, self._logger, self._pid = self._logger, None, 0
-        if summarize and error is None and self.options.verbose and self.rank == 0:
+        if summarize and error is None and self.options.verbose and self.rank == 0 and not self.is_silent:
             with self.catch_faults():
                 print(self.results.summary())
         if logger and error is None:

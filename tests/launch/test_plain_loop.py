@@ -204,8 +204,8 @@ LOOPS = {
     no_module: "tttt",
     updates_by_hand: "ttt",
     neither_module_nor_optimizer: "ttt",
-    inference: "pppp",
-    features_first: "ppptt",  # the first call might have been a teacher's
+    inference: "vvvv",
+    features_first: "vvvtt",  # the first call might have been a teacher's
 }
 
 

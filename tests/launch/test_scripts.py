@@ -10,7 +10,7 @@ import pytest
 import memcallbacks
 from memcallbacks.cli import main
 from tests.launch.commands import RUN, TORCHRUN, environment, execute, run, write
-from tests.support import MIB
+from tests.support import MIB, ROOT
 
 LOOP = """
 import os, sys, torch
@@ -35,7 +35,8 @@ def test_the_script_sees_what_python_shows_it(how):
     write(
         """
         import signal, sys, sitecustomize
-        print(sys.argv, __name__, __file__, __spec__ and __spec__.name, sys.path, sys.flags, sys.stdout.write_through)
+        print(sys.argv, __name__, __file__, __spec__ and __spec__.name, sys.path)
+        print(sys.flags, sys.stdout.write_through)
         print(sorted(globals()), sitecustomize.MINE, sys._getframe().f_back is None, "torch" in sys.modules)
         print([signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE)])
         sys.exit(7)
@@ -50,8 +51,7 @@ def test_the_script_sees_what_python_shows_it(how):
 
 def test_signals_reach_the_script_itself():
     write("""
-        import os, signal, sys
-        signal.signal(signal.SIGUSR1, lambda *_: print("handled", flush=True))
+        import os, sys
         print(os.getpid(), flush=True)
         sys.stdin.read()
     """)
@@ -97,15 +97,25 @@ def test_a_script_with_no_optimizer_gets_its_peak_and_its_leak():
     write("""
         import torch
         torch.empty(2**24)
-        model, outputs = torch.nn.Linear(256, 256).eval(), []
-        with torch.inference_mode():
+
+        @torch.inference_mode()
+        def main():
+            model, outputs = torch.nn.Linear(256, 256).eval(), []
             for _ in range(60):
                 outputs.append(model(torch.ones(256, 256)))
+
+        main()
     """)
     run("train.py", warns="`outputs`")
     found = memcallbacks.load("memory_logs")
     assert found.peak().peak_bytes == 64 * MIB and found.peak().source.endswith("train.py:3")
     assert list(found.findings().query("kind == 'leak'").holder) == ["outputs"]
+
+
+def test_the_example():
+    printed = run(ROOT / "examples/unedited/plain_loop.py").stdout
+    assert "Epoch 2: " in printed and "\n54 steps, " in printed
+    assert list(memcallbacks.load("memory_logs").epochs().step_count) == [16, 2] * 3
 
 
 def test_a_script_with_no_model_gets_its_peak():
@@ -123,8 +133,8 @@ def test_a_script_that_only_prints_its_help_makes_no_run():
     "code",
     [
         "torch.empty(2**50)",
-        "model = torch.nn.Upsample(2**50)\ntry: torch.nn.Sequential(torch.nn.PReLU(), model)(torch.ones(1, 1, 1))\n"
-        "except Exception: sys.exit(1)",
+        "model = torch.nn.Sequential(torch.nn.PReLU(), torch.nn.Upsample(2**50))\n"
+        "try: model(torch.ones(1, 1, 1))\nexcept Exception: sys.exit(1)",
     ],
     ids=["in set-up", "as under Hydra"],
 )
@@ -201,7 +211,8 @@ def test_a_loaders_workers_are_not_tracked(method):
 
         if __name__ == "__main__":
             model = torch.nn.Linear(8, 8)
-            for batch in torch.utils.data.DataLoader(Data(range(5)), num_workers=1, multiprocessing_context="{method}"):
+            options = dict(num_workers=1, multiprocessing_context="{method}")
+            for batch in torch.utils.data.DataLoader(Data(range(5)), **options):
                 model(batch).sum().backward()
     """)
     run("train.py")

@@ -76,7 +76,8 @@ def test_fastai_keeps_its_table_and_exports_nothing_of_ours():
         from fastai.basics import *
 
         set_seed(0)
-        data = DataLoaders.from_dsets(*[[(torch.ones(8), torch.ones(1))] * 4] * 2, bs=2, device="cpu")
+        items = Datasets([torch.ones(8)] * 8, [[noop], [torch.sum]], splits=[range(4), range(4, 8)])
+        data = items.dataloaders(bs=2, num_workers=0, device="cpu")
         learn = Learner(data, nn.Linear(8, 1), loss_func=MSELossFlat())
         learn.fit(1)
         learn.fit(1)

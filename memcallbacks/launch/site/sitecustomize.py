@@ -1,4 +1,4 @@
-"""Python imports this as it starts, in each process of `memcallbacks run`. Any other Python may meet it too."""
+"""Python imports this as it starts, in each process of `memcallbacks run`. Other Pythons may meet it too."""
 
 import os
 import sys

@@ -30,6 +30,10 @@ class WalkTime(NamedTuple):
     rss: int | None
     devices: frozenset[str]  # those that `allocated` is the sum over
 
+    def is_the_job(self, stage: Stage | None) -> bool:
+        """Whether a stage is what the fit is for: training, or an evaluation that is all there is."""
+        return stage in (None, "train") or (len(self.passes) == 1 and stage != "predict")
+
 
 class Point(NamedTuple):
     """A variable's size at one walk."""
@@ -189,11 +193,9 @@ class Trend:
 
     def _is_one_evaluation(self) -> bool:
         """Whether it only gathered the outputs of one pass, as evaluation code does."""
-        if self.stage in (None, "train"):
+        if self.stage is None or self.risen.time.is_the_job(self.stage):
             return False
-        passes = self.risen.time.passes
-        is_only_job = len(passes) == 1 and self.stage != "predict"
-        return passes[self.stage] == self.first.time.passes[self.stage] and not is_only_job
+        return self.risen.time.passes[self.stage] == self.first.time.passes[self.stage]
 
     def _has_stalled(self) -> bool:
         gains = self.rises if self.form == "tensor" else self.risen.held.extent - self.first.held.extent

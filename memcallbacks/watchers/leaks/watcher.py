@@ -169,7 +169,7 @@ class LeakWatcher(Watcher):
             oldest = trend.last.held.oldest
             is_alive = trend.form == "container" and oldest is not None and oldest() is not None
             # A training function that has returned takes its leak with it, but it was a leak all the same.
-            has_returned = is_last and key[1] not in walk.scopes and trend.stage in (None, "train")
+            has_returned = is_last and key[1] not in walk.scopes and time.is_the_job(trend.stage)
             if trend.is_there and not is_alive and not has_returned:
                 trend.end(time, at_epoch_end=at_epoch_end)
             if not trend.growth and (is_alive or not trend.is_open):

@@ -30,8 +30,8 @@ _SCANNED = 16  # later errors are noted without their tensors, which take a scan
 class OutOfMemoryWatcher(Watcher):
     """Notes each out-of-memory error, and prints the first few and the last."""
 
-    def __init__(self, fit: Fit) -> None:
-        self._fit = fit
+    def __init__(self, fit: Fit, *, prints: bool = True) -> None:
+        self._fit, self._prints = fit, prints
         self._rows: list[StepRow] = []
         self._errors = self._nodes_at = 0
         self._built_graph = False
@@ -78,7 +78,7 @@ class OutOfMemoryWatcher(Watcher):
 
     def _print(self) -> None:
         note, self._unprinted = self._unprinted, None
-        if note:
+        if note and self._prints:
             notes = self._fit.directory.data().notes(self._fit.rank)
             print(f"memcallbacks:\n{explain(note, self._fit.rank, notes)}", file=sys.stderr)
 
