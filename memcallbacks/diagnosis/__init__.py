@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from memcallbacks.diagnosis import crashes, imbalance, leaks, patterns, savings
-from memcallbacks.diagnosis.finding import Finding, to_table
+from memcallbacks.diagnosis.finding import Finding, ranked, to_table
 from memcallbacks.diagnosis.series import series_of
 from memcallbacks.store.notes import Note
 from memcallbacks.store.run_data import Filter, RunData
@@ -17,11 +17,15 @@ _LAST_FITS = 8  # the other detectors read traces, so they look at these alone
 
 def findings(run: RunData, where: Filter) -> pd.DataFrame:
     """One row per finding, the most severe first."""
+    return to_table(diagnose(run, where))
+
+
+def diagnose(run: RunData, where: Filter) -> list[Finding]:
     wanted = run.ranks_in(where)
     if where.device is not None:
         run.frame("steps", where, ["device"])  # raises if the run has no such device
     devices = None if where.device is None else (None, where.device_name)
-    return to_table(each for each in _of_ranks(run, wanted) if devices is None or each.device in devices)
+    return ranked(each for each in _of_ranks(run, wanted) if devices is None or each.device in devices)
 
 
 def _of_ranks(run: RunData, wanted: list[int]) -> Iterator[Finding]:

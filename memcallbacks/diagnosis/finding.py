@@ -33,17 +33,22 @@ class Finding:
         return self.kind, self.subject, self.source, self.device and self.device.partition(":")[0]
 
 
-def to_table(found: Iterable[Finding]) -> pd.DataFrame:
-    """The most severe first, then the largest. What several ranks share is the worst rank's row alone."""
+def ranked(found: Iterable[Finding]) -> list[Finding]:
+    """The most severe first, then the largest. What several ranks share is the worst rank's alone."""
     ordered = sorted(found, key=lambda each: (SEVERITIES.index(each.severity), -(each.size_bytes or 0)))
     ranks_with: dict[object, dict[int | None, None]] = {}
     for each in ordered:
         ranks_with.setdefault(each.problem, {})[each.global_rank] = None
-    rows = []
+    kept = []
     for each in ordered:
         worst, *others = ranks_with[each.problem]
         if each.global_rank == worst:
             also = f" Also seen on {counted(len(others), 'other rank')}." if others else ""
-            rows.append(astuple(replace(each, message=each.message + also)))
+            kept.append(replace(each, message=each.message + also))
+    return kept
+
+
+def to_table(found: Iterable[Finding]) -> pd.DataFrame:
+    rows = [astuple(each) for each in found]
     table = pd.DataFrame(rows, columns=[field.name for field in fields(Finding)], dtype=object)
     return table.drop(columns="subject").astype(dict.fromkeys(_NUMBERS, "Int64"))

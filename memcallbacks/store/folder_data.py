@@ -111,7 +111,7 @@ class FolderData(RunData):
         try:
             if kind == "jsonl":
                 with suppress(FileNotFoundError):  # it was packed just now
-                    rows = list(self._lines(rank, journal, partial(_parse_row, LOGS.get(name, dict))))
+                    rows = self._rows(name, rank, journal, self._read(rank, journal))
                     return log_table(name, rows).select(blank.column_names)
             data = self._read(rank, packed)
             with pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True) as file:
@@ -120,9 +120,17 @@ class FolderData(RunData):
             self._report(rank, packed, str(error))
             return blank
 
-    def _lines(self, rank: int, file: str, parse: Callable[[dict[str, Any]], T]) -> Iterator[T]:
-        """What `parse` makes of each good line. A null counts as left out."""
-        for number, line in enumerate(self._read(rank, file).splitlines(keepends=True), 1):
+    def _rows(self, name: str, rank: int, file: str, data: bytes, first: int = 1) -> list[Any]:
+        return list(self._lines(rank, file, data, first, partial(_parse_row, LOGS.get(name, dict))))
+
+    def _notes(self, rank: int, data: bytes, first: int = 1) -> list[Note]:
+        return list(filter(None, self._lines(rank, NOTES, data, first, _parse_note)))
+
+    def _lines(
+        self, rank: int, file: str, data: bytes, first: int, parse: Callable[[dict[str, Any]], T]
+    ) -> Iterator[T]:
+        """What `parse` makes of each good line, from a file's line `first` on. A null counts as left out."""
+        for number, line in enumerate(data.splitlines(keepends=True), first):
             try:
                 if line.strip():
                     fields = json.loads(line, **_NUMBERS)
@@ -139,7 +147,7 @@ class FolderData(RunData):
 
     def notes(self, rank: int) -> list[Note]:
         with suppress(OSError):
-            return list(filter(None, self._lines(rank, NOTES, _parse_note)))
+            return self._notes(rank, self._read(rank, NOTES))
         return []
 
     def last_op(self, rank: int) -> Site:

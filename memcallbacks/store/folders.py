@@ -114,6 +114,18 @@ class Folder:
     def read(self, name: str = "") -> bytes:
         return bytes(self._fs.cat_file(self._path(name)))
 
+    def read_from(self, name: str, start: int) -> bytes:
+        """What a growing file has after its first `start` bytes."""
+        self._fs.invalidate_cache()
+        path = self._path(name)
+        size = self._fs.size(path)
+        if size is None:  # a web server need not say
+            return self.read(name)[start:]
+        if size <= start:  # an object store would refuse the range
+            return b""
+        data = bytes(self._fs.cat_file(path, start=start, end=size))
+        return data[start:] if len(data) >= size else data  # a web server may ignore the range
+
     def write(self, name: str, data: bytes, mode: str = "wb") -> None:
         path = self._path(name)
         if not _OBJECT_STORE.match(str(self)) and not self._fs.isdir(parent := path.rpartition("/")[0]):
