@@ -12,6 +12,7 @@ from rich.console import Console
 
 from memcallbacks import progress
 from memcallbacks.cli.checks import run_checks
+from memcallbacks.cli.watch import watch
 from memcallbacks.reports.formatting import plain_rows
 from memcallbacks.reports.step_tables import known_modules, largest_categories
 from memcallbacks.run import Run, compare, load, overview_of, warn_if_stale
@@ -81,7 +82,19 @@ def _check(arguments: Namespace) -> int:
     return 0 if passed else 1
 
 
-COMMANDS = {"summary": _summary, "report": _report, "export": _export, "compare": _compare, "check": _check}
+def _watch(arguments: Namespace) -> int:
+    watch(arguments.run, arguments.interval, once=arguments.once)
+    return 0
+
+
+COMMANDS = {
+    "summary": _summary,
+    "report": _report,
+    "export": _export,
+    "compare": _compare,
+    "check": _check,
+    "watch": _watch,
+}
 
 
 def _open(place: str) -> Run:
