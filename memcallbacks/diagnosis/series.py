@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -26,19 +25,26 @@ WARM_UP = 3  # the first steps make gradients, optimizer state and library works
 
 
 class StepColumns:
-    """Columns as float arrays in which unknown is NaN, so that every comparison with it is false."""
+    """Some rows of a table. A column is a float array with NaN for unknown, so no comparison with it holds.
 
-    def __init__(self, columns: dict[str, np.ndarray]) -> None:
-        self._columns = columns
+    Each is made when it is first asked for, since a detector needs few of them and a run may be long.
+    """
+
+    def __init__(self, table: pa.Table, rows: np.ndarray) -> None:
+        self._table, self._rows = table, rows
+        self._columns: dict[str, np.ndarray] = {}
 
     def __getitem__(self, column: str) -> np.ndarray:
+        if column not in self._columns:
+            values = self._table[column].cast(pa.float64(), safe=False)
+            self._columns[column] = values.to_numpy()[self._rows]
         return self._columns[column]
 
     def __len__(self) -> int:
-        return len(self["step"])
+        return len(self._rows)
 
     def where(self, chosen: np.ndarray | slice) -> "StepColumns":
-        return StepColumns({name: values[chosen] for name, values in self._columns.items()})
+        return StepColumns(self._table, self._rows[chosen])
 
     def knowing(self, column: str) -> "StepColumns":
         unknown = np.isnan(self[column])
@@ -102,13 +108,15 @@ class StepSeries:
 def series_of(run: RunData, rank: int, notes: list[Note]) -> Iterator[StepSeries]:
     table = run.log("steps", rank, [*_NUMBERS, *_TEXT])
     table = table.filter(pc.is_valid(table["step"])) if table["step"].null_count else table
-    steps = StepColumns({name: table[name].cast(pa.float64(), safe=False).to_numpy() for name in _NUMBERS})
     keys = {"fit": 0, "device": "cpu", "stage": "train"}
-    places = pd.DataFrame({name: table[name].fill_null(default).to_numpy() for name, default in keys.items()})
-    groups: Any = places.groupby(list(keys), sort=False).indices
+    places = pa.table({name: table[name].fill_null(default) for name, default in keys.items()})
+    places = places.append_column("row", pa.array(np.arange(len(table))))
+    groups = places.group_by(list(keys), use_threads=False).aggregate([("row", "list"), ("row", "min")])
+    groups = groups.sort_by("row_min")
     fits: dict[int, dict[str, dict[str, StepColumns]]] = {}
-    for (fit, device, stage), rows in groups.items():
-        fits.setdefault(int(fit), {}).setdefault(device, {})[stage] = steps.where(rows)
+    for place, rows in zip(groups.select(list(keys)).to_pylist(), groups["row_list"], strict=True):
+        stages = fits.setdefault(place["fit"], {}).setdefault(place["device"], {})
+        stages[place["stage"]] = StepColumns(table, rows.values.to_numpy())
     for fit, devices in fits.items():
         for position, (device, stages) in enumerate(devices.items()):
             yield StepSeries(run, notes, rank, device, fit, stages, has_process=position == 0)
