@@ -51,8 +51,13 @@ class _Screen:
 
     def __init__(self, job: Follower, console: Console) -> None:
         self._job, self._console = job, console
+        # The stand-in that rich would put in place of stdout does not tell its encoding.
         self._live = Live(
-            Text(safe(f"Reading {job.path}")), console=console, auto_refresh=False, transient=True
+            Text(safe(f"Reading {job.path}")),
+            console=console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
         )
         self._live.start(refresh=True)
         console.show_cursor()  # a signal would leave it hidden

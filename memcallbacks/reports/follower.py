@@ -2,6 +2,8 @@
 
 import time
 
+import pyarrow as pa
+
 from memcallbacks.analysis.digest import Digest, Levels
 from memcallbacks.analysis.peak import Peak, peak
 from memcallbacks.diagnosis import diagnose
@@ -59,6 +61,7 @@ class Follower:
         if is_due and not self._is_diagnosed:
             began = time.process_time()
             self.findings, self._events, self._is_diagnosed = diagnose(run, NO_FILTER), events, True
+            pa.default_memory_pool().release_unused()  # Arrow would keep the room of all those steps
             self._diagnosis_due = time.monotonic() + (time.process_time() - began) / _DIAGNOSIS_SHARE
 
     def close(self) -> None:

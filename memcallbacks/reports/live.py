@@ -138,7 +138,7 @@ def _chart(job: Follower, width: int, height: int) -> list[Text]:
         tall = min((height - 1 + len(known) - 1 - position) // len(known), 6)
         low, high = np.nanmin(curve), np.nanmax(curve)
         labels = [f"{_TITLES[name]:<9}{format_bytes(high):>10}", *[""] * (tall - 2), format_bytes(low)]
-        for label, line in zip(labels, bars(curve, low, high, tall, _marks()), strict=False):
+        for label, line in zip(labels, bars(curve, tall, _marks()), strict=False):
             lines.append(Text.assemble(f"{label:>19} ", (line, "blue" if position % 2 else "cyan")))
     whose = f"highest of {len(devices or job.levels)} devices" if len(devices or job.levels) > 1 else ""
     axis = f"{whose if len(whose) < width - 20 else '':^{max(width - 6 - len(str(last)), 0)}}"
@@ -200,8 +200,7 @@ def _table(job: Follower, width: int, height: int) -> list[Text]:
     if len(job.levels) > 1 and spare >= 12:
         lines[0].append("  Peak by step")
         for text, each in zip(lines[1:], shown, strict=True):
-            curve = each.curve("peak", _last_step(job), spare)
-            course = bars(curve, np.fmin.reduce(curve), np.fmax.reduce(curve), 1, _marks())[0]
+            (course,) = bars(each.curve("peak", _last_step(job), spare), 1, _marks())
             text.append(f"  {course}", "cyan")
     return [*lines, *_wrapped(_rest(job, rest), width, 1, "dim")] if rest else lines
 
