@@ -16,7 +16,8 @@ def train(folder):
 
     from memcallbacks import MemoryTracker
 
-    model = nn.Sequential(nn.Linear(64, 1024), nn.ReLU(), nn.Linear(1024, 1024))
+    torch.set_num_threads(1)
+    model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 1024))
     optimizer = torch.optim.AdamW(model.parameters())
     samples = []
     with MemoryTracker(model, optimizer, dirpath=folder) as tracker:

@@ -152,10 +152,22 @@ def test_each_byte_is_read_once(follow):
 
 
 def test_no_spike_is_lost_from_a_long_run(follow):
-    runs.write_run("run", steps=100_000, traced=(), scales={0: 2, 51_234: 3, 99_999: 4})
+    runs.write_run("run", steps=100_000, traced=(), scales={0: 2, 51_400: 3, 99_999: 4})
+    job = follow()
     expected = np.full(50, runs.BASE + runs.RISE)
     expected[[0, 25, 49]] += np.array([1, 2, 3]) * runs.RISE
-    assert follow().levels[0].curve("peak", 99_999, 50).tolist() == expected.tolist()
+    assert job.levels[0].curve("peak", 99_999, 50).tolist() == expected.tolist()
+    Path("run/rank0/steps/000000001.jsonl").write_text(json.dumps(step_row(999_999)))
+    job.refresh()
+    assert job.levels[0].curve("peak", 999_999, 100)[[0, 5, 10]].tolist() == expected[[0, 25, 49]].tolist()
+
+
+def test_a_lower_epoch_that_was_not_measured_in_full_makes_the_peak_a_bound(follow):
+    _, writer = write_run(close=False)
+    epoch = {"global_rank": 0, "device": "cpu", "peak_step": 1}
+    writer.append("epochs", [epoch | {"peak_bytes": size, "peak_exact": size > 1} for size in (2000, 1, 2)])
+    writer.close("finished")
+    assert str(follow().peak).startswith("Peak: at least 2.0 KiB on cpu between steps")
 
 
 def test_findings_get_their_share_of_the_time_but_a_leak_does_not_wait(follow, monkeypatch):
