@@ -84,6 +84,8 @@ FLAGS = {
     "export": "--json -o --output -f --format --table --rank",
     "compare": "--json",
     "check": "--json --max-peak --no-leaks --baseline --tolerance",
+    "run": "--steps --dirpath --gpu -m",
+    "watch": "--interval --once",
 }
 
 
@@ -135,7 +137,7 @@ def test_categories_and_live_tensors(run):
 
 
 def test_attributes_of_a_run_and_its_answers(run):
-    assert not lacking("path status missing_ranks oom engine", dir(run))
+    assert not lacking("path status missing_ranks oom engine simulated", dir(run))
     place = "global_rank device step stage phase module op source"
     assert not lacking(f"{place} peak_bytes exact traced between_steps highest_traced", dir(run.peak()))
     difference = memcallbacks.compare(run, run)

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from memcallbacks.analysis.selection import STEP_COLUMNS, highest, traced_among
 from memcallbacks.analysis.traced_step import TracedStep, known
+from memcallbacks.store.notes import NO_WORKSPACE, Message, only
 from memcallbacks.store.run_data import Filter, RunData
 from memcallbacks.store.schema import PEAK_SITE
 from memcallbacks.units import format_bytes, short_source
@@ -101,6 +102,8 @@ def _saw_everything(run: RunData, where: Filter, device: str | None, spans: list
     if where.global_rank is None and run.missing_ranks():
         return False
     if any(run.status(rank) in ("stopped", "killed") for rank in run.ranks_in(where)):
+        return False
+    if run.simulated and any(note.topic == NO_WORKSPACE for note in only(Message, run.notes(run.ranks()[0]))):
         return False
     # An accelerator's inexact peak is below its counter's record, and so below any exact one.
     return device != "cpu" or all(table.loc[table["device"] == "cpu", "peak_exact"].all() for table in spans)

@@ -37,7 +37,8 @@ def run_checks(
     if baseline is not None:
         earlier = _known(baseline.peak().peak_bytes, baseline)
         tolerance = _TOLERANCE if tolerance is None else tolerance
-        reason = f" (the baseline's {format_bytes(earlier)} and {float(tolerance * 100):g}%)"
+        whose = "simulated baseline's" if baseline.simulated else "baseline's"
+        reason = f" (the {whose} {format_bytes(earlier)} and {float(tolerance * 100):g}%)"
         checks.append(_within("baseline", run, int(earlier * (1 + tolerance)), reason))
     if no_leaks:
         checks.append(_no_leaks(run, step_count))
@@ -58,9 +59,8 @@ def _within(name: str, run: Run, limit: int, reason: str) -> Check:
     if size > limit:
         detail += f" {found}"
     elif not found.exact:
-        detail += (
-            " That is only a lower bound: `peak_exact` in steps() shows which steps were not fully measured."
-        )
+        why = "." if run.simulated else ": `peak_exact` in steps() shows which steps were not fully measured."
+        detail += f" That is only a lower bound{why}"
     return Check(name, size <= limit and found.exact, detail, size, limit)
 
 

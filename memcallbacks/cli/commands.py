@@ -35,6 +35,7 @@ def _facts(run: Run) -> dict[str, Any]:
     top_ops = run.top_ops(step=step.step, global_rank=step.global_rank, device=step.device) if step else None
     return {
         "path": run.path,
+        "simulated": run.simulated,
         "peak": overview.peak,
         "status": run.status,
         "missing_ranks": run.missing_ranks,
@@ -78,7 +79,11 @@ def _check(arguments: Namespace) -> int:
         checks = run_checks(run, arguments.max_peak, arguments.no_leaks, baseline, arguments.tolerance)
     passed = all(check.passed for check in checks)
     lines = [printable(f"{'ok    ' if c.passed else 'FAILED'} {c.name}: {c.detail}") for c in checks]
-    print(_json({"passed": passed, "checks": checks}) if arguments.json else PrintedText("\n".join(lines)))
+    if run.simulated:
+        overview = overview_of(run)
+        lines[:0] = map(printable, [overview.origin, *overview.doubts.values()])
+    facts = {"passed": passed, "checks": checks, "simulated": run.simulated}
+    print(_json(facts) if arguments.json else PrintedText("\n".join(lines)))
     return 0 if passed else 1
 
 

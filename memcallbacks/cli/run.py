@@ -77,12 +77,12 @@ def _wait_for(command: list[str], variables: dict[str, str]) -> int:
 
 def _answer(places: list[str], status: int) -> int:
     from memcallbacks.run import load, overview_of
-    from memcallbacks.simulation.verdict import doubts_of, verdict
+    from memcallbacks.simulation.verdict import verdict
 
     overview = overview_of(load(places[-1])) if places else None
     if status and not (overview and overview.oom):
         how = f"the status {status}" if status > 0 else f"signal {-status}"
-        doubts = " ".join(doubts_of(overview).values()) if overview else ""
+        doubts = " ".join(overview.doubts.values()) if overview else ""
         raise UsageError(
             f"There is no answer, as the script ended with {how}, and not for lack of memory. If it runs "
             f"on a real card, it may need real values or a file that it saved. {doubts}".rstrip()

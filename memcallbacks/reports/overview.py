@@ -13,7 +13,7 @@ from memcallbacks.analysis.selection import highest, traced_steps
 from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.diagnosis import findings
 from memcallbacks.diagnosis.oom import oom
-from memcallbacks.store.notes import LEAK, LEAK_SEARCH, Message, only
+from memcallbacks.store.notes import DOUBT, LEAK, LEAK_SEARCH, Message, only
 from memcallbacks.store.run_data import NO_FILTER, Filter, RunData, listing
 from memcallbacks.units import counted, format_bytes
 
@@ -133,6 +133,11 @@ class Overview:
         for note in only(Message, (note for rank in self.ranks for note in self.run.notes(rank))):
             messages.setdefault(note.topic, note.message)
         return messages
+
+    @property
+    def doubts(self) -> dict[str, str]:
+        """What a simulated run may have wrong, by topic."""
+        return {topic: message for topic, message in self.messages.items() if topic.startswith(DOUBT)}
 
     @property
     def leak_search_faults(self) -> list[str]:

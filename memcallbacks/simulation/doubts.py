@@ -12,13 +12,13 @@ from types import CodeType, FrameType
 
 from memcallbacks.events.user_code import user_path
 from memcallbacks.simulation import build
-from memcallbacks.store.notes import DOUBT, NO_WORKSPACE
+from memcallbacks.store.notes import DOUBT, NO_WORKSPACE, OTHER_PATH
 from memcallbacks.units import short_source
 
 _VALUE_READ = 0
 _TEXTS = (  # in the order of `Doubt` in src/simulation.h
     (
-        f"{DOUBT}values",
+        OTHER_PATH,
         "A real run may take another path: values are zeros here, and code acts on one at {}.",
     ),
     (NO_WORKSPACE, "The peak is a lower bound: a real card adds cuDNN's or cuFFT's workspace at {}."),

@@ -8,7 +8,7 @@ from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.summary import WIDTH, summary
 from memcallbacks.simulation import SimulationError
 from memcallbacks.simulation.cards import find_card
-from memcallbacks.store.notes import CAUGHT, DOUBT
+from memcallbacks.store.notes import CAUGHT, OTHER_PATH
 from memcallbacks.store.run_data import NO_FILTER
 from memcallbacks.terminal import PrintedText, printable
 from memcallbacks.units import counted, format_bytes
@@ -23,14 +23,12 @@ class Verdict(NamedTuple):
 
 def verdict(overview: Overview) -> Verdict:
     """Raises SimulationError if the run shows neither."""
-    name, doubts = str(overview.run.simulated), doubts_of(overview)
+    name, doubts = str(overview.run.simulated), overview.doubts
     if overview.oom:
         if not str(overview.oom.device).startswith("cuda"):
             raise SimulationError("There is no answer, as this machine's own memory ran out.")
-        doubts.pop(CAUGHT, None)
-        # A lower bound that does not fit settles it.
-        paths = [text for topic, text in doubts.items() if topic == f"{DOUBT}values"]
-        lines = [f"It does not fit on {name}.", *paths]
+        # A lower bound that does not fit settles it, so only this doubt remains.
+        lines = [f"It does not fit on {name}.", *filter(None, [doubts.get(OTHER_PATH)])]
         return Verdict(False, _text(f"{overview.oom}\nStored in {overview.run.path}", lines))
 
     levels = highest_levels(overview.run, NO_FILTER)
@@ -51,10 +49,6 @@ def verdict(overview: Overview) -> Verdict:
     ]
     overview.notes = [note for note in overview.notes if note not in doubts.values()]
     return Verdict(fits, _text(summary(overview), lines))
-
-
-def doubts_of(overview: Overview) -> dict[str, str]:
-    return {topic: text for topic, text in overview.messages.items() if topic.startswith(DOUBT)}
 
 
 def _coverage(overview: Overview) -> str:

@@ -18,7 +18,8 @@ Form = Literal["container", "graph", "tensor", "cycle"]
 FAULT, STORE, LEAK = "fault", "store", "leak"
 LEAK_SEARCH = ("LeakWatcher", "HostWatcher")
 # What a simulated run may have wrong has topics that begin with `DOUBT`.
-DOUBT, NO_WORKSPACE, CAUGHT = "simulated ", "simulated workspace", "simulated caught"
+DOUBT = "simulated "
+OTHER_PATH, NO_WORKSPACE, CAUGHT = f"{DOUBT}values", f"{DOUBT}workspace", f"{DOUBT}caught"
 
 
 @dataclass(frozen=True, kw_only=True)
