@@ -34,6 +34,7 @@ def switch_off_writes(scratch: str) -> None:
     files = StandIns(os.path.join(scratch, "stand-ins"))
     files.guard()
     os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
+    os.environ["NEPTUNE_DATA_DIRECTORY"] = os.path.join(scratch, "neptune")
     os.environ["CLEARML_OFFLINE_MODE"] = "1"
     os.environ["CLEARML_CACHE_DIR"] = os.path.join(scratch, "clearml")
     for modules, names, around in _rules(files, scratch):
