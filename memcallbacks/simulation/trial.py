@@ -12,6 +12,7 @@ from memcallbacks.capture.patch import intercept
 from memcallbacks.simulation.doubts import Doubts
 from memcallbacks.simulation.one_rank import OneRank
 from memcallbacks.simulation.weights import leave_weights_unwritten
+from memcallbacks.simulation.writes import switch_off_writes
 from memcallbacks.store.notes import CAUGHT, DOUBT
 from memcallbacks.units import counted
 
@@ -23,6 +24,7 @@ class Trial:
     """Prepares the process, and knows when it has run enough and what its answer is worth."""
 
     def __init__(self, scratch: str) -> None:
+        switch_off_writes(scratch)
         self._doubts, self._rank = Doubts(), OneRank()
         self._updates: Counter[int] = Counter()  # by optimizer
         self._steps = self._earlier_errors = 0
