@@ -10,17 +10,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from memcallbacks.capture.objects import has_base
-from memcallbacks.errors import UsageError
 from memcallbacks.options import Stage
 from memcallbacks.run import Run
 from memcallbacks.tracking import dashboards
 from memcallbacks.tracking.adapter import Adapter
+from memcallbacks.tracking.frameworks import (
+    FASTAI,
+    LIGHTNING,
+    TRANSFORMERS,
+    RefusesFastai,
+    RefusesTransformers,
+    right_import,
+)
 from memcallbacks.tracking.metrics import MetricLogger, Metrics
 
-_WRONG_FRAMEWORK = (
-    "This MemoryTrackerCallback is for Lightning, and takes only keyword arguments. For fastai, use "
-    "`from memcallbacks.fastai import MemoryTrackerCallback`."
-)
 _MESSAGE_LENGTH = 8192
 
 
@@ -37,8 +40,9 @@ def _installed_bases() -> tuple[type, ...]:
         shared.log = users_log
     if not bases:
         raise ImportError(
-            "memcallbacks.MemoryTrackerCallback needs Lightning: `pip install lightning`. For fastai "
-            "import it from memcallbacks.fastai, and for a loop of your own use memcallbacks.MemoryTracker."
+            "memcallbacks.MemoryTrackerCallback needs Lightning: `pip install lightning`. "
+            f"{right_import(FASTAI)} {right_import(TRANSFORMERS)} "
+            "For a loop of your own, use memcallbacks.MemoryTracker."
         )
     return tuple(dict.fromkeys(bases))
 
@@ -50,7 +54,7 @@ else:
     LightningModule = Trainer = Any
 
 
-class MemoryTrackerCallback(Adapter, Callback):
+class MemoryTrackerCallback(RefusesFastai, RefusesTransformers, Adapter, Callback):
     """Tracks memory through `fit`, `validate`, `test` and `predict`.
 
     >>> memory = MemoryTrackerCallback()
@@ -62,17 +66,10 @@ class MemoryTrackerCallback(Adapter, Callback):
     The run is stored in `memory/` in the TensorBoard or CSV logger's folder, or else in `default_root_dir`.
     """
 
-    _positional_error = _WRONG_FRAMEWORK
+    _framework = LIGHTNING
     # Lightning gives each callback the module's `log` and `log_dict`, anew for every fit.
     _not_pickled = (*Adapter._not_pickled, "log", "log_dict")
     _log_dir: str | None = None
-
-    def _refuse_fastai(self, *_: Any, **__: Any) -> None:
-        raise UsageError(_WRONG_FRAMEWORK)
-
-    # The first thing that fastai 2 sets on a callback, and those that fastai 1 calls.
-    learn = property(fset=_refuse_fastai)
-    on_train_begin = __call__ = _refuse_fastai
 
     @property
     def state_key(self) -> str:

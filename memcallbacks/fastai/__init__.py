@@ -1,4 +1,4 @@
-"""Callbacks for whichever fastai is installed, 2 or 1. Importing them patches nothing."""
+"""Callbacks for whichever fastai is installed, 2 or 1. Importing them gives fastai 2 `callback_fns=`."""
 
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -10,11 +10,15 @@ if find_spec("fastai") is None:
     )
 
 if TYPE_CHECKING or find_spec("fastai.basic_train") is None:
-    from memcallbacks.fastai.v2 import MemoryTrackerCallback, PeakMemMetric, enable_callback_fns
+    from memcallbacks.fastai.v2 import MemoryTrackerCallback, PeakMemMetric
 else:
-    from memcallbacks.fastai.v1 import MemoryTrackerCallback, PeakMemMetric, enable_callback_fns
+    from memcallbacks.fastai.v1 import MemoryTrackerCallback, PeakMemMetric
 
 __all__ = ["MemoryTrackerCallback", "PeakMemMetric", "enable_callback_fns"]
 
 # Exported learners name these classes, and must outlive any move of the private modules.
 MemoryTrackerCallback.__module__ = PeakMemMetric.__module__ = __name__
+
+
+def enable_callback_fns() -> None:
+    """Does nothing: `callback_fns=` works as soon as this module is imported."""

@@ -2,18 +2,19 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from memcallbacks.errors import UsageError
 from memcallbacks.options import options_in
 from memcallbacks.tracking.adapter import Adapter
+from memcallbacks.tracking.frameworks import FASTAI, RefusesLightning, RefusesTransformers
 
 NAME = "memory_tracker"  # of the learner's attribute that holds the callback
 
 
-class BaseCallback(Adapter):
+class BaseCallback(RefusesLightning, RefusesTransformers, Adapter):
     """Adds memory to fastai's epoch table, and keeps a run of every step at `learn.memory_tracker.results`.
 
     `cpu_used_mib` and `cpu_peaked_mib` are the process's RSS above the epoch's start, at its end and at its
@@ -24,6 +25,7 @@ class BaseCallback(Adapter):
     `TensorBoardCallback`'s `log_dir`, or else in `learn.path`.
     """
 
+    _framework = FASTAI
     _is_loaded = False  # from an export, and not trained since
 
     def __init__(
@@ -57,16 +59,6 @@ class BaseCallback(Adapter):
 
     def __repr__(self) -> str:
         return type(self).__name__
-
-    def _refuse_lightning(self, *_: Any, **__: Any) -> NoReturn:
-        raise UsageError(
-            f"This {type(self).__name__} is for fastai. For Lightning, use "
-            "`from memcallbacks import MemoryTrackerCallback`."
-        )
-
-    # The first hook that a Trainer calls, and what it does to a callback that is not in a list.
-    setup = __getitem__ = _refuse_lightning
-    state_key, on_exception = NAME, None  # it reads these around that hook
 
 
 def trained_by(learn: Any) -> tuple[list[Any], list[Any]]:

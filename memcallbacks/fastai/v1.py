@@ -11,6 +11,7 @@ from memcallbacks.errors import UsageError
 from memcallbacks.fastai.base import NAME, BaseCallback, trained_by
 from memcallbacks.fastai.table import Table
 from memcallbacks.options import Stage
+from memcallbacks.tracking.frameworks import TRANSFORMERS
 
 
 class MemoryTrackerCallback(BaseCallback, LearnerCallback):
@@ -47,7 +48,9 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
 
     _state = property(fset=BaseCallback.__setstate__)
 
-    def on_train_begin(self, pbar: Any, **_: Any) -> None:
+    def on_train_begin(self, *positional: Any, pbar: Any = None, **_: Any) -> None:
+        if positional:
+            self._refuse(TRANSFORMERS)
         self._in_validate = pbar is None  # it fires the events of one epoch, maybe in the middle of a fit
         if self._in_validate:
             return
@@ -116,10 +119,6 @@ class PeakMemMetric(MemoryTrackerCallback):
     """`MemoryTrackerCallback` with operator tracing off: the table's columns and the steps, at least cost."""
 
     __init__ = partialmethod(BaseCallback.__init__, trace="none")  # type: ignore[assignment]
-
-
-def enable_callback_fns() -> None:
-    """fastai 1 has `callback_fns=` already, so this does nothing."""
 
 
 def _is_finding_lr(learn: Any) -> bool:

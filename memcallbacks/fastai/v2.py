@@ -1,16 +1,14 @@
 """The callbacks for fastai 2."""
 
-import inspect
 from collections.abc import Callable
-from functools import partialmethod, wraps
-from typing import Any
+from functools import partialmethod
 
 from fastai.callback.core import Callback
 from fastai.learner import Learner, Recorder
 from fastcore.foundation import L
 
 from memcallbacks.capture.patch import intercept
-from memcallbacks.errors import UsageError
+from memcallbacks.fastai import callback_fns
 from memcallbacks.fastai.base import NAME, BaseCallback, trained_by
 from memcallbacks.fastai.loggers import log_dir
 from memcallbacks.fastai.table import Table
@@ -80,42 +78,4 @@ def _around_event(fire: Callable[[Learner, str], None], learn: Learner, event_na
 
 
 intercept(Learner, "_call_one", _around_event)
-
-
-def enable_callback_fns() -> None:
-    """Let fastai 2's `Learner` take fastai 1's `callback_fns=`. Calling this again does nothing.
-
-    Each entry is a callback, or a class or function that makes one. It is called once, as the learner is
-    made, and is given the learner if it needs an argument. `tabular_learner`, `collab_learner` and the text
-    learners pass the keyword on. `vision_learner` and `unet_learner` do not: give them `cbs=`.
-    """
-    original = Learner.__init__
-    if hasattr(original, "takes_callback_fns"):
-        return
-
-    @wraps(original)
-    def __init__(self: Learner, *args: Any, callback_fns: Any = None, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        for entry in L(callback_fns):
-            callback = _made_by(entry, self)
-            self.add_cb(callback)
-            callback("after_create")
-
-    __init__.takes_callback_fns = True  # type: ignore[attr-defined]
-    Learner.__init__ = __init__
-
-
-def _made_by(entry: Any, learn: Learner) -> Callback:
-    callback = entry
-    if callable(entry) and not isinstance(entry, Callback):
-        needs_learner = any(
-            parameter.default is parameter.empty and parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
-            for parameter in inspect.signature(entry).parameters.values()
-        )
-        callback = entry(learn) if needs_learner else entry()
-    if not isinstance(callback, Callback):
-        raise UsageError(
-            f"`callback_fns` got {entry!r}. Pass fastai 2 callbacks, or classes or functions that make them. "
-            "Ours come from memcallbacks.fastai."
-        )
-    return callback
+callback_fns.install()

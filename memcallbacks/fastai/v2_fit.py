@@ -15,33 +15,12 @@ from memcallbacks.fastai.base import trained_by
 from memcallbacks.fastai.loggers import Loggers, log_dir
 from memcallbacks.fastai.table import Table
 from memcallbacks.options import Stage
+from memcallbacks.tracking.adapter import Override
 from memcallbacks.tracking.tracker import Tracker
 
 Body = Callable[[], None]
 
 _CANCELS = tuple(value for name, value in vars(core).items() if name.startswith("Cancel"))
-
-
-class _Override:
-    """Stands in for one method of one learner, and hands each call to `around` with the original."""
-
-    def __init__(self, learn: Any, name: str, around: Callable[..., None]) -> None:
-        self._learn, self._name, self._around = learn, name, around
-        self._original, self._was_overridden = getattr(learn, name), name in vars(learn)
-        setattr(learn, name, self)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        self._around(partial(self._original, *args, **kwargs), *args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """An export in the middle of a fit gets the plain method."""
-        return getattr, (self._learn, self._name)
-
-    def remove(self) -> None:
-        if self._was_overridden:
-            setattr(self._learn, self._name, self._original)
-        else:
-            vars(self._learn).pop(self._name, None)
 
 
 class FollowedFit:
@@ -54,8 +33,8 @@ class FollowedFit:
         self._inner_fits = 0  # a callback that calls `validate` fires the fit and epoch events again
         self._stages: list[Stage] = []
         self._overrides = [
-            _Override(learn, "_with_events", self._around_span),
-            _Override(learn, "_call_one", self._around_event),
+            Override(learn, "_with_events", self._around_span),
+            Override(learn, "_call_one", self._around_event),
         ]
 
     @property
@@ -98,7 +77,7 @@ class FollowedFit:
                 self._fill_table()
             self._guard(fire)
 
-    def _around_span(self, run: Body, _body: Body, kind: str, *_: Any) -> None:
+    def _around_span(self, run: Body, _body: Body, kind: str, *_: Any, **__: Any) -> None:
         if kind == "fit" and not self._depth:
             self.close()
             run()

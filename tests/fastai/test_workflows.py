@@ -2,7 +2,6 @@
 
 import pickle
 import re
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +11,11 @@ import torch
 from fastai.callback import fp16  # noqa: F401  (it patches Learner)
 from fastai.callback.core import Callback, FetchPredsCallback
 from fastai.callback.training import GradientAccumulation
-from fastai.learner import Learner, load_learner
+from fastai.learner import load_learner
 from fastai.tabular.all import CategoryBlock, Normalize, TabularDataLoaders, tabular_learner
 
 import memcallbacks
-from memcallbacks.fastai import MemoryTrackerCallback, PeakMemMetric, enable_callback_fns
+from memcallbacks.fastai import MemoryTrackerCallback, PeakMemMetric
 from tests.fastai.learners import (
     AN_EPOCH,
     HEADINGS,
@@ -216,30 +215,6 @@ def test_an_unused_callback_pickles_with_its_options():
     assert copy._of_a_subclass == 1
     learner(copy).fit(1)
     assert list(memcallbacks.load("there").steps().query("traced")["step"]) == [1]
-
-
-def test_callback_fns_is_opt_in(monkeypatch):
-    with pytest.raises(TypeError, match="callback_fns"):
-        learner(callback_fns=PeakMemMetric)
-    monkeypatch.setattr(Learner, "__init__", Learner.__init__)
-    enable_callback_fns()
-    patched = Learner.__init__
-    enable_callback_fns()
-    assert Learner.__init__ is patched
-
-    for entry in (
-        PeakMemMetric,
-        [partial(PeakMemMetric, verbose=False)],
-        PeakMemMetric(),
-        lambda learn: PeakMemMetric(learn),
-    ):
-        learn = learner(callback_fns=entry)
-        assert [type(cb) for cb in learn.cbs].count(PeakMemMetric) == 1
-    learn = tabular(callback_fns=PeakMemMetric)
-    learn.fit(1)
-    assert stages(learn.memory_tracker) == AN_EPOCH
-    with pytest.raises(ValueError, match="`callback_fns` got 'peak'"):
-        learner(callback_fns="peak")
 
 
 def test_bad_options_are_refused_at_once():
