@@ -11,7 +11,7 @@ from pathlib import Path
 _LIBRARIES = frozenset(sys.stdlib_module_names) | {
     *("torch", "torchvision", "torchaudio", "torchmetrics", "functorch", "triton", "numpy", "memcallbacks"),
     *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "fastai", "fastcore"),
-    *("transformers", "accelerate", "diffusers", "peft", "timm", "deepspeed", "einops", "tqdm"),
+    *("transformers", "accelerate", "diffusers", "peft", "trl", "timm", "deepspeed", "einops", "tqdm"),
     *("IPython", "ipykernel", "tornado", "traitlets", "_pytest", "pluggy", "typing_extensions"),
 }
 _LIBRARY_FOLDERS = ("site-packages/", "dist-packages/", "torchinductor_", "/lib/python3")

@@ -23,7 +23,7 @@ TIMELINE, TOP_OPS = "memory/op_timeline", "memory/top_ops"
 
 
 def publish(run: Run, loggers: Iterable[Any], step: int) -> None:
-    """`loggers` are Lightning's or Fabric's, `SummaryWriter`s or W&B runs. Any other kind is passed over."""
+    """Of `loggers`, it serves Lightning's and Fabric's, `SummaryWriter`s, and runs of W&B or MLflow."""
     senders = [(send, logger) for logger in loggers if (send := _sender(logger))]
     if not senders:
         return
@@ -43,7 +43,7 @@ def _sender(logger: Any) -> Callable[[Any, "Image", pd.DataFrame, int], None] | 
         return _to_tensorboard
     if has_base(type(logger), "WandbLogger") or type(logger).__module__.startswith("wandb."):
         return _to_wandb
-    return _to_mlflow if has_base(type(logger), "MLFlowLogger") else None
+    return _to_mlflow if has_base(type(logger), "MLFlowLogger", "mlflow.entities.run.Run") else None
 
 
 def _to_tensorboard(logger: Any, image: "Image", table: pd.DataFrame, step: int) -> None:
@@ -66,8 +66,14 @@ def _to_wandb(logger: Any, image: "Image", table: pd.DataFrame, step: int) -> No
 
 
 def _to_mlflow(logger: Any, image: "Image", table: pd.DataFrame, step: int) -> None:
-    logger.experiment.log_image(logger.run_id, image, artifact_file=f"{TIMELINE}.png")
-    logger.experiment.log_text(logger.run_id, _as_text(table), f"{TOP_OPS}.txt")
+    if hasattr(logger, "experiment"):
+        client, run_id = logger.experiment, logger.run_id
+    else:
+        from mlflow import MlflowClient
+
+        client, run_id = MlflowClient(), logger.info.run_id
+    client.log_image(run_id, image, artifact_file=f"{TIMELINE}.png")
+    client.log_text(run_id, _as_text(table), f"{TOP_OPS}.txt")
 
 
 def _image(figure: "Figure") -> "Image":

@@ -11,6 +11,7 @@ from memcallbacks.store.schema import EpochRow, StepRow
 from memcallbacks.units import MIB
 
 Metrics = dict[str, float]
+PREFIX = "memory/"
 
 _OF_STEP = {"peak_mib": "peak_bytes", "allocated_mib": "allocated_bytes", "reserved_mib": "reserved_bytes"}
 _OF_EPOCH = {"epoch_peak_mib": "peak_bytes", "epoch_delta_mib": "delta_bytes"}
@@ -44,9 +45,7 @@ class MetricLogger(ABC):
     def step_ended(self, rows: list[StepRow]) -> None:
         stage = rows[0]["stage"]
         self.offer(metrics := _metrics(rows, _OF_STEP) | _metrics(rows[:1], {"rss_mib": "rss_bytes"}))
-        pending = self._pending[stage]
-        for key, value in metrics.items():
-            pending[key] = max(value, pending.get(key, value)) if key.endswith("peak_mib") else value
+        merge(self._pending[stage], metrics)
         if stage == "train" and self.is_due():
             self.log(self._pending.pop(stage))
 
@@ -58,14 +57,20 @@ class MetricLogger(ABC):
             self.log(self._pending.pop(stage, {}) | metrics)
 
 
+def merge(earlier: Metrics, later: Metrics) -> None:
+    """Bring `earlier` up to date. A peak keeps its highest."""
+    for key, value in later.items():
+        earlier[key] = max(value, earlier.get(key, value)) if key.endswith("peak_mib") else value
+
+
 def _metrics(rows: Sequence[Mapping[str, Any]], columns: dict[str, str]) -> Metrics:
     """One stage's rows. The plain key holds the highest device; with several, each also gets its own."""
     metrics: Metrics = {}
     for row in rows:
         for name, column in columns.items():
             if row[column] is not None:
-                key, value = f"memory/{row['stage']}/{name}", row[column] / MIB
+                key, value = f"{PREFIX}{row['stage']}/{name}", row[column] / MIB
                 metrics[key] = max(value, metrics.get(key, value))
                 if len(rows) > 1:
-                    metrics[f"memory/{row['stage']}/{row['device'].replace(':', '')}/{name}"] = value
+                    metrics[f"{PREFIX}{row['stage']}/{row['device'].replace(':', '')}/{name}"] = value
     return metrics

@@ -196,3 +196,17 @@ def test_mistakes_name_the_fix():
     for fit in (learner(wrong).fit, learner(wrong()).fit, partial(learner().fit, callbacks=wrong())):
         with pytest.raises(ValueError, match=r"from memcallbacks\.fastai import"):
             fit(1)
+
+
+def test_hugging_faces_trainer_and_fastai_name_each_others_import():
+    from memcallbacks.transformers import MemoryTrackerCallback as wrong
+    from tests.transformers.trainers import trainer
+
+    for fit in (learner(wrong).fit, learner(wrong()).fit, partial(learner().fit, callbacks=wrong())):
+        with pytest.raises(ValueError, match=r"from memcallbacks\.fastai import"):
+            fit(1)
+    added = trainer()
+    added.add_callback(PeakMemMetric)
+    for call in (partial(trainer, PeakMemMetric), added.train):
+        with pytest.raises(ValueError, match=r"from memcallbacks\.transformers import"):
+            call()
