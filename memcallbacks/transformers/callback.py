@@ -52,8 +52,8 @@ class MemoryTrackerCallback(RefusesLightning, RefusesFastai, Adapter, TrainerCal
     def _metrics_for(self, trainer: Trainer, logs: dict[str, Any]) -> Metrics:
         """What to add to an entry that the Trainer is about to log."""
         with self._tracker.catch_faults():
-            if fit := self._fit_with(trainer.state):
-                fit.before_log(logs)
+            if "train_runtime" in logs and (fit := self._fit_with(trainer.state)):  # the last entry
+                fit.end_training_epoch()
             if self._loggers:
                 return self._loggers.take(trainer)
         return {}

@@ -61,16 +61,21 @@ class FollowedFit:
         """Any call. An error that leaves it need not end the fit: `auto_find_batch_size` tries again."""
         self._tracker.end_step()  # another callback may evaluate before our turn
         self._stages.append(stage)
+        entries = len(self.trainer.state.log_history)
         try:
             yield
         except BaseException as error:
             if not self._is_started:
                 self._tracker.set_up_failed(error, self._start)
             self._tracker.fail(_root(error))
+            self._tracker.end_epoch(stage)
             raise
         finally:
             self._stages.pop()
-            self._tracker.end_epoch(stage)
+        # An evaluation's loop returns all predictions, and they are freed only after its entry is logged.
+        has_logged = len(self.trainer.state.log_history) > entries
+        if has_logged or stage not in self._stages:
+            self._end_epoch(stage, is_logged=has_logged)
 
     def _start(self) -> None:
         self._is_started, trainer = True, self.trainer
@@ -92,24 +97,23 @@ class FollowedFit:
             self._loggers.find_dashboards()
 
     def begin_epoch(self) -> None:
-        self._end_training_epoch()
+        self.end_training_epoch()
         self._tracker.begin_epoch(self._epoch)
 
     def end_batches(self) -> None:
         """The epoch's batches are over. The epoch stays open, as the Trainer has yet to evaluate and save."""
         self._epoch, self._batch_idx = self._epoch + 1, 0
 
-    def _end_training_epoch(self) -> None:
-        if self._tracker.end_epoch("train"):
+    def end_training_epoch(self) -> None:
+        state = self.trainer.state
+        is_logged = bool(state.log_history) and state.log_history[-1].get("step") == state.global_step
+        self._end_epoch("train", is_logged=is_logged)
+
+    def _end_epoch(self, stage: Stage, *, is_logged: bool) -> None:
+        """End an epoch. Its metrics join the log's last entry if that is about it, and else the next."""
+        if self._tracker.end_epoch(stage) and is_logged:
             with self._tracker.catch_faults():
                 self._loggers.amend_last_entry()
-
-    def before_log(self, logs: dict[str, Any]) -> None:
-        """End the epoch that an entry sums up, so that its metrics are known in time."""
-        if "train_runtime" in logs:
-            self._end_training_epoch()
-        elif self._stages[-1] != "train" and any(str(key).endswith("_runtime") for key in logs):
-            self._tracker.end_epoch(self._stages[-1])
 
     def _training_step(self, run: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
         self._begin_step("train", self._batch_idx, args, kwargs)

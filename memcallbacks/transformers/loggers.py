@@ -27,17 +27,17 @@ class Loggers(MetricLogger):
         """The metrics since this Trainer's last entry."""
         if trainer is not self._trainer():
             return {}
+        while self._pending:
+            self.log(self._pending.popitem()[1])
         metrics, self._waiting = self._waiting, {}
         return metrics
 
     def amend_last_entry(self) -> None:
-        """Add what waits to the last entry, if that is of this step. An epoch is logged, then saved."""
+        """Add what waits to the entry that the Trainer has already made, and send it to the loggers."""
         trainer: Any = self._trainer()
-        state = trainer.state
-        if state.log_history and state.log_history[-1].get("step") == state.global_step:
-            state.log_history[-1].update(metrics := self.take(trainer))
-            for logger in _reporters(trainer):
-                logger.on_log(trainer.args, state, trainer.control, logs=dict(metrics), model=trainer.model)
+        trainer.state.log_history[-1].update(metrics := self.take(trainer))
+        for logger in _reporters(trainer):
+            logger.on_log(trainer.args, trainer.state, trainer.control, logs={**metrics}, model=trainer.model)
 
     def find_dashboards(self) -> None:
         """Note the loggers' writers and runs, which they let go of before the fit ends."""

@@ -207,6 +207,8 @@ def test_hugging_faces_trainer_and_fastai_name_each_others_import():
             fit(1)
     added = trainer()
     added.add_callback(PeakMemMetric)
-    for call in (partial(trainer, PeakMemMetric), added.train):
+    # `train` cannot get this far, since fastai 1 patches torch's DataLoader.
+    begin = partial(added.callback_handler.on_train_begin, added.args, added.state, added.control)
+    for call in (partial(trainer, PeakMemMetric), begin):
         with pytest.raises(ValueError, match=r"from memcallbacks\.transformers import"):
             call()

@@ -69,7 +69,8 @@ def test_a_fit_reaches_all_three_loggers():
     Path("home").mkdir()
     run_python(script, env=OFFLINE | homes | {"MLFLOW_TRACKING_URI": "file:mlruns"})
 
-    steps = {"memory/train/peak_mib": [2, 4], "memory/train/epoch_peak_mib": [4], "memory/val/peak_mib": [4]}
+    at_the_end = ("memory/train/epoch_peak_mib", "memory/val/peak_mib", "memory/val/epoch_peak_mib")
+    steps = {"memory/train/peak_mib": [2, 4], **{key: [4] for key in at_the_end}}
     (folder,), (wandb_run,) = Path("out/runs").iterdir(), Path("wandb").glob("offline-run-*")
     events = EventAccumulator(str(folder)).Reload()
     for key, expected in steps.items():

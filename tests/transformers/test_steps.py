@@ -32,34 +32,6 @@ def sizes(run, at, step):
     return run.breakdown(at, step=step).set_index("category")["size_bytes"]
 
 
-def test_a_step_is_a_micro_batch(engine):
-    memory = MemoryTrackerCallback(trace="all")
-    hf = trainer(memory, gradient_accumulation_steps=2, num_train_epochs=2, eval_strategy="epoch")
-    hf.train()
-    expected = []
-    for epoch in range(2):
-        expected += [("train", epoch, i, 2 * epoch + i // 2, (BATCH, LENGTH)) for i in range(4)]
-        expected += [("val", epoch, i, 2 * epoch + 2, (BATCH, 2 * LENGTH)) for i in range(2)]
-    assert columns(memory, "stage", "epoch", "batch_idx", "global_step", "batch_shape") == expected
-    run, weights = memory.results, nbytes(hf.model.parameters())
-    assert ["optimizer" in set(run.ops(step=step)["phase"]) for step in range(4)] == [False, True] * 2
-    assert sizes(run, "end", 0)["gradient"] == weights
-    counters = 4 * len(list(hf.model.parameters()))
-    assert sizes(run, "end", 1)["optimizer"] == 2 * weights + counters
-    assert list(run.epochs()["step_count"]) == [4, 2, 4, 2]
-    assert (run.path.parts[-2:], run.status) == (("out", "memory"), {0: "finished"})
-    assert_nothing_is_left(hf)
-
-
-def test_training_is_the_same_bit_for_bit(engine):
-    def train(*callbacks):
-        hf = trainer(*callbacks, gradient_accumulation_steps=2, eval_strategy="steps", eval_steps=1)
-        hf.train()
-        return [*hf.model.state_dict().values(), torch.get_rng_state()]
-
-    assert all(map(torch.equal, train(), train(MemoryTrackerCallback)))
-
-
 def test_evaluation_and_prediction_are_fits_of_their_own(capsys):
     memory, hf = MemoryTrackerCallback(), trainer()
     hf.add_callback(memory)
@@ -79,6 +51,16 @@ def test_joining_logits_is_a_part_of_the_step():
     # Seven batches that were joined before, the last one, and all eight joined anew.
     assert (steps["peak_bytes"].iloc[-1] - nbytes(hf.model.parameters())) // logits == 7 + 1 + 8
     assert steps["peak_op"].iloc[-1] == "aten::cat"
+
+
+def test_an_evaluations_predictions_stay_out_of_the_training_epoch():
+    memory, given = MemoryTrackerCallback(), {"eval_dataset": texts(32), "compute_metrics": lambda _: {}}
+    hf = trainer(memory, given=given, eval_strategy="steps", eval_steps=2)
+    hf.train()
+    epochs, predictions = memory.results.epochs(), 32 * BATCH * LENGTH * VOCABULARY * 4
+    assert list(epochs["peak_bytes"] > predictions) == list(epochs["stage"] == "val")
+    logged = [entry["memory/val/epoch_peak_mib"] for entry in hf.state.log_history if "eval_loss" in entry]
+    assert (len(logged), max(logged)) == (2, epochs["peak_bytes"].max() / MIB)
 
 
 @pytest.mark.parametrize("strategy", ["steps", "epoch"])
@@ -125,8 +107,10 @@ def test_trls_trainer():
     assert columns(memory, "stage", "batch_shape") == [
         (stage, (BATCH, LENGTH)) for stage in ("train", "train", "val", "val")
     ]
-    assert {"loss", "mean_token_accuracy", "memory/train/peak_mib"} <= set(hf.state.log_history[0])
-    assert "eval_mean_token_accuracy" in hf.evaluate()
+    assert {"loss", "memory/train/peak_mib"} <= set(hf.state.log_history[0])
+    # Its `log` adds metrics of its own to what `evaluate` returns.
+    returned = hf.evaluate()
+    assert set(returned) == {key for key in hf.state.log_history[-1] if "memory/" not in key} - {"step"}
 
 
 def test_generation_is_one_step_a_batch():
@@ -168,3 +152,34 @@ def test_another_callback_may_evaluate_in_a_step():
     hf.train()
     assert stages(memory) == ["val", "val", "train", "train", "predict", "train", "train"]
     assert list(memory.results.epochs().query("stage == 'train'")["step_count"]) == [4]
+
+
+# These come last, as `engine` lasts until the end of the module.
+
+
+def test_a_step_is_a_micro_batch(engine):
+    memory = MemoryTrackerCallback(trace="all")
+    hf = trainer(memory, gradient_accumulation_steps=2, num_train_epochs=2, eval_strategy="epoch")
+    hf.train()
+    expected = []
+    for epoch in range(2):
+        expected += [("train", epoch, i, 2 * epoch + i // 2, (BATCH, LENGTH)) for i in range(4)]
+        expected += [("val", epoch, i, 2 * epoch + 2, (BATCH, 2 * LENGTH)) for i in range(2)]
+    assert columns(memory, "stage", "epoch", "batch_idx", "global_step", "batch_shape") == expected
+    run, weights = memory.results, nbytes(hf.model.parameters())
+    assert ["optimizer" in set(run.ops(step=step)["phase"]) for step in range(4)] == [False, True] * 2
+    assert sizes(run, "end", 0)["gradient"] == weights
+    counters = 4 * len(list(hf.model.parameters()))
+    assert sizes(run, "end", 1)["optimizer"] == 2 * weights + counters
+    assert list(run.epochs()["step_count"]) == [4, 2, 4, 2]
+    assert (run.path.parts[-2:], run.status) == (("out", "memory"), {0: "finished"})
+    assert_nothing_is_left(hf)
+
+
+def test_training_is_the_same_bit_for_bit(engine):
+    def train(*callbacks):
+        hf = trainer(*callbacks, gradient_accumulation_steps=2, eval_strategy="steps", eval_steps=1)
+        hf.train()
+        return [*hf.model.state_dict().values(), torch.get_rng_state()]
+
+    assert all(map(torch.equal, train(), train(MemoryTrackerCallback)))

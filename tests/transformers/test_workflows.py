@@ -7,12 +7,20 @@ import weakref
 from pathlib import Path
 
 import pytest
+import transformers
 from huggingface_hub.utils import filter_repo_objects
 
 import memcallbacks
 from memcallbacks.transformers import MemoryTrackerCallback
 from tests.support import run_python
 from tests.transformers.trainers import At, columns, llama, stages, texts, trainer
+
+
+@pytest.fixture(autouse=True)
+def checkpoints_load(monkeypatch):
+    """transformers 4.46 cannot load its own random state under the default of torch 2.6."""
+    if transformers.__version__.startswith("4.46."):
+        monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
 
 
 @pytest.mark.parametrize("restores", [False, True])
