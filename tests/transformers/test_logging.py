@@ -62,7 +62,8 @@ def test_a_fit_reaches_all_three_loggers():
         from tests.transformers.trainers import trainer
 
         loggers = ["tensorboard", "wandb", "mlflow"]
-        hf = trainer(MemoryTrackerCallback, report_to=loggers, logging_steps=2, eval_strategy="epoch")
+        options = {"logging_steps": 2, "eval_strategy": "epoch", "per_device_eval_batch_size": 1}
+        hf = trainer(MemoryTrackerCallback, report_to=loggers, **options)
         hf.train()
         wandb.finish()
     """
