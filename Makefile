@@ -38,7 +38,7 @@ NEWEST := --python 3.13 torch torchvision
 # Pairs in which torch's Python tracer crashes, and in which it loses events. They need only a part of the suite.
 PY313 := --python 3.13 torch==2.7.0 torchvision==0.22.0
 PY312 := --python 3.12.1 torch==2.8.0 torchvision==0.23.0
-compat-PY313 compat-PY312: TESTS = tests/capture tests/tracking tests/test_lightning.py
+compat-PY313 compat-PY312: TESTS = tests/capture tests/tracking tests/test_lightning.py tests/launch/test_plain_loop.py
 
 test-compat: compat-OLDEST compat-PY313 compat-PY312 compat-NEWEST
 

@@ -46,6 +46,7 @@ PRINTS = {
     "planning.md": r"Checkpoint plan at module level, for 28\.0 MiB",
     "reference.md": r"524288 +activation .* aten::relu",
     "reports.md": r"Stored in lightning_logs",
+    "transformers.md": r"memory/train/peak_mib(?s:.*)Stored in out/memory",
 }
 
 

@@ -20,6 +20,7 @@ PRINTS = {
     "plan_fastai": r"for the lowest peak .* Recomputes: ",
     "plan_lightning": r"for 32.0 MiB .* estimated .* Peak: ([12]\d|3[01])\.\d MiB",
     "plan_sizes": r"should peak at ([\d.]+ MiB)\. Peak: \1 .* stage 1",
+    "transformers_llama": r"Peak: 68\.\d MiB .* in aten::cat .* or 8\.\d MiB with only the tokens kept",
     "watch": r"Waiting .*`samples` .* 256.0 KiB tensor a step.* The job has finished\. .* finished 199",
 }
 

@@ -26,6 +26,7 @@ SIGNATURES = {
     "fastai.MemoryTrackerCallback.__init__": f"self learn=None * {OPTIONS} verbose=True",
     "fastai.PeakMemMetric.__init__": "self learn=None * trace='none'",
     "fastai.enable_callback_fns": "*",
+    "transformers.MemoryTrackerCallback.__init__": f"self * {OPTIONS} verbose=True",
     "region": "name *",
     "live_tensors": "model=None optimizer=None * device=None",
     "load": "path *",
@@ -109,7 +110,8 @@ def run(tmp_path_factory):
 
 def test_every_exported_name_is_pinned():
     errors = {"MemcallbacksError", "MemcallbacksWarning", "PlanError", "BudgetError", "RecomputeError"}
-    assert set(memcallbacks.__all__) == {name.partition(".")[0] for name in SIGNATURES} - {"fastai"} | errors
+    pinned = {name.partition(".")[0] for name in SIGNATURES} - {"fastai", "transformers"}
+    assert set(memcallbacks.__all__) == pinned | errors
     assert all(issubclass(getattr(memcallbacks, name), Exception) for name in errors)
 
 

@@ -1,7 +1,7 @@
-"""Stands between the user's code and one of torch's own functions, for as long as a fit needs it."""
+"""Stands between the user's code and a library's function, for as long as a fit needs it."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 from weakref import WeakSet
 
@@ -25,3 +25,25 @@ def intercept(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[],
 
     setattr(owner, name, call)
     return undo
+
+
+class Override:
+    """Stands in for one method of one object. `around` gets the call to make, and then its arguments."""
+
+    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        self._owner, self._name, self._around = owner, name, around
+        self.__wrapped__, self._was_overridden = getattr(owner, name), name in vars(owner)
+        setattr(owner, name, self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._around(partial(self.__wrapped__, *args, **kwargs), *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An export in the middle of a fit gets the plain method."""
+        return getattr, (self._owner, self._name)
+
+    def remove(self) -> None:
+        if self._was_overridden:
+            setattr(self._owner, self._name, self.__wrapped__)
+        else:
+            vars(self._owner).pop(self._name, None)

@@ -29,16 +29,16 @@ class _Cell(float):
 
 
 class Table:
-    """Our columns of one fit's epoch table."""
+    """Our columns of one fit's epoch table. One that `is_hidden` has none."""
 
-    def __init__(self, options: Options, model: torch.nn.Module) -> None:
+    def __init__(self, options: Options, model: torch.nn.Module, *, is_hidden: bool) -> None:
         # The headings are printed before the first step, so the model's place has to tell.
         devices = options.devices if options.devices is not None else (p.device for p in model.parameters())
         has_gpu = any(str(device) not in ("cpu", "meta") for device in devices)
         shown = {"cpu": True, "gpu": has_gpu, "heap": options.python_heap}
         self._kinds = [kind for kind in shown if shown[kind]]
-        self.names = [f"{kind}_{what}_mib" for kind in self._kinds for what in ("used", "peaked")]
-        self.names.append("peak_mib")
+        names = [f"{kind}_{what}_mib" for kind in self._kinds for what in ("used", "peaked")]
+        self.names = [] if is_hidden else [*names, "peak_mib"]
         self.clear()
 
     def clear(self) -> None:
@@ -72,6 +72,8 @@ class Table:
 
     def filled(self, row: Iterable[Any], headings: list[str]) -> list[Any]:
         """`row` with our values under our headings. It comes short when validation was skipped."""
+        if not self.names:
+            return list(row)
         row, position = list(row), headings.index(self.names[0])
         others_after = len([name for name in headings[position + len(self.names) :] if name != "time"])
         padding = [math.nan] * (position - len(row))

@@ -61,8 +61,8 @@ class MemoryTrackerCallback(BaseCallback, LearnerCallback):
         learn = self.learn
         with self._tracker.catch_faults():
             self._recorder, self._handled_before = learn.recorder, id(sys.exc_info()[1])
-            table = Table(self._tracker.options, learn.model)
-            is_second = table.names[0] in vars(self._recorder).get("_added_met_names", ())
+            table = Table(self._tracker.options, learn.model, is_hidden=self._is_added)
+            is_second = "peak_mib" in vars(self._recorder).get("_added_met_names", ())
             if not is_second and not _is_finding_lr(learn):
                 self._recorder.add_metric_names(list(table.names))
                 self._table = table

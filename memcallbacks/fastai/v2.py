@@ -32,7 +32,7 @@ class MemoryTrackerCallback(BaseCallback, Callback):
         if self._followed and self._followed.learn is not learn:
             self._followed.close()
         with self._tracker.catch_faults():
-            self._table = table = Table(self._tracker.options, learn.model)
+            self._table = table = Table(self._tracker.options, learn.model, is_hidden=self._is_added)
             # Monitors assert that their column exists, even where they do not run.
             if recorder := getattr(learn, "recorder", None):
                 names = list(recorder.metric_names)

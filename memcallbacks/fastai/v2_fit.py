@@ -11,11 +11,11 @@ from typing import Any
 
 from fastai.callback import core
 
+from memcallbacks.capture.patch import Override
 from memcallbacks.fastai.base import trained_by
 from memcallbacks.fastai.loggers import Loggers, log_dir
 from memcallbacks.fastai.table import Table
 from memcallbacks.options import Stage
-from memcallbacks.tracking.adapter import Override
 from memcallbacks.tracking.tracker import Tracker
 
 Body = Callable[[], None]

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,9 +27,10 @@ class Job(NamedTuple):
 
     def post(self, topic: str, text: str) -> None:
         """Leave word for the other processes. The folder is made only now, as a killed job would leave it."""
-        os.makedirs(self.scratch, 0o700, exist_ok=True)
-        with Path(self.scratch, topic).open("a") as file:
-            file.write(json.dumps(text) + "\n")
+        with suppress(OSError):
+            os.makedirs(self.scratch, 0o700, exist_ok=True)
+            with Path(self.scratch, topic).open("a") as file:
+                file.write(json.dumps(text) + "\n")
 
     def posted(self, topic: str) -> list[str]:
         file = Path(self.scratch, topic)

@@ -5,10 +5,10 @@ It begins before the script does, so it imports torch and the tracker only once 
 
 import atexit
 import json
+import multiprocessing
 import os
 import shutil
 import sys
-from contextlib import suppress
 from functools import cached_property
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -73,11 +73,10 @@ class Process:
     # What the script imports
 
     def meet_torch(self, torch: ModuleType) -> None:
-        from memcallbacks.launch.plain_loop import PlainLoop
+        try:
+            from memcallbacks.launch.plain_loop import PlainLoop
 
-        self._loop = PlainLoop(self._loop_tracker, self._job.root)
-        # This fails if a module of ours is importing torch, and then the script has a tracker of its own.
-        with suppress(ImportError):
+            self._loop = PlainLoop(self._loop_tracker, self._job.root)
             if self._is_main:
                 import memcallbacks.tracking.tracker  # noqa: F401  Python cannot import all of it as it exits
                 from memcallbacks.capture.set_up import SetUp
@@ -85,6 +84,8 @@ class Process:
                 # The import has ended but for this hook. The recorder's self-test would wait for it.
                 torch.__spec__._initializing = False  # type: ignore[union-attr]
                 self._set_up = SetUp()
+        except Exception as error:
+            warn(f"only trainers can be tracked, after a fault of its own ({error!r}). The script goes on.")
 
     def meet_tracker(self, module: ModuleType) -> None:
         module.Tracker.supervisor = self
@@ -112,8 +113,8 @@ class Process:
         if self._loop:
             self._loop.close()
         if kind not in self._callbacks:
-            self._callbacks[kind] = kind(verbose=False)
-            self._callbacks[kind]._tracker.directory = self._directory
+            self._callbacks[kind] = new = kind(verbose=False)
+            new._is_added, new._tracker.directory = True, self._directory
         return None if self._callbacks[kind]._tracker.running else self._callbacks[kind]
 
     # The supervisor's part
@@ -122,6 +123,8 @@ class Process:
         if self._loop and tracker is not self._loop.tracker:
             self._loop.close()
         self._last = tracker
+        if not self._is_main:
+            self._job.post("tracked", str(os.getpid()))
         if self._trial:  # the script's folders are for its real runs
             self._trial.fit_begins()
             tracker.is_silent = True
@@ -138,8 +141,10 @@ class Process:
             self._stop()
 
     def fit_ends(self, tracker: "Tracker") -> dict[str, str]:
+        if not self._trial:
+            return {}
         self._job.post("runs", str(tracker.directory.folder))
-        return self._trial.messages(was_stopped=self._has_stopped) if self._trial else {}
+        return self._trial.messages(was_stopped=self._has_stopped)
 
     # The end
 
@@ -147,7 +152,8 @@ class Process:
         self._has_stopped = True
         for tracker in self._last.running[::-1] if self._last else ():
             tracker.stop()
-        self._job.post("stopped", str(os.getpid()))
+        if multiprocessing.parent_process():
+            self._job.post("stopped", str(os.getpid()))
         raise EnoughSteps
 
     def child_ended(self, pid: int) -> None:
@@ -175,7 +181,7 @@ class Process:
 
         if error:
             return find_oom(error) is not None
-        return bool(self._set_up and not self._job.posted("runs") and self._set_up.may_have_tensors())
+        return bool(self._set_up and not self._job.posted("tracked") and self._set_up.may_have_tensors())
 
     def _report(self, tracker: "Tracker") -> None:
         run = tracker.results
@@ -191,6 +197,6 @@ class Process:
         if self._trial:
             self._trial.end()
         elif self._is_main:
-            if not self._job.posted("runs") and not hasattr(sys, "last_value") and not self._loop:
+            if not ("torch" in sys.modules or self._job.posted("tracked") or hasattr(sys, "last_value")):
                 warn("nothing was tracked, as the script did not import torch.")
             shutil.rmtree(self._job.scratch, ignore_errors=True)

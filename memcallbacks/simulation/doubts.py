@@ -24,9 +24,11 @@ _TEXTS = (  # in the order of `Doubt` in src/simulation.h
     (NO_WORKSPACE, "The peak is a lower bound: a real card adds cuDNN's or cuFFT's workspace at {}."),
     (f"{DOUBT}buffers", "The memory in use is a lower bound: a real card adds NCCL's buffers at {}."),
 )
-_MOST_PLACES = 3
+_MOST_PLACES = 6
 _PLUMBING = {"torch", "memcallbacks", "contextlib", "functools"}
-_BOOKKEEPING = ("torch._tensor_str", "torch.amp", "torch.distributed", "torch.nn.parallel", "torch.optim")
+_BOOKKEEPING = tuple(
+    f"torch.{name}" for name in ("_tensor_str", "amp", "distributed", "nn.parallel", "optim", "serialization")
+)
 # These only fetch a value. Any other read is torch's own, for a truth value or for the size of a result.
 _FETCHES = {"item", "tolist", "cpu", "numpy", "to", "copy_", "float", "print", "format", "str", "repr", "log"}
 
@@ -35,7 +37,7 @@ class Doubts:
     """Listens to the simulated GPU until the process ends."""
 
     def __init__(self) -> None:
-        self._places: list[dict[str, None]] = [{} for _ in _TEXTS]
+        self._places: list[dict[str, str]] = [{} for _ in _TEXTS]  # each with the user's line that led there
         self._listener = ctypes.CFUNCTYPE(None, ctypes.c_int)(self._hear)
         listen = ctypes.CDLL(build.DRIVER).simulation_listen
         listen(self._listener)
@@ -45,8 +47,12 @@ class Doubts:
         """A sentence for each kind of doubt that has come up, by topic."""
         messages = {}
         for (topic, text), places in zip(_TEXTS, self._places, strict=True):
-            shown, more = list(places)[:_MOST_PLACES], len(places) - _MOST_PLACES
+            shown = []
+            for origin, group in groupby(list(places)[:_MOST_PLACES], places.get):
+                lines = list(group)
+                shown.append(", ".join(lines) + (f" (from {origin})" if origin not in lines else ""))
             if shown:
+                more = len(places) - _MOST_PLACES
                 messages[topic] = text.format(", ".join(shown) + (f" and {more} more" if more > 0 else ""))
         return messages
 
@@ -56,9 +62,7 @@ class Doubts:
             caller = next((frame for frame in frames if _package_of(frame) not in _PLUMBING), None)
             if caller and (kind != _VALUE_READ or _steers(caller, frames)):
                 users = next((frame for frame in frames if user_path(frame.f_code.co_filename)), caller)
-                self._places[kind][_line(caller) + ("" if users is caller else f" (from {_line(users)})")] = (
-                    None
-                )
+                self._places[kind].setdefault(_line(caller), _line(users))
 
 
 def _package_of(frame: FrameType) -> str:
@@ -66,7 +70,9 @@ def _package_of(frame: FrameType) -> str:
 
 
 def _line(frame: FrameType) -> str:
-    return f"{short_source(frame.f_code.co_filename)}:{frame.f_lineno}"
+    file = frame.f_code.co_filename
+    whose = "" if user_path(file) else f"{_package_of(frame)}/"
+    return f"{whose}{short_source(file)}:{frame.f_lineno}"
 
 
 def _steers(caller: FrameType, frames: list[FrameType]) -> bool:

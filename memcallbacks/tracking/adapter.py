@@ -1,8 +1,7 @@
-"""The parts of an adapter: a base with options, results and pickling, and overrides for missing hooks."""
+"""The base of every adapter: its options, its results, and how it is pickled."""
 
 import os
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ class Adapter:
     """Translates one framework's events into calls of a `Tracker`."""
 
     _positional_error = "Pass the options by keyword, as in trace='all'."
+    _is_added = False  # by `memcallbacks run`, to a script that does not expect it
     _not_pickled: tuple[str, ...] = ("_tracker",)  # any other needs a default in its class
 
     def __init__(
@@ -80,25 +80,3 @@ class Adapter:
     def _continue_run(self, state: dict[str, Any]) -> None:
         """Go on in the same folder, as a callback must that was sent to a spawned process."""
         self._tracker.directory.reopen(state["run"], state.get("child_path"))
-
-
-class Override:
-    """Stands in for one method of one object. `around` gets the call to make, and then its arguments."""
-
-    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        self._owner, self._name, self._around = owner, name, around
-        self.__wrapped__, self._was_overridden = getattr(owner, name), name in vars(owner)
-        setattr(owner, name, self)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._around(partial(self.__wrapped__, *args, **kwargs), *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """An export in the middle of a fit gets the plain method."""
-        return getattr, (self._owner, self._name)
-
-    def remove(self) -> None:
-        if self._was_overridden:
-            setattr(self._owner, self._name, self.__wrapped__)
-        else:
-            vars(self._owner).pop(self._name, None)

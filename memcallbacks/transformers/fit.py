@@ -11,8 +11,8 @@ from typing import Any
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import has_length
 
+from memcallbacks.capture.patch import Override
 from memcallbacks.options import Stage
-from memcallbacks.tracking.adapter import Override
 from memcallbacks.tracking.tracker import Tracker
 from memcallbacks.transformers.loggers import Loggers
 from memcallbacks.watchers.oom.exception import find_oom

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import memcallbacks
-from tests.launch.commands import environment, execute, run, write
+from tests.launch.commands import execute, run, write
 from tests.support import ROOT
 
 LIGHTNING = """
@@ -97,9 +97,13 @@ def test_fastai_1_gets_the_callback():
 
         items = TensorDataset(torch.ones(8, 8), torch.ones(8, 1))
         data = DataBunch.create(items, items, bs=2, num_workers=0, device=torch.device("cpu"))
-        Learner(data, nn.Linear(8, 1), loss_func=nn.MSELoss()).fit(2)
+        learn = Learner(data, nn.Linear(8, 1), loss_func=nn.MSELoss())
+        learn.fit(1)
+        print("result:", learn.recorder.names, learn.recorder.metrics)
+        learn.fit(1)
     """)
-    run("--steps", "5", "train.py", PYTHONPATH=f"{ROOT / '.fastai1'}:{environment()['PYTHONPATH']}")
+    printed = run("--steps", "5", "train.py", PYTHONPATH=f"{ROOT / '.fastai1'}:{ROOT}").stdout
+    assert "result: ['epoch', 'train_loss', 'valid_loss', 'time'] []" in printed
     assert stages("memory_logs") == "ttttvvvvt"
 
 
