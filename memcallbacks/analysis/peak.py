@@ -103,7 +103,7 @@ def _saw_everything(run: RunData, where: Filter, device: str | None, spans: list
         return False
     if any(run.status(rank) in ("stopped", "killed") for rank in run.ranks_in(where)):
         return False
-    if run.simulated and any(note.topic == NO_WORKSPACE for note in only(Message, run.notes(run.ranks()[0]))):
+    if any(note.topic == NO_WORKSPACE for note in only(Message, run.notes(run.ranks_in(where)[0]))):
         return False
     # An accelerator's inexact peak is below its counter's record, and so below any exact one.
     return device != "cpu" or all(table.loc[table["device"] == "cpu", "peak_exact"].all() for table in spans)

@@ -31,7 +31,7 @@ class _Cell(float):
 class Table:
     """Our columns of one fit's epoch table. One that `is_hidden` has none."""
 
-    def __init__(self, options: Options, model: torch.nn.Module, *, is_hidden: bool) -> None:
+    def __init__(self, options: Options, model: torch.nn.Module, *, is_hidden: bool = False) -> None:
         # The headings are printed before the first step, so the model's place has to tell.
         devices = options.devices if options.devices is not None else (p.device for p in model.parameters())
         has_gpu = any(str(device) not in ("cpu", "meta") for device in devices)

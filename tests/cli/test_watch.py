@@ -54,6 +54,8 @@ def start():
         def started(code, *arguments, env=None, **streams):
             streams = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE) | streams
             env = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+            # A job in the background of a shell inherits that Ctrl-C is ignored.
+            code = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n{code}"
             command = [sys.executable, "-c", code, *arguments]
             process = stack.enter_context(subprocess.Popen(command, text=True, env=env, **streams))
             stack.callback(process.kill)

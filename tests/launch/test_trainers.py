@@ -76,9 +76,9 @@ def test_fastai_keeps_its_table_and_exports_nothing_of_ours():
         from fastai.basics import *
 
         set_seed(0)
-        items = Datasets([torch.ones(8)] * 8, [[noop], [torch.sum]], splits=[range(4), range(4, 8)])
+        items = Datasets([torch.ones(8)] * 8, [[noop], [noop]], splits=[range(4), range(4, 8)])
         data = items.dataloaders(bs=2, num_workers=0, device="cpu")
-        learn = Learner(data, nn.Linear(8, 1), loss_func=MSELossFlat())
+        learn = Learner(data, nn.Linear(8, 8), loss_func=MSELossFlat())
         learn.fit(1)
         learn.fit(1)
         learn.export()

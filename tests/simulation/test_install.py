@@ -90,7 +90,7 @@ def test_a_torch_that_it_cannot_serve_is_named(monkeypatch, tmp_path, version, c
     monkeypatch.delitem(sys.modules, "torch")
     with pytest.raises(SimulationError) as caught:
         simulation.environment("t4")
-    assert f"CUDA 12 or 13, such as PyPI's, and torch {version} is installed" in str(caught.value)
+    assert f"CUDA 12 or 13, and torch {version} is installed. PyPI's for Linux is one" in str(caught.value)
 
 
 @pytest.mark.parametrize(("card", "count", "message"), [("a100", 1, "'a100'.*a100-40gb"), ("t4", 0, "not 0")])

@@ -294,7 +294,7 @@ def test_a_broken_watcher_costs_no_step_even_when_warnings_are_errors(monkeypatc
     class Broken(base.Watcher):
         step_ended = close = broken
 
-    monkeypatch.setattr(tracker, "_watchers", lambda fit: [Broken()])
+    monkeypatch.setattr(tracker, "_watchers", lambda fit, **_: [Broken()])
     with warnings.catch_warnings():
         warnings.simplefilter("error", MemcallbacksWarning)
         run, _ = watch()
