@@ -81,6 +81,10 @@ def _answer(places: list[str], status: int) -> int:
 
     overview = overview_of(load(places[-1])) if places else None
     if status and not (overview and overview.oom):
+        if status == -signal.SIGKILL:
+            raise UsageError(
+                "There is no answer: the script was killed, perhaps as this machine's memory ran out."
+            )
         how = f"the status {status}" if status > 0 else f"signal {-status}"
         doubts = " ".join(overview.doubts.values()) if overview else ""
         raise UsageError(

@@ -24,7 +24,7 @@ _TEXTS = (  # in the order of `Doubt` in src/simulation.h
     (NO_WORKSPACE, "The peak is a lower bound: a real card adds cuDNN's or cuFFT's workspace at {}."),
     (f"{DOUBT}buffers", "The memory in use is a lower bound: a real card adds NCCL's buffers at {}."),
 )
-_MOST_PLACES = 6
+_MOST_PLACES = (6, 1, 1)  # each test of a value is worth a look
 _PLUMBING = {"torch", "memcallbacks", "contextlib", "functools"}
 _BOOKKEEPING = tuple(
     f"torch.{name}" for name in ("_tensor_str", "amp", "distributed", "nn.parallel", "optim", "serialization")
@@ -46,27 +46,32 @@ class Doubts:
     def messages(self) -> dict[str, str]:
         """A sentence for each kind of doubt that has come up, by topic."""
         messages = {}
-        for (topic, text), places in zip(_TEXTS, self._places, strict=True):
+        for (topic, text), places, most in zip(_TEXTS, self._places, _MOST_PLACES, strict=True):
             shown = []
-            for origin, group in groupby(list(places)[:_MOST_PLACES], places.get):
+            for origin, group in groupby(list(places)[:most], places.get):
                 lines = list(group)
                 shown.append(", ".join(lines) + (f" (from {origin})" if origin not in lines else ""))
             if shown:
-                more = len(places) - _MOST_PLACES
+                more = len(places) - most
                 messages[topic] = text.format(", ".join(shown) + (f" and {more} more" if more > 0 else ""))
         return messages
 
     def _hear(self, kind: int) -> None:
         with suppress(ValueError):  # autograd's thread has no frames, and its forward op was heard
             frames = [frame for frame, _ in walk_stack(sys._getframe(1))]
-            caller = next((frame for frame in frames if _package_of(frame) not in _PLUMBING), None)
+            caller = next((frame for frame in frames if not _only_passes_on(frame)), None)
             if caller and (kind != _VALUE_READ or _steers(caller, frames)):
-                users = next((frame for frame in frames if user_path(frame.f_code.co_filename)), caller)
+                outer = frames[frames.index(caller) :]
+                users = next((frame for frame in outer if user_path(frame.f_code.co_filename)), caller)
                 self._places[kind].setdefault(_line(caller), _line(users))
 
 
 def _package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _only_passes_on(frame: FrameType) -> bool:
+    return _package_of(frame) in _PLUMBING or frame.f_code.co_name == "__torch_function__"
 
 
 def _line(frame: FrameType) -> str:
@@ -77,7 +82,10 @@ def _line(frame: FrameType) -> str:
 
 def _steers(caller: FrameType, frames: list[FrameType]) -> bool:
     """Whether a value that is read may decide what runs next. One that is only logged does not."""
-    if any(frame.f_globals["__name__"].startswith(_BOOKKEEPING) for frame in frames[: frames.index(caller)]):
+    if any(
+        str(frame.f_globals.get("__name__")).startswith(_BOOKKEEPING)
+        for frame in frames[: frames.index(caller)]
+    ):
         return False
     if any(frame.f_code.co_name == "_call_impl" for frame in frames):  # a model has no other use for it
         return True

@@ -13,25 +13,26 @@ _LARGEST_COPY = MIB  # as in src/values.c
 
 
 def leave_weights_unwritten(torch: Any) -> None:
-    def is_large(tensor: Any) -> bool:
-        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling()
-        return is_plain and tensor.is_cpu and tensor.dim() > 1 and tensor.nbytes > _LARGEST_COPY
+    kinds = (torch.float32, torch.float16, torch.bfloat16)  # data mostly come as integers or doubles
 
-    def around_fill(fill: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        return tensor if is_large(tensor) else fill(tensor, *args, **kwargs)
+    def is_weight(tensor: Any) -> bool:
+        if torch.compiler.is_compiling() or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            return False
+        is_plain = tensor.is_cpu and tensor.layout == torch.strided and tensor.dtype in kinds
+        return is_plain and tensor.dim() > 1 and tensor.nbytes > _LARGEST_COPY
 
-    def around_apply(apply: Callable[..., Any], module: Any, convert: Any, *args: Any, **kwargs: Any) -> Any:
-        def unwritten(tensor: Any) -> Any:
-            if tensor.layout == torch.strided and is_large(tensor):
-                like = convert(tensor.new_empty(0))
-                if like.dtype != tensor.dtype:
-                    tensor = torch.empty_like(tensor, dtype=like.dtype)
-            return convert(tensor)
+    def around_fill(fill: Callable[..., Any], tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return tensor if is_weight(tensor) else fill(tensor, *args, **kwargs)
 
-        is_inner = getattr(convert, "__code__", None) is unwritten.__code__
-        return apply(module, convert if is_inner else unwritten, *args, **kwargs)
+    def around_cast(cast: Callable[..., Any], tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_weight(tensor) and not (tensor.requires_grad and torch.is_grad_enabled()):
+            kind = cast(tensor.new_empty([0] * tensor.dim()), *args, **kwargs).dtype
+            if kind in kinds and kind != tensor.dtype:
+                tensor = torch.empty_like(tensor, dtype=kind)
+        return cast(tensor, *args, **kwargs)
 
     for name in ("normal_", "uniform_"):
         intercept(torch.Tensor, name, around_fill)
     intercept(torch.nn.init, "_no_grad_trunc_normal_", around_fill)
-    intercept(torch.nn.Module, "_apply", around_apply)
+    for name in ("to", "float", "half", "bfloat16"):
+        intercept(torch.Tensor, name, around_cast)

@@ -18,6 +18,7 @@ from tests.support import MIB, ROOT
 pytestmark = pytest.mark.skipif(bool(simulation.missing()), reason=str(simulation.missing()))
 
 GIB = 1024 * MIB
+LLAMA_WEIGHTS = 2 * 32000 * 4096 + 32 * (4 * 4096 * 4096 + 3 * 4096 * 11008) + 65 * 4096
 # Each layer has a GiB of weights, and is made on the CPU.
 LAYERS = """
 import os, torch
@@ -56,7 +57,8 @@ def held(category, **where):
 
 def test_a_script_that_fits(capsys):
     write(
-        LAYERS + "model = layers(4).double().float().cuda()\ntorch.save(model, 'model.pt')\ntrain(model, 4)"
+        LAYERS
+        + "model = layers(4).half().to(torch.float32).cuda()\ntorch.save(model, 'model.pt')\ntrain(model, 4)"
     )
     printed, found = ask("l4"), memcallbacks.load("out")
     assert len(found.steps()) == 8  # two updates
@@ -104,13 +106,20 @@ def test_lower_bounds_and_other_paths_have_their_lines(capsys):
         model = torch.nn.Conv2d(3, 8, 3).cuda()
         optimizer = torch.optim.SGD(model.parameters())
         for _ in range(9):
-            outputs = model(torch.ones(_ + 1, 3, 8, 8).cuda())
+            outputs = model(torch.ones(1, 3, 8, 8).cuda())
             loss = outputs[outputs > 0].sum()
             loss.backward()
             if loss > 1: continue
             value = loss.item()
             logged = loss.item()
             if value < 1: optimizer.step()
+
+            class Tagged(torch.Tensor):
+                @classmethod
+                def __torch_function__(cls, *call):
+                    return super().__torch_function__(*call)
+
+            print(loss.as_subclass(Tagged).item())
     """)
     printed = ask("l4", "--steps", "1")
     assert "lower bound: a real card adds cuDNN's or cuFFT's workspace at train.py:5." in printed
@@ -154,6 +163,24 @@ def test_one_rank_of_eight(how, share):
     assert "another path" not in printed
     assert memcallbacks.load("out").missing_ranks == []
     assert 0 <= held("optimizer", step=2, at="end") - 2 * 2 * GIB * share < MIB
+
+
+def test_hugging_faces_trainer_shards_a_7b_llama():
+    write("""
+        import torch, transformers
+
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig()).bfloat16()
+        rows = [dict.fromkeys(["input_ids", "labels"], torch.ones(n, dtype=torch.long)) for n in range(9, 99)]
+        options = dict(per_device_train_batch_size=1, bf16=True, save_steps=1, fsdp="full_shard auto_wrap")
+        arguments = transformers.TrainingArguments("saved", **options)
+        transformers.Trainer(model, arguments, train_dataset=rows).train()
+    """)
+    printed = ask("h100-80gbx8")
+    assert re.search(r"5 train steps, on batches of changing size. The highest was \[1, \d+\]", printed)
+    assert (
+        0 <= held("optimizer", step=2, at="end") - 2 * 4 * LLAMA_WEIGHTS / 8 < 64 * MIB
+    )  # blocks have slack
+    assert highest_rss() < 3e9 and list(Path("saved").glob("*")) == []
 
 
 def test_eight_devices_for_a_script_with_no_process_group():
@@ -216,7 +243,7 @@ def test_a_7b_llama_is_answered_in_little_memory():
     write((ROOT / "examples/unedited/llama.py").read_text())
     assert "It fits on a100-80gb." in ask("a100-80gb")
     found = memcallbacks.load("out")
-    weights = 2 * (2 * 32000 * 4096 + 32 * (4 * 4096 * 4096 + 3 * 4096 * 11008) + 65 * 4096)
+    weights = 2 * LLAMA_WEIGHTS
     assert held("parameter") == held("gradient") == weights
     assert 5 * weights < found.peak().peak_bytes < 5 * weights + 32 * MIB  # two moments, and a square root
     assert highest_rss() < 3e9
