@@ -47,7 +47,7 @@ def no_warning_of_ours():
 
 def assert_warned(output, pattern=None):
     """A process printed our warnings that match the pattern, and no others."""
-    ours = re.findall(r"(?:MemcallbacksWarning: |^)memcallbacks: (?!error: )(.+)", output, re.MULTILINE)
+    ours = re.findall(r"(?:: |^)memcallbacks: (?!error: )(.+)", output, re.MULTILINE)
     others = (text for text in ours if not (pattern and re.search(pattern, text)))
     assert [text for text in others if not is_expected_here(text)] == []
     assert ours or not pattern, f"no warning matches {pattern!r}"

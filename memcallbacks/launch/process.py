@@ -125,11 +125,13 @@ class Process:
         self._last = tracker
         if not self._is_main:
             self._job.post("tracked", str(os.getpid()))
-        if self._trial:  # the script's folders are for its real runs
+        if self._trial:
             self._trial.fit_begins()
             tracker.is_silent = True
+        if self._job.dirpath or self._trial:  # the script's folders are for its real runs
+            tracker.directory.dirpath = self._job.dirpath
             return self._job.dirpath, self._job.root
-        return self._job.dirpath or wanted, root
+        return wanted, root
 
     def end_set_up(self) -> "Sample":
         set_up, self._set_up = self._set_up, None

@@ -53,7 +53,7 @@ class RunDirectory:
     """
 
     def __init__(self, dirpath: str | os.PathLike[str] | None = None) -> None:
-        self._dirpath = dirpath
+        self.dirpath = dirpath
         self.next_fit = self.next_step = 0  # as `open` found them
         self._folder: Address | None = None
         self._run_id: str | None = None
@@ -101,11 +101,11 @@ class RunDirectory:
             writer = self._writer(folder, history, rank, opened)
             if (
                 rank == 0
-                and self._dirpath
-                and folder.address not in (self._folder, real_address(self._dirpath))
+                and self.dirpath
+                and folder.address not in (self._folder, real_address(self.dirpath))
             ):
                 warn(
-                    f"{self._dirpath} is taken by another run, so this one is stored in {folder}. Remove the "
+                    f"{self.dirpath} is taken by another run, so this one is stored in {folder}. Remove the "
                     "old run before training, or pass another `dirpath`."
                 )
         except Exception as error:  # each storage client has errors of its own

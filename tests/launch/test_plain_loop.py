@@ -140,7 +140,14 @@ def left_in_evaluation_mode():
 def recomputed():
     model, optimizer = trained()
     for _ in range(3):
-        checkpoint(model, BATCH, use_reentrant=False).sum().backward()
+        sum(checkpoint(model, view, use_reentrant=False).sum() for view in (BATCH, BATCH)).backward()
+        optimizer.step()
+
+
+def transformed_samples():
+    (model, optimizer), transform = trained(), nn.Dropout()
+    for _ in range(3):
+        model(torch.stack([transform(sample) for sample in BATCH])).sum().backward()
         optimizer.step()
 
 
@@ -200,6 +207,7 @@ LOOPS = {
     written_out: "tt",
     left_in_evaluation_mode: "ttt",
     recomputed: "ttt",
+    transformed_samples: "ttt",
     forward_called_by_name: "ttt",
     no_module: "tttt",
     updates_by_hand: "ttt",

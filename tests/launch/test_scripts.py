@@ -44,7 +44,7 @@ def test_the_script_sees_what_python_shows_it(how):
         "folder/show.py",
     )
     python, words = [sys.executable, "-u", "-O"], [*how, "--steps", "x", "--", "-m", "", "--help"]
-    options = {"status": 7, "PYTHONPATH": f"folder:{environment()['PYTHONPATH']}"}
+    options = {"status": 7, "PYTHONUNBUFFERED": "", "PYTHONPATH": f"folder:{environment()['PYTHONPATH']}"}
     ours = execute(*python, *RUN[1:], "--steps=2", *words, warns="did not import torch", **options)
     assert ours.stdout == execute(*python, *words, **options).stdout
 

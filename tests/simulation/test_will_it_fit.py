@@ -1,6 +1,7 @@
 """`memcallbacks run --gpu`. Each script runs on the simulated GPU, whatever this machine has."""
 
 import json
+import math
 import re
 import runpy
 from pathlib import Path
@@ -177,9 +178,8 @@ def test_hugging_faces_trainer_shards_a_7b_llama():
     """)
     printed = ask("h100-80gbx8")
     assert re.search(r"5 train steps, on batches of changing size. The highest was \[1, \d+\]", printed)
-    assert (
-        0 <= held("optimizer", step=2, at="end") - 2 * 4 * LLAMA_WEIGHTS / 8 < 64 * MIB
-    )  # blocks have slack
+    state = memcallbacks.load("out").tensors("end", step=2).query("category == 'optimizer'")
+    assert sum(map(math.prod, state[state.tensor.str.endswith("exp_avg")].tensor_shape)) == LLAMA_WEIGHTS / 8
     assert highest_rss() < 3e9 and list(Path("saved").glob("*")) == []
 
 
