@@ -33,10 +33,9 @@ class SetUp:
                 with self._sampler.between_recordings():
                     pass
 
-    def may_have_tensors(self) -> bool:
+    def has_seen_tensors(self) -> bool:
         self._read()
-        peaks = [peak for (_, quantity), peak in self._whole.peaks.items() if quantity == "allocated"]
-        return any(peaks) or not peaks
+        return any(peak for (_, quantity), peak in self._whole.peaks.items() if quantity == "allocated")
 
     def end(self) -> Sample:
         """One sample that has the peaks of the whole time."""

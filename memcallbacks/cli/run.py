@@ -33,9 +33,8 @@ def run(arguments: Namespace) -> int:
         return _simulate(job, command, arguments.gpu)
     if os.name != "posix":
         return _wait_for(command, job.environment(os.environ))
-    os.execve(
-        command[0], command, job.environment(os.environ)
-    )  # so signals and the status need no go-between
+    # This process becomes the script's, so its signals and its status need no go-between.
+    os.execve(command[0], command, job.environment(os.environ))
 
 
 def _list_cards() -> int:

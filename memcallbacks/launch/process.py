@@ -65,7 +65,7 @@ class Process:
         self._set_up: SetUp | None = None
         self._last: Tracker | None = None
         self._callbacks: dict[type, Adapter] = {}
-        self._has_stopped = False
+        self._has_tracked = self._has_stopped = False
         vars(self).pop("_directory", None)
         if self._loop:
             self._loop.begin()
@@ -122,7 +122,7 @@ class Process:
     def fit_begins(self, tracker: "Tracker", wanted: str | None, root: str) -> tuple[str | None, str]:
         if self._loop and tracker is not self._loop.tracker:
             self._loop.close()
-        self._last = tracker
+        self._last, self._has_tracked = tracker, True
         if not self._is_main:
             self._job.post("tracked", str(os.getpid()))
         if self._trial:
@@ -142,11 +142,11 @@ class Process:
         if done >= limit if limit else self._trial and self._trial.has_enough(done):
             self._stop()
 
-    def fit_ends(self, tracker: "Tracker") -> dict[str, str]:
+    def fit_ends(self, tracker: "Tracker", status: str) -> dict[str, str]:
         if not self._trial:
             return {}
         self._job.post("runs", str(tracker.directory.folder))
-        return self._trial.messages(was_stopped=self._has_stopped)
+        return self._trial.messages(was_stopped=self._has_stopped, has_failed=status == "failed")
 
     # The end
 
@@ -177,13 +177,13 @@ class Process:
 
     def _needs_run(self, error: BaseException | None) -> bool:
         """Whether a script in which no step was found has something to show all the same."""
-        if self._last or "memcallbacks.tracking.tracker" not in sys.modules:
+        if self._has_tracked or "memcallbacks.tracking.tracker" not in sys.modules:
             return False
         from memcallbacks.watchers.oom.exception import find_oom
 
         if error:
             return find_oom(error) is not None
-        return bool(self._set_up and not self._job.posted("tracked") and self._set_up.may_have_tensors())
+        return bool(self._set_up and not self._job.posted("tracked") and self._set_up.has_seen_tensors())
 
     def _report(self, tracker: "Tracker") -> None:
         run = tracker.results
@@ -199,6 +199,6 @@ class Process:
         if self._trial:
             self._trial.end()
         elif self._is_main:
-            if not ("torch" in sys.modules or self._job.posted("tracked") or hasattr(sys, "last_value")):
-                warn("nothing was tracked, as the script did not import torch.")
+            if not (self._has_tracked or self._job.posted("tracked") or hasattr(sys, "last_value")):
+                warn("nothing was tracked, as no step and no tensor of the script's was seen.")
             shutil.rmtree(self._job.scratch, ignore_errors=True)

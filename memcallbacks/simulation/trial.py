@@ -61,7 +61,7 @@ class Trial:
     def _has_settled(self) -> bool:
         return min(self._updates.values(), default=0) >= _UPDATES
 
-    def messages(self, *, was_stopped: bool) -> dict[str, str]:
+    def messages(self, *, was_stopped: bool, has_failed: bool) -> dict[str, str]:
         """What the answer needs beside the run's figures, by topic."""
         messages = self._doubts.messages()
         if was_stopped and not self._has_settled():
@@ -69,7 +69,7 @@ class Trial:
                 "The peak may be a lower bound: the script was stopped before an optimizer's second update, "
                 "and the first makes its state. If it trains, give more `--steps`."
             )
-        if errors := _allocator_errors() - self._earlier_errors:
+        if not has_failed and (errors := _allocator_errors() - self._earlier_errors):
             messages[CAUGHT] = f"Memory ran out {counted(errors, 'time')}, and the script went on."
         if self._rank.world_size:
             messages[f"{DOUBT}ranks"] = f"This is rank 0 of {self._rank.world_size}. Others may hold more."

@@ -72,7 +72,7 @@ class Supervisor(Protocol):
     def step_begins(self, tracker: "Tracker") -> None:
         """It may stop the tracker, and end the script by raising SystemExit."""
 
-    def fit_ends(self, tracker: "Tracker") -> dict[str, str]:
+    def fit_ends(self, tracker: "Tracker", status: Status) -> dict[str, str]:
         """Returns messages to store with the run, by topic."""
 
 
@@ -199,7 +199,7 @@ class Tracker:
         if unused := sorted(set(self.options.devices or ()) - set(timeline.sampler.devices)):
             self._warn_once("unused", f"`devices` names {', '.join(unused)}, which this process did not use.")
         if self.supervisor and self._fit:
-            for topic, message in self.supervisor.fit_ends(self).items():
+            for topic, message in self.supervisor.fit_ends(self, self._status).items():
                 self._fit.writer.note(Message(topic=topic, message=message))
 
     def _release(self) -> None:

@@ -45,7 +45,7 @@ def test_the_script_sees_what_python_shows_it(how):
     )
     python, words = [sys.executable, "-u", "-O"], [*how, "--steps", "x", "--", "-m", "", "--help"]
     options = {"status": 7, "PYTHONUNBUFFERED": "", "PYTHONPATH": f"folder:{environment()['PYTHONPATH']}"}
-    ours = execute(*python, *RUN[1:], "--steps=2", *words, warns="did not import torch", **options)
+    ours = execute(*python, *RUN[1:], "--steps=2", *words, warns="nothing was tracked", **options)
     assert ours.stdout == execute(*python, *words, **options).stdout
 
 
@@ -123,9 +123,14 @@ def test_a_script_with_no_model_gets_its_peak():
     assert run("train.py").stdout.startswith("Peak: 5.0 MiB on cpu")
 
 
+def test_the_profiler_makes_up_no_peak_for_a_script_with_no_step():
+    write("import torch\ntorch.empty(2**20)")
+    assert run("train.py", warns="nothing was tracked", MEMCALLBACKS_ENGINE="profiler").stdout == ""
+
+
 def test_a_script_that_only_prints_its_help_makes_no_run():
     write("import argparse, torch\nargparse.ArgumentParser().parse_args()")
-    assert "Peak" not in run("train.py", "--help").stdout
+    assert "Peak" not in run("train.py", "--help", warns="nothing was tracked").stdout
     assert not Path("memory_logs").exists()
 
 

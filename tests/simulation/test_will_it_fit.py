@@ -99,6 +99,8 @@ def test_a_script_that_does_not_fit(code, told):
     write(LAYERS + code)
     printed = ask("t4", status=1)
     assert "It does not fit on t4." in printed and len(re.findall(told, printed)) == 1
+    found = memcallbacks.load("out")
+    assert ("script went on" in found.summary()) == (found.oom is None)
 
 
 def test_lower_bounds_and_other_paths_have_their_lines(capsys):
@@ -247,6 +249,14 @@ def test_a_7b_llama_is_answered_in_little_memory():
     assert held("parameter") == held("gradient") == weights
     assert 5 * weights < found.peak().peak_bytes < 5 * weights + 32 * MIB  # two moments, and a square root
     assert highest_rss() < 3e9
+
+
+def test_the_script_does_not_start_unless_its_writes_are_off():
+    Path("broken").mkdir()
+    write("import sys\nsys.modules['memcallbacks.simulation.writes'] = None", "broken/sitecustomize.py")
+    write("open('model.pt', 'w')")
+    assert "no answer" in ask("l4", status=2, PYTHONPATH=f"broken:{ROOT}")
+    assert not Path("model.pt").exists()
 
 
 def test_the_cards_are_listed(capsys):

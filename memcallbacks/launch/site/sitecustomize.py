@@ -23,12 +23,18 @@ def _start() -> None:
 def _join_job(home: str) -> None:
     sys.path.insert(0, home)  # the command may have run from a checkout
     try:
-        __import__("memcallbacks")
-    finally:
-        del sys.path[0]
-    from memcallbacks.launch.process import join_job
+        try:
+            __import__("memcallbacks")
+        finally:
+            del sys.path[0]
+        from memcallbacks.launch.process import join_job
 
-    join_job()
+        join_job()
+    except Exception:
+        if "MEMCALLBACKS_SIMULATED_CARD" in os.environ:  # Python would go on, and the script save garbage
+            __import__("traceback").print_exc()
+            os._exit(2)
+        raise
 
 
 _start()
