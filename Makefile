@@ -33,7 +33,7 @@ bench: .venv/test.installed
 # The oldest and the newest versions that we claim, each in an environment of its own.
 OLDEST := --python 3.10 torch==2.6.0 torchvision==0.21.0 lightning==2.2.5 pytorch-lightning==2.2.5 \
 	pandas==2.1.4 pyarrow==15.0.2 numpy==1.26.4 fastai==2.7.19 matplotlib==3.8.4 plotly==5.20.0 \
-	rich==13.0.1 psutil==5.9.8 fsspec==2024.2.0 msgspec==0.18.6 "setuptools<81"
+	rich==13.7.0 psutil==5.9.8 fsspec==2024.2.0 msgspec==0.18.6 "setuptools<81"
 NEWEST := --python 3.13 torch torchvision
 # Pairs in which torch's Python tracer crashes, and in which it loses events. They need only a part of the suite.
 PY313 := --python 3.13 torch==2.7.0 torchvision==0.22.0

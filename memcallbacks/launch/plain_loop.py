@@ -92,7 +92,7 @@ class PlainLoop:
             self._watch(None)
             step = self._begin_step("train", None)
             step.sites = sites
-        elif step.has_backward and not step.sites and not self._optimizers:  # nothing else marks the turns
+        elif step.has_backward and not step.sites:  # the compiler may hide the updates too
             step = self._begin_step("train", None)
         step.is_guess, step.has_backward, self._has_trained = False, True, True
         self._training_data = self._training_data or self._fetched

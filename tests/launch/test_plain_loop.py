@@ -277,9 +277,17 @@ def test_a_lone_call_begins_no_run_if_more_may_follow(monkeypatch, reason):
     assert stages(tracker) == "ttttttt"
 
 
+class Net(nn.Sequential):
+    """Older torch compiles none of its own modules in place."""
+
+    def forward(self, batch):
+        return self[1](self[0](batch))
+
+
 def weights_and_graphs(compile):
     torch._dynamo.reset()
-    model, optimizer = trained()
+    model = Net(*small_net()[:2])
+    optimizer = torch.optim.Adam(model.parameters())
     model[0].register_forward_hook(lambda *_: None)  # the compiler then reads all of a module's call
     graphs = []
 

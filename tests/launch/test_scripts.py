@@ -151,7 +151,7 @@ def test_running_out_of_memory_is_reported(code):
 
 def test_a_fault_of_ours_does_not_break_the_import_of_torch():
     write("import sys\nsys.modules['memcallbacks.launch.signs'] = None\n" + LOOP + "train(2)")
-    assert run("train.py", warns="only trainers can be tracked").stdout.count("update") == 2
+    assert run("train.py", warns="only trainers|nothing was tracked").stdout.count("update") == 2
 
 
 def test_the_scripts_own_tracker_is_the_only_one():

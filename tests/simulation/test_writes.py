@@ -400,7 +400,7 @@ def test_fastai(changes, server):
     learn.fit(2, cbs=[SaveModelCallback(), history := CSVLogger(), *loggers])
     assert len(history.fname.read_text().splitlines()) == 3
     learn.save("final")
-    learn.dls.new_empty = lambda: learn.dls  # these data sets cannot be emptied
+    type(learn.dls).new_empty = lambda dls: dls  # these data sets cannot be emptied
     learn.export()
     assert load_learner("export.pkl").model.a == learn.model.a
     """

@@ -110,7 +110,8 @@ def test_trls_trainer():
     assert {"loss", "memory/train/peak_mib"} <= set(hf.state.log_history[0])
     # Its `log` adds metrics of its own to what `evaluate` returns.
     returned = hf.evaluate()
-    assert set(returned) == {key for key in hf.state.log_history[-1] if "memory/" not in key} - {"step"}
+    hf.remove_callback(memory)
+    assert set(returned) == set(hf.evaluate())
 
 
 def test_generation_is_one_step_a_batch():
