@@ -27,7 +27,6 @@ class OneRank:
 
             given = inspect.signature(start).bind(*args, **kwargs).arguments
             size = max(given.get("world_size", -1), 0) or int(os.environ.get("WORLD_SIZE", 1))
-            # With a `device_id`, subgroups would be split off, and only the other ranks know their sizes.
             given |= {
                 "init_method": None,
                 "store": torch.distributed.HashStore(),
@@ -35,7 +34,9 @@ class OneRank:
                 "world_size": size,
             }
             ranks.is_alone, self.world_size = True, size
-            start(**given | {"device_id": None})
+            start(**given)
+            # Subgroups of a bound group are split off, and only the other ranks could tell their sizes.
+            c10d._get_default_group().bound_device_id = None
 
         def around_group(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             call = inspect.signature(make).bind(*args, **kwargs)

@@ -65,7 +65,8 @@ def test_a_script_that_fits(capsys):
     assert len(found.steps()) == 8  # two updates
     # Weights, gradients, two moments, and one layer's new gradient before it is added.
     assert 17 * GIB < found.peak().peak_bytes < 17 * GIB + 32 * MIB
-    assert "It fits on l4. The peak is 17.02 GiB, with 17.02 GiB reserved" in printed
+    # cuBLAS's workspaces differ between releases of torch, and fill one segment of 20 MiB.
+    assert re.search(r"It fits on l4. The peak is 17.0[12] GiB, with 17.02 GiB reserved", printed)
     room = CARDS["l4"].capacity_bytes - 240 * MIB - (17 * GIB + 22 * MIB)  # and two segments for small blocks
     assert f"The room left is {room / GIB:.2f} GiB of 22.03 GiB" in printed
     assert "lower bound" not in printed and "another path" not in printed
