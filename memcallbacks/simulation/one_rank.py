@@ -46,6 +46,15 @@ class OneRank:
 
         intercept(c10d, "init_process_group", around_start)
         intercept(c10d, "_new_process_group_helper", around_group)
+        for name in ("all_gather_object", "gather_object"):
+            intercept(c10d, name, _gather_own)
+
+
+def _gather_own(gather: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Every rank seems to send this one's object. Newer torch would find its size with a kernel."""
+    given = inspect.signature(gather).bind(*args, **kwargs).arguments
+    if gathered := given.get("object_list") or given.get("object_gather_list"):
+        gathered[:] = [given["obj"]] * len(gathered)
 
 
 def _spawn_one(module: ModuleType) -> None:

@@ -143,7 +143,9 @@ def work(rank, how):
     options = {"init_method": "tcp://127.0.0.1:1", "rank": rank, "world_size": 8} if how == "spawn" else {}
     torch.distributed.init_process_group("nccl", device_id=torch.device("cuda", rank), **options)
     torch.distributed.barrier(torch.distributed.new_group(backend="gloo"))
-    torch.distributed.all_gather_object([None] * 8, "settings")
+    torch.distributed.all_gather_object(everyones := [None] * 8, "settings")
+    torch.distributed.gather_object(7, ours := [None] * 8)
+    assert (everyones, ours) == (["settings"] * 8, [7] * 8)
     model = layers(2).cuda()
     if how == "fsdp2":
         for layer in model:
