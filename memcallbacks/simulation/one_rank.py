@@ -17,6 +17,7 @@ class OneRank:
     def __init__(self) -> None:
         self.world_size: int | None = None
         register_post_import_hook(self._meet_groups, "torch.distributed.distributed_c10d")
+        register_post_import_hook(_skip_comparing, "torch.distributed.utils")
         register_post_import_hook(_spawn_one, "torch.multiprocessing.spawn")
 
     def _meet_groups(self, c10d: ModuleType) -> None:
@@ -55,6 +56,11 @@ def _gather_own(gather: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     given = inspect.signature(gather).bind(*args, **kwargs).arguments
     if gathered := given.get("object_list") or given.get("object_gather_list"):
         gathered[:] = [given["obj"]] * len(gathered)
+
+
+def _skip_comparing(module: ModuleType) -> None:
+    """DDP compares its parameters with the other ranks', from which newer torch would receive zeros."""
+    intercept(module, "_verify_param_shape_across_processes", lambda *_, **__: None)
 
 
 def _spawn_one(module: ModuleType) -> None:
