@@ -138,8 +138,11 @@ class Process:
         return set_up.end() if set_up else {}
 
     def step_begins(self, tracker: "Tracker") -> None:
-        limit, done = self._job.steps, tracker.training_steps
-        if done >= limit if limit else self._trial and self._trial.has_enough(done):
+        if self._job.steps:
+            has_enough = tracker.training_steps >= self._job.steps
+        else:
+            has_enough = bool(self._trial and self._trial.has_enough(tracker.training_steps))
+        if has_enough:
             self._stop()
 
     def fit_ends(self, tracker: "Tracker", status: str) -> dict[str, str]:

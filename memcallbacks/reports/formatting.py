@@ -2,12 +2,22 @@
 
 import json
 import re
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from rich.cells import cell_len
 
 from memcallbacks.units import GIB, KIB, MIB
+
+
+def from_here(path: Path | str) -> Path | str:
+    """A path from the current folder on, if it lies below that."""
+    with suppress(OSError):  # the current folder may be gone
+        if isinstance(path, Path) and Path.cwd() in path.parents:
+            return path.relative_to(Path.cwd())
+    return path
 
 
 def shortened(text: str, width: int) -> str:

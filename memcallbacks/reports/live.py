@@ -3,8 +3,6 @@
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 from rich.cells import cell_len, chop_cells, set_cell_size
@@ -13,7 +11,7 @@ from rich.text import Text
 from memcallbacks.analysis.digest import Levels
 from memcallbacks.diagnosis.finding import Finding
 from memcallbacks.reports.follower import Follower
-from memcallbacks.reports.formatting import shortened
+from memcallbacks.reports.formatting import from_here, shortened
 from memcallbacks.reports.overview import describe_endings
 from memcallbacks.reports.sparklines import ASCII, BLOCKS, bars
 from memcallbacks.terminal import PrintedText, printable
@@ -99,11 +97,7 @@ def _joined(*parts: list[Text]) -> list[Text]:
 
 
 def _head(job: Follower, width: int, most: int) -> list[Text]:
-    path = job.path
-    with suppress(OSError):  # the current folder may be gone
-        if isinstance(path, Path) and Path.cwd() in path.parents:
-            path = path.relative_to(Path.cwd())
-    title, state = shortened(safe(path), width), _state(job)
+    title, state = shortened(safe(from_here(job.path)), width), _state(job)
     if cell_len(f"{title}  {state}") <= width:
         lines = [Text.assemble((title, "bold"), "  ", state)]
     else:

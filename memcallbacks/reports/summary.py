@@ -3,8 +3,6 @@
 import io
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -13,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from memcallbacks.analysis.ops import top_ops
-from memcallbacks.reports.formatting import plain_rows, shortened
+from memcallbacks.reports.formatting import from_here, plain_rows, shortened
 from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.step_tables import known_modules, largest_categories
 from memcallbacks.terminal import PrintedText, printable
@@ -170,11 +168,8 @@ def _out_of_memory(explanation: str, most: int) -> str:
 def _location(overview: Overview) -> str:
     """Where the run is. The line is never wrapped or cut, so that it can be copied."""
     path, kind = overview.run.path, overview.run.manifest.get("imported_from")
-    with suppress(OSError):  # the current folder may be gone
-        if isinstance(path, Path) and Path.cwd() in path.parents:
-            path = path.relative_to(Path.cwd())
     lead = f"Read from the {kind}" if kind else "Stored in"
-    return "" if path is None else printable(f"{lead} {path}")
+    return "" if path is None else printable(f"{lead} {from_here(path)}")
 
 
 def _listed(items: list[str], most: int, noun: str) -> str:
