@@ -58,6 +58,7 @@ class StorageRow(NamedTuple):
     born_moment: int
     freed_moment: int | None
     requested_bytes: int | None
+    holder: str | None
 
 
 class Extent(NamedTuple):
@@ -236,5 +237,6 @@ def _storage_row(device: str, block: Block, origins: Mapping[tuple[str, int], Si
         block.born,
         block.freed,
         block.size if device == "cpu" else block.requested,
+        None,
     )
     return make(StorageRow, row)

@@ -30,13 +30,15 @@ from memcallbacks.watchers.nvtx import NvtxRanges
 from memcallbacks.watchers.oom.exception import find_oom
 from memcallbacks.watchers.oom.watcher import OutOfMemoryWatcher
 from memcallbacks.watchers.peaks import PeakWatcher
+from memcallbacks.watchers.setup import SetupWatcher
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 def _watchers(fit: Fit, *, is_silent: bool) -> list[Watcher]:
-    watchers = [LeakWatcher(fit), HostWatcher(fit), OutOfMemoryWatcher(fit, prints=not is_silent)]
+    watchers = [LeakWatcher(fit), HostWatcher(fit), SetupWatcher(fit)]
+    watchers.append(OutOfMemoryWatcher(fit, prints=not is_silent))
     if fit.engine == "profiler":  # it cannot go back to a step that has ended
         watchers.append(PeakWatcher(fit))
     return [*watchers, NvtxRanges(fit)] if fit.options.nvtx else watchers

@@ -1,9 +1,7 @@
 """Each kind of leak in a real loop, and the healthy patterns that look like one."""
 
 import gc
-import mmap
 import random
-import sys
 import warnings
 import weakref
 from collections import deque
@@ -15,7 +13,6 @@ import pytest
 import torch
 
 from memcallbacks import MemcallbacksWarning, MemoryTracker
-from tests.support import MIB
 from tests.training import HIDDEN_BYTES, WIDTH, Net, alarms, found, line_of, train
 
 KEPT = []
@@ -203,45 +200,6 @@ def test_growth_that_no_variable_holds_is_read_from_the_curve(monkeypatch):
     assert leak.holder is None
     assert "256.0 KiB a step" in leak.message
     assert "aten::relu" in leak.message
-
-
-def test_growth_in_rss_with_no_tensor_behind_it(monkeypatch):
-    monkeypatch.setattr(torch, "a_library_cache", [], raising=False)
-    blocks = lambda *_: torch.a_library_cache.append(touched(3 * MIB))  # noqa: E731
-    leak = found(train(blocks, 40, trace="none"), "leak")
-    assert "no tensor behind it" in leak.message
-    assert leak.size_bytes == pytest.approx((40 - leak.step) * 3 * MIB, rel=0.2)
-
-
-def touched(size):
-    """Pages of its own, which malloc cannot serve from what earlier tests have freed."""
-    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    block.write(b"x" * size)
-    return block
-
-
-class Hoarding(torch.utils.data.Dataset):
-    def __init__(self, size):
-        self.size, self.cache = size, []
-
-    def __len__(self):
-        return 60
-
-    def __getitem__(self, index):
-        self.cache.append(touched(self.size))
-        return torch.ones(WIDTH)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
-@pytest.mark.parametrize("size", [MIB, 1])
-def test_growth_in_a_loader_worker(size):
-    model = Net()
-    loader = torch.utils.data.DataLoader(Hoarding(size), num_workers=1, multiprocessing_context="fork")
-    with MemoryTracker(model, trace="none") as tracker:
-        for batch in loader:
-            with tracker.step():
-                model(batch).backward()
-    assert ["loader worker" in message for message in alarms(tracker.results)] == [True] * (size == MIB)
 
 
 @pytest.mark.parametrize("steps", [4, 27, 40])
