@@ -81,6 +81,10 @@ class StepSeries:
     def growths(self) -> list[Growth]:
         return [growth for growth in growths(self.notes) if growth.fit == self.fit]
 
+    @property
+    def unbounded(self) -> list[Growth]:
+        return [growth for growth in self.growths if growth.verdict != "bounded"]
+
     def of_all_stages(self, column: str) -> np.ndarray:
         return np.concatenate([steps[column] for steps in self.stages.values()])
 
