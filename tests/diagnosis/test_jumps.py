@@ -6,7 +6,7 @@ from torch import nn
 
 from memcallbacks import MemoryTracker, Run
 from memcallbacks.store.run_data import empty
-from tests.diagnosis.test_patterns import by_hand, kinds
+from tests.diagnosis.test_patterns import STEPS, by_hand, kinds
 from tests.support import MIB
 from tests.training import alarms, found, train
 
