@@ -21,6 +21,7 @@ from memcallbacks.reports.exports import export
 from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.page import write_page
 from memcallbacks.reports.summary import summary
+from memcallbacks.savings import savings
 from memcallbacks.store.folders import Folder, address_of
 from memcallbacks.store.notes import Status
 from memcallbacks.store.run_data import Filter, RunData
@@ -196,6 +197,15 @@ class Run:
     def findings(self, *, global_rank: int | None = None, device: Any = None) -> pd.DataFrame:
         """One row per thing that is wrong or could be better, with evidence and a fix; the worst first."""
         return findings(self._data, Filter(global_rank, device))
+
+    def savings(
+        self, *, step: int | None = None, global_rank: int | None = None, device: Any = None
+    ) -> pd.DataFrame:
+        """One row per change that would lower the peak, with the peak that it would have; the largest first.
+
+        With `step`, it is about that step's peak alone. Savings do not add up.
+        """
+        return savings(self._data, Filter(global_rank, device), step)
 
     def peak(self, *, global_rank: int | None = None, device: Any = None) -> Peak:
         """The highest level of the whole run, traced or not, and where it happened."""

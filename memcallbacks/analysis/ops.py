@@ -12,7 +12,7 @@ from memcallbacks.events.model import CATEGORIES
 from memcallbacks.options import is_index
 
 _DEVICE_STEP = ["global_rank", "step", "device"]
-_INTERNAL = ["moment", "peak_moment"]
+_INTERNAL = ["moment", "peak_moment", "forward_op", "has_unused_node"]
 
 
 def ops(steps: Sequence[TracedStep], *, categories: bool = False) -> pd.DataFrame:

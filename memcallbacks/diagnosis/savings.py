@@ -1,108 +1,76 @@
-"""Advice from the highest traced training step. A saving is the fall in its peak without some blocks."""
+"""Waste in the highest traced step of a fit, with what ending it would save."""
 
 from collections.abc import Iterator
 
-import numpy as np
-import pandas as pd
-
-from memcallbacks.analysis.ops import category_levels
 from memcallbacks.analysis.selection import highest
-from memcallbacks.analysis.traced_step import TracedStep, alive_at, known
 from memcallbacks.diagnosis.finding import Finding
 from memcallbacks.diagnosis.series import StepSeries
+from memcallbacks.savings import checkpointing, optimizers, read_step, waste
+from memcallbacks.savings.convolutions import unfolded_count
+from memcallbacks.savings.step import Step
 from memcallbacks.units import MIB, format_bytes
 
 _WORTH_SHARE, _WORTH_BYTES = 0.05, MIB
 _WORKSPACE_SHARE = 0.2  # every kernel needs some
-
-
-class _LevelsByMoment:
-    """A traced step's level at each moment, from which a saving follows."""
-
-    def __init__(self, step: TracedStep, storages: pd.DataFrame) -> None:
-        self.number, self.peak, self.storages = step.step, step.peak_bytes, storages
-        self._moments = int(storages["born_moment"].max()) + 1
-        self.levels = self.levels_of(storages)
-
-    def levels_of(self, storages: pd.DataFrame) -> np.ndarray:
-        return category_levels(storages, self._moments).sum(axis=1)
-
-    def saving(self, removed: np.ndarray) -> int:
-        return int(self.levels.max() - (self.levels - removed).max())
-
-    def is_worth(self, saving: int, share: float = _WORTH_SHARE) -> bool:
-        return saving >= max(share * self.peak, _WORTH_BYTES)
-
-    def outcome(self, saving: int) -> str:
-        share = saving / self.peak
-        return f"the peak of step {self.number} would fall by {format_bytes(saving)} ({share:.0%})"
+# By kind of finding: its severity, the change that has evidence of it, and what leads up to that one's line.
+_WASTES = {
+    "old_gradients": ("info", optimizers.early_zero_grad, "Free them right after the update"),
+    "foreach": ("info", optimizers.fused_optimizer, "Update without them"),
+    "unused_graph": ("info", waste.no_grad, "Build no graph there"),
+    "repeated_casts": ("info", waste.cast_once, "Cast each weight once"),
+    "idle_checkpointing": ("warning", checkpointing.checkpointing, "Have it run"),
+}
 
 
 def savings(series: StepSeries) -> Iterator[Finding]:
-    traced = highest(series.traced(series.stages[series.stage]), steady=True)
-    if traced and len(storages := traced.storages.dropna(subset=["size_bytes", "born_moment"])):
-        step = _LevelsByMoment(traced, storages)
-        for advice in (_old_gradients, _workspace, _foreach):
-            yield from advice(series, step)
-
-
-def _old_gradients(series: StepSeries, step: _LevelsByMoment) -> Iterator[Finding]:
-    blocks = step.storages
-    old = blocks[(blocks["category"] == "gradient") & blocks["born_op"].isna() & blocks["freed_op"].notna()]
-    # Those that last into backward are being accumulated into.
-    backward = blocks["born_moment"][blocks["phase"] == "backward"]
-    old = old[old["freed_moment"] < backward.quantile(0.1)] if len(backward) else old[:0]
-    if step.is_worth(saving := step.saving(step.levels_of(old))):
-        yield series.finding(
-            "old_gradients",
-            "info",
-            f"The last step's gradients ({format_bytes(old['size_bytes'].sum())}) are alive during forward. "
-            f"Without them {step.outcome(saving)}.",
-            "Call `optimizer.zero_grad()` right after `optimizer.step()`; in Lightning, in `optimizer_step`.",
-            saving,
-            step=step.number,
-        )
-
-
-def _workspace(series: StepSeries, step: _LevelsByMoment) -> Iterator[Finding]:
-    blocks, moment = step.storages, int(step.levels.argmax())
-    spaces = blocks[(blocks["category"] == "workspace") & (blocks["phase"] != "optimizer")]
-    spaces = spaces.dropna(subset="freed_moment")  # those of cuBLAS stay, and cannot be saved
-    at_peak = alive_at(spaces, moment)
-    if at_peak.empty:
+    if (traced := highest(series.traced(series.stages[series.stage]), steady=True)) is None:
         return
-    op, module, source = map(known, at_peak.iloc[0][["op", "module", "source"]])
-    if step.is_worth(saving := step.saving(step.levels_of(spaces[spaces["op"] == op])), _WORKSPACE_SHARE):
-        fix = "Run it on a part of the batch at a time"
-        yield series.finding(
-            "workspace",
-            "info",
-            f"At the peak, {op}{f' of {module}' if module else ''} holds "
-            f"{format_bytes(at_peak['size_bytes'].sum())} of workspace. "
-            f"Without this operator's workspaces {step.outcome(saving)}.",
-            f"{fix}, or try a channels-last memory format." if "conv" in (op or "") else f"{fix}.",
-            saving,
-            source=source,
-            step=step.number,
-        )
-
-
-def _foreach(series: StepSeries, step: _LevelsByMoment) -> Iterator[Finding]:
-    blocks = step.storages
-    made = blocks[blocks["op"].fillna("").str.startswith("aten::_foreach") & (blocks["phase"] == "optimizer")]
-    passing = made[made["freed_op"].notna()]
-    if passing.empty:
+    step = read_step(traced)
+    if not step.is_whole:  # the error's own report has the changes
         return
-    levels = step.levels_of(passing)
-    # One parameter at a time, the optimizer still holds two temporaries of that parameter's size.
-    if step.is_worth(saving := step.saving(np.maximum(levels - 2 * int(passing["size_bytes"].max()), 0))):
-        yield series.finding(
-            "foreach",
-            "info",
-            f"The optimizer updates all parameters at once, with {format_bytes(levels.max())} of "
-            f"temporaries. Updating one at a time, {step.outcome(saving)}.",
-            "Pass `fused=True` to the optimizer if it takes that, else `foreach=False`.",
-            saving,
-            source=known(passing["source"].iloc[0]),
-            step=step.number,
+    for kind, (severity, propose, advice) in _WASTES.items():
+        if (change := propose(step)) and change.evidence:
+            saving = step.peak() - step.peak(change.edit(step))
+            if _is_worth(step, saving, _WORTH_SHARE):
+                message = f"{change.evidence} With that changed, {_outcome(step, saving)}."
+                place = {"source": change.source, "step": traced.step}
+                yield series.finding(kind, severity, message, f"{advice}: `{change.how}`.", saving, **place)
+    yield from _workspaces(series, step)
+
+
+def _is_worth(step: Step, saving: int, share: float) -> bool:
+    return saving >= max(share * step.traced.peak_bytes, _WORTH_BYTES)
+
+
+def _outcome(step: Step, saving: int) -> str:
+    share = saving / step.traced.peak_bytes
+    return f"the peak of step {step.traced.step} would fall by {format_bytes(saving)} ({share:.0%})"
+
+
+def _workspaces(series: StepSeries, step: Step) -> Iterator[Finding]:
+    """All are taken out together, as the next op's would else set the peak. Those of cuBLAS stay."""
+    spaces = [each for each in step.of("workspace") if each.phase != "optimizer" and each.freed < step.end]
+    saving = step.peak() - step.peak(block.scaled(0) for block in spaces)
+    if not _is_worth(step, saving, _WORKSPACE_SHARE):
+        return
+    levels = step.levels()
+    op = max((each.maker for each in spaces if each.maker), key=lambda op: levels(op.start, op.end))
+    own = [block.size for block in op.makes if block.category == "workspace"]
+    advice = "Run it on a part of its input at a time."
+    if step.device_type == "cpu" and 0 < 2 * unfolded_count(op.forward or op) <= max(own):
+        advice = (
+            "Torch unfolds this input since oneDNN takes no small batch of one, nor bfloat16 on some CPUs. "
+            "Use a batch of two in float32, or smaller patches."
         )
+    elif "conv" in op.name:
+        advice = "Run it on a part of the batch at a time, or try a channels-last memory format."
+    yield series.finding(
+        "workspace",
+        "info",
+        f"At the peak, {op.name}{f' of {op.module}' if op.module else ''} takes {format_bytes(sum(own))} of "
+        f"workspace. Without the operators' workspaces {_outcome(step, saving)}.",
+        advice,
+        saving,
+        source=op.source,
+        step=step.traced.step,
+    )

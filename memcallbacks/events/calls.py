@@ -13,6 +13,7 @@ from memcallbacks.events.model import Allocation, Category, Context, Kind, Phase
 ALLOC, FREE, COMPILED = "(alloc)", "(free)", "(compiled region)"
 
 _LOOSE = (ALLOC, FREE)
+_NO_CONTEXT = Context()
 _OP, _NODE, _STACK = Kind.OP, Kind.NODE, Kind.STACK  # looking one up in the enum is slow
 _BOOKKEEPING = "aten::detach"  # checkpointing adds these to one pass and not to the other
 _SLACK = 8  # ops that checkpointing may run before the function, to note the random state
@@ -30,13 +31,14 @@ class Place:
     node: Span | None = None
     compiled: bool = False
     call: "Call | None" = None
+    made_node: bool = False
     differentiated: bool = False  # the node that it made has run
+    index: int = 0  # of the first call in it
+    forward_op: int | None = None  # in a node: the index of the call that made that
     position: int = 0  # how many ops had run outside any node when it began
 
     def inner(self, end: int, context: Context | None) -> "Place":
-        if context is None:
-            return Place(end, self.phase, self.module, self.source, self.category, self.node, self.compiled)
-        module, source, phase, category = context
+        module, source, phase, category = context or _NO_CONTEXT
         return Place(
             end,
             self.phase if phase is None else phase or None,
@@ -45,6 +47,7 @@ class Place:
             category or self.category,
             self.node,
             self.compiled,
+            forward_op=self.forward_op,
         )
 
 
@@ -103,7 +106,7 @@ class _Sweep:
         stack.append(place := outer.inner(end, context))
         if kind is _STACK:
             return
-        place.position = len(self._first_pass)
+        place.position, place.index = len(self._first_pass), len(self.calls)
         if kind is _OP:
             place.call = self._add_call(name, start, end, place, sequence >= 0)
             place.call.is_timed = is_timed
@@ -123,6 +126,8 @@ class _Sweep:
         if sequence >= 0 and kind is not _NODE:
             numbers, places = self._makers.setdefault(thread, ([], []))
             if not numbers or sequence >= numbers[-1]:
+                if places:  # an op has the number of the next node, whoever makes that
+                    places[-1].made_node = sequence > numbers[-1]
                 numbers.append(sequence)
                 places.append(place)
 
@@ -134,6 +139,7 @@ class _Sweep:
         if maker:
             maker.differentiated, self._positions[span] = True, maker.position
             place.module, place.source = maker.module, maker.source or place.source
+            place.forward_op = maker.index
         place.phase, place.node = "backward", span
         place.compiled = span.name.startswith("CompiledFunction")
         self._last_node[span.thread] = place

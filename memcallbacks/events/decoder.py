@@ -37,6 +37,8 @@ class OpRow(NamedTuple):
     compiled: bool
     moment: int
     peak_moment: int
+    forward_op: int | None
+    has_unused_node: bool
 
 
 class StorageRow(NamedTuple):
@@ -58,6 +60,7 @@ class StorageRow(NamedTuple):
     born_moment: int
     freed_moment: int | None
     requested_bytes: int | None
+    read_ops: tuple[int, ...]
     holder: str | None
 
 
@@ -208,6 +211,8 @@ def _op_rows(
             place.compiled,
             moment,
             peak_moment,
+            place.forward_op,
+            place.made_node and not place.differentiated,
         )
         rows.append(make(OpRow, row))
     return rows
@@ -237,6 +242,7 @@ def _storage_row(device: str, block: Block, origins: Mapping[tuple[str, int], Si
         block.born,
         block.freed,
         block.size if device == "cpu" else block.requested,
+        tuple(reader.index for reader in block.readers),
         None,
     )
     return make(StorageRow, row)

@@ -1,8 +1,120 @@
 """Notes how a fit trains, which decides the changes that are open to it."""
 
+from collections import Counter, defaultdict
+from dataclasses import replace
+from traceback import walk_stack
+from typing import Any
+
+import torch
+from torch import nn
+
+from memcallbacks.capture.objects import attributes_of, has_base, is_a, module_of, name_of
+from memcallbacks.capture.tensors.storages import parts_of
+from memcallbacks.capture.tensors.wrappers import class_name, is_fsdp_unit, registered, unwrap_model
+from memcallbacks.capture.torch_private import device_name
+from memcallbacks.events.decoder import Decoded
+from memcallbacks.store.notes.setup import SWITCHED, Setup
+from memcallbacks.store.schema import StepRow
+from memcallbacks.units import lineage
 from memcallbacks.watchers.base import Fit, Watcher
+
+_TRAINERS = {
+    "lightning.pytorch.trainer.trainer": "lightning",
+    "pytorch_lightning.trainer.trainer": "lightning",
+    "fastai.learner": "fastai",
+    "fastai.basic_train": "fastai",
+    "transformers.trainer": "transformers",
+}
+_SWITCHES = ("gradient_checkpointing", "grad_checkpointing")  # Hugging Face's and timm's
+_SHARDING = ("FullyShardedDataParallel", "ZeroRedundancyOptimizer", "ZeROOptimizer")
+_MOST_REPEATS = 512  # a class with more is a layer, not a block
+
+Modules = list[tuple[str, nn.Module]]
 
 
 class SetupWatcher(Watcher):
+    """Looks after each traced step, as models and optimizers may be found late, and notes what is new."""
+
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
+        self._base: Setup | None = None
+        self._noted: Setup | None = None
+
+    def step_began(self, step: StepRow) -> None:
+        if self._base is None:
+            names = (frame.f_globals.get("__name__") for frame, _ in walk_stack(None))
+            framework = next((_TRAINERS[name] for name in names if name in _TRAINERS), None)
+            self._base = Setup(fit=self._fit.number, framework=framework)
+
+    def step_ended(self, rows: list[StepRow], decoded: Decoded | None) -> None:
+        if self._base and decoded and (rows[0]["stage"] == "train" or self._noted is None):
+            modules, optimizers = list(self._fit.tracked.named_modules()), self._fit.tracked.optimizers
+            setup = _with_optimizer(_with_model(self._base, modules, optimizers), optimizers)
+            setup = replace(setup, lacks_bfloat16=_lacks_bfloat16(rows[-1]["device"]))
+            if setup != self._noted:
+                self._noted = setup
+                self._fit.writer.note(setup)
+
+
+def _lacks_bfloat16(device: str) -> bool:
+    if device == "cpu":
+        return not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return device.startswith("cuda") and torch.cuda.get_device_capability(device)[0] < 8
+
+
+def _with_model(setup: Setup, modules: Modules, optimizers: list[Any]) -> Setup:
+    kinds = {id(type(each)): type(each) for each in (*optimizers, *(module for _, module in modules))}
+    is_sharded = any(has_base(kind, *_SHARDING) for kind in kinds.values())
+    is_sharded = is_sharded or any(is_fsdp_unit(module) for _, module in modules)
+    setup = replace(setup, repeats=_repeats(modules), is_sharded=is_sharded)
+    for name, module in modules:
+        attributes = dict(attributes_of(module))
+        is_switched_on = any(attributes.get(switch) is True for switch in _SWITCHES)
+        if is_switched_on or "_checkpoint_wrapped_module" in attributes.get("_modules", ()):
+            is_evaluating = is_switched_on and attributes.get("training") is False
+            return replace(setup, checkpointed=name, is_evaluating=is_evaluating)
+    return setup
+
+
+def _repeats(modules: Modules) -> dict[str, list[str]]:
+    families = defaultdict(list)
+    for name, module in modules:
+        if not name or unwrap_model(module) is not module or is_a(module, nn.ModuleList | nn.ModuleDict):
+            continue
+        if has_base(type(module), "GradientCheckpointingLayer"):
+            families[SWITCHED].append(name)
+        elif registered(module, "_modules"):
+            is_plain = type(module) is nn.Sequential
+            families[f"{lineage(name)[-2]}." if is_plain else class_name(module)].append(name)
+    return {
+        key: names for key, names in families.items() if 1 < len(names) <= _MOST_REPEATS and _apart(names)
+    }
+
+
+def _apart(names: list[str]) -> bool:
+    """Whether no module is inside another."""
+    return {ancestor for name in names for ancestor in lineage(name)[:-1]}.isdisjoint(names)
+
+
+def _with_optimizer(setup: Setup, optimizers: list[Any]) -> Setup:
+    # Wrappers such as Lightning's derive from the class of the optimizer inside them.
+    own = [each for each in optimizers if module_of(type(each)).startswith("torch.optim.")]
+    if len({name_of(type(each)) for each in own}) != 1:
+        return setup
+    name, groups = name_of(type(own[0])), [group for each in own for group in each.param_groups]
+    trained: Counter[str] = Counter()
+    with torch._C.DisableTorchFunction():
+        parameters = [each for group in groups for each in group["params"] if each.requires_grad]
+        for part in (part for parameter in parameters for part in parts_of(parameter)):
+            trained[device_name(part.owner.device)] += part.tensor.nbytes
+    options = groups[0]
+    copies = {"Adam": 2, "AdamW": 2, "SGD": int(options.get("momentum", 0) != 0)}.get(name, 0)
+    is_fused, foreach = options.get("fused") is True, options.get("foreach")
+    return replace(
+        setup,
+        optimizer=name,
+        state_copies=copies + (options.get("amsgrad") is True),
+        is_foreach=foreach is True or (foreach is None and not is_fused and "cpu" not in trained),
+        is_fused=is_fused,
+        trained_bytes=dict(trained),
+    )
