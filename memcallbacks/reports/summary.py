@@ -14,6 +14,7 @@ from memcallbacks.analysis.ops import top_ops
 from memcallbacks.reports.formatting import from_here, plain_rows, shortened
 from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.step_tables import known_modules, largest_categories
+from memcallbacks.savings import BEST, savings
 from memcallbacks.terminal import PrintedText, printable
 from memcallbacks.units import counted, format_bytes, short_source
 
@@ -23,14 +24,17 @@ WIDTH, HEIGHT = 80, 45
 def summary(overview: Overview) -> PrintedText:
     step = None if overview.oom else overview.traced_step  # the error's account has its own breakdown
     tables = [largest_categories(step), known_modules(step), top_ops([step], len(step.ops))] if step else []
+    changes = savings(overview.run, overview.where) if step else None
     for rows in (6, 5, 4, 3, 2, 1):  # the most that fit on the screen
-        text = "\n\n".join(filter(None, _sections(overview, tables, rows)))
+        text = "\n\n".join(filter(None, _sections(overview, tables, changes, rows)))
         if text.count("\n") < HEIGHT:
             break
     return PrintedText(text)
 
 
-def _sections(overview: Overview, tables: list[pd.DataFrame], rows: int) -> Iterator[str]:
+def _sections(
+    overview: Overview, tables: list[pd.DataFrame], changes: pd.DataFrame | None, rows: int
+) -> Iterator[str]:
     opening = (overview.origin, overview.peak, overview.extent, overview.endings)
     yield "\n".join(_paragraph(text, 4) for text in opening if text)
     if overview.oom:
@@ -43,6 +47,8 @@ def _sections(overview: Overview, tables: list[pd.DataFrame], rows: int) -> Iter
         halves.add_row(_breakdown(categories, title, rows), _modules(modules, rows))
         yield _rendered(halves)
         yield _top_ops(ops, rows)
+    if changes is not None and len(changes):
+        yield _savings(changes, overview)
     yield _findings(overview.other_findings, rows)
     yield _listed([_paragraph(f"Note: {note}", 4) for note in overview.notes], (rows + 1) // 2, "note")
     yield _location(overview)
@@ -144,6 +150,23 @@ def _common_name(names: Sequence[str]) -> str:
     levels = zip(*(name.split(".") for name in names), strict=True)
     common = ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in levels)
     return ",".join(names) if common == "*" else common
+
+
+def _savings(changes: pd.DataFrame, overview: Overview) -> str:
+    cells = [
+        (
+            row.change,
+            _size(row.predicted_peak_bytes),
+            f"{row.saving_bytes / (row.saving_bytes + row.predicted_peak_bytes):.0%}",
+            "change" if row.changes_results else "the same",
+        )
+        for row in changes.head(BEST).itertuples()
+    ]
+    is_partial = not (overview.peak.traced or overview.peak.between_steps)
+    title = f"To lower step {changes['step'].iloc[0]}" if is_partial else "To lower the peak"
+    table = _rendered(_table([title, "Predicted", "Saves", "Results"], cells))
+    more = f"{counted(len(changes) - BEST, 'more change')}, and " if len(changes) > BEST else ""
+    return f"{table}\nsavings() has {more}the line to paste for each."
 
 
 def _findings(findings: pd.DataFrame, rows: int) -> str:

@@ -33,6 +33,7 @@ PROPOSERS: tuple[Proposer, ...] = (
     optimizers.quantized_optimizer,
     sharding.sharding,
 )
+BEST = 3  # the rows that a report shows
 _WORTH_SHARE = 0.02
 _MOST_READ = 12  # traces of one stage
 

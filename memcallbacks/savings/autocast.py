@@ -14,7 +14,10 @@ def _ops(names: str) -> re.Pattern[str]:
 
 
 # The ops that autocast runs in 16 bits, and in 32. Any other has the widest type of its inputs.
-_LOWERED = _ops("_?conv.* linear matmul einsum (add)?mm (badd|add)?bmm prelu scaled_dot_product_attention")
+_LOWERED = _ops(
+    "_?conv.* linear matmul einsum (add)?mm (badd|add)?bmm prelu scaled_dot_product_attention lstm gru"
+)
+_RECURRENT = ("aten::lstm", "aten::gru")
 _LOSSES = ".*_loss(2d|_nd)? binary_cross_entropy.* kl_div cdist grid_sampler"
 _WIDENED_ON_CPU = _ops(f"{_LOSSES} .*(max|avg)_pool3d max_unpool.d re(flection|plication)_pad.d fft_.*")
 _WIDENED = _ops(
@@ -28,6 +31,8 @@ def mixed_precision(step: Step) -> Change | None:
     used = {block.dtype for op in lowered for block in (*op.reads, *op.makes)}
     if not step.has_flow or "float32" not in used or not used.isdisjoint(HALVES):
         return None
+    if _is_emulated(step) and any(op.name == "aten::lstm" for op in step.forward):
+        return None  # oneDNN would raise
     how = for_framework(
         step,
         f'with torch.autocast("{step.device_type}", torch.bfloat16):  # around the forward pass and the loss',
@@ -54,7 +59,11 @@ def _edit(step: Step) -> Iterator[Life]:
             data = [block for block in inputs if block.category not in MODEL_STATE or "norm" not in op.name]
             is_half = bool(data) and halves.issuperset(data)
         for block in casts:
-            if block not in step.trained or not cast_by[block]:  # autocast caches those
+            if _is_narrow_softmax(step, op, block):
+                gradient = [each for node in op.backward for each in node.makes][-1]
+                yield Life(block.size / 2, op.start, gradient.born)
+                halves.add(gradient)
+            elif block not in step.trained or not cast_by[block]:  # autocast caches those
                 is_saved = op in _savers(step, block)
                 end = step.node_end(op) if is_saved else step.forward_end if block in step.trained else op.end
                 yield Life(block.size / 2 if is_half else block.size, op.start, end)
@@ -62,7 +71,7 @@ def _edit(step: Step) -> Iterator[Life]:
         if is_half:
             made = (block for each in (op, *op.backward) for block in each.makes)
             halves.update(block for block in made if _is_float(block) and block.category not in MODEL_STATE)
-            if step.setup.lacks_bfloat16 and step.device_type == "cpu":
+            if _is_emulated(step):
                 yield from unfolding(op, 2 * unfolded_count(op))
     yield from (block.scaled(0.5) for block in halves)
     # A block that was saved only by ops that now save its cast goes as soon as forward is done with it.
@@ -73,8 +82,20 @@ def _edit(step: Step) -> Iterator[Life]:
             )
 
 
+def _is_narrow_softmax(step: Step, op: Op, logits: Block) -> bool:
+    """Whether a GPU's cross entropy keeps a 16-bit softmax beside its cast. It does not after `.float()`."""
+    is_upcast = any(reader.name == "aten::to" for reader in logits.readers)
+    has_run = op.name == "aten::cross_entropy_loss" and any(each.makes for each in op.backward)
+    return has_run and step.device_type != "cpu" and not is_upcast
+
+
+def _is_emulated(step: Step) -> bool:
+    return step.setup.lacks_bfloat16 and step.device_type == "cpu"
+
+
 def _is_float(block: Block) -> bool:
-    return block.dtype in ("float32", None)
+    is_reserve = block.maker is not None and block.maker.name in _RECURRENT  # which is kept as bytes
+    return block.dtype in ("float32", None) or is_reserve
 
 
 def _savers(step: Step, block: Block) -> set[Op]:

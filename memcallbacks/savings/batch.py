@@ -53,7 +53,7 @@ def _batch_size(step: Step) -> int:
 def _edit(step: Step, stage: str | None, size: int, half: int) -> Iterator[Life]:
     if step.traced.stage != stage:
         return
-    yield from (block.scaled(half / size) for block in step.blocks if _follows_batch(step, block))
+    yield from (block.scaled(half / size) for block in step.blocks if _follows_batch(step, block, size))
     # The second pass finds the first one's gradients, and adds its own to them one by one.
     gradients = step.of("gradient")
     if new := [block for block in gradients if block.born]:
@@ -69,7 +69,7 @@ def _edit(step: Step, stage: str | None, size: int, half: int) -> Iterator[Life]
                 yield from unfolding(op, 4 * count / size)
 
 
-def _follows_batch(step: Step, block: Block) -> bool:
+def _follows_batch(step: Step, block: Block, size: int) -> bool:
     if block.category in (*MODEL_STATE, "communication") or block in step.weight_copies:
         return False
     if block.maker:  # cuBLAS's workspaces stay
@@ -78,5 +78,5 @@ def _follows_batch(step: Step, block: Block) -> bool:
             block.category == "input" or block.phase in ("forward", "backward", "recompute")
         )
     if block.category == "input":  # but not a dataset of which the batch is a slice
-        return block.size <= 8 * block.count + 2 * MIB
+        return (block.shape or [0])[0] == size and block.size <= 8 * block.count + MIB
     return block.freed < math.inf  # what the last step left

@@ -29,8 +29,10 @@ def checkpointing(step: Step) -> Change | None:
         where = f" in `{setup.checkpointed}`" if setup.checkpointed else ""
         evidence = f"Checkpointing is switched on{where}, and yet nothing is recomputed"
         evidence += ": the model is in `eval()` mode." if setup.is_evaluating else "."
-        how = f"{model_name(step)}.train()" if setup.is_evaluating else how
-    return Change("checkpointing", edits[family], has_batch_norm, cost, how, evidence)
+    if setup.is_evaluating:
+        how = f"{model_name(step)}.train()" if evidence else f"{how}; {model_name(step)}.train()"
+        cost += " Training mode also turns dropout on."
+    return Change("checkpointing", edits[family], has_batch_norm or setup.is_evaluating, cost, how, evidence)
 
 
 def is_member(step: Step, family: str) -> str:
@@ -43,11 +45,9 @@ def is_member(step: Step, family: str) -> str:
 def _how(step: Step, family: str) -> str:
     model = model_name(step)
     if family == SWITCHED:
+        switch = step.setup.switch
         return for_framework(
-            step,
-            f"{model}.gradient_checkpointing_enable()",
-            lightning="model.gradient_checkpointing_enable(); model.train()  # on the Hugging Face model",
-            transformers="TrainingArguments(gradient_checkpointing=True)",
+            step, f"{model}.{switch}_enable()", transformers=f"TrainingArguments({switch}=True)"
         )
     apply = "apply_activation_checkpointing"
     return f"from {_WRAPPER} import {apply}; {apply}({model}, check_fn=lambda m: {is_member(step, family)})"

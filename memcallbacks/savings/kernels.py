@@ -11,7 +11,7 @@ from memcallbacks.store.notes.setup import SWITCHED
 _PRODUCT = re.compile(r"aten::(matmul|einsum|bmm|baddbmm)$")
 _PROJECTION = re.compile(r"aten::(linear|matmul|mm|addmm)$")
 _LOSSES = ("aten::cross_entropy_loss", "aten::log_softmax")
-_NEAR = 32  # ops from a product to its softmax, or from there to the next product
+_NEAR = 96  # ops from a product to its softmax, or from there to the next product
 _CHUNKS = 8
 _ALIKE = 0.9  # shifted logits lack a position
 

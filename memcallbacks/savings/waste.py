@@ -1,13 +1,12 @@
 """Memory that a steady step holds for nothing: a graph that is never used, and casts that are repeated."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from memcallbacks.savings.change import Change, model_name
 from memcallbacks.savings.step import Block, Life, Op, Step, together
 from memcallbacks.units import counted, format_bytes, lineage, short_source
-
-_HOLDS_FOR_PYTHON = 3  # ops after its last use, for which a variable may keep a tensor anyway
 
 
 def no_grad(step: Step) -> Change | None:
@@ -33,13 +32,12 @@ def _saved_in_vain(step: Step) -> list[Block]:
         return []  # a later step may run backward
     blocks = []
     for stretch in _unused_stretches(step):
-        inside, end = set(stretch), stretch[-1].end
-        made = (block for op in stretch[:-_HOLDS_FOR_PYTHON] if op.has_unused_node for block in op.makes)
-        blocks += [
-            block
-            for block in made
-            if block.freed > end and block.category != "workspace" and inside.issuperset(block.readers)
-        ]
+        # A variable keeps what the model returns, with a graph or without.
+        inner = {op for op in stretch if op.module is not None and "loss" not in op.name}
+        for block in (block for op in stretch if op.has_unused_node and op in inner for block in op.makes):
+            is_kept = block.freed > stretch[-1].end and block.category != "workspace"
+            if is_kept and inner.issuperset(block.readers) and block.maker is not stretch[-1]:
+                blocks.append(block)
     return blocks
 
 
@@ -69,7 +67,7 @@ def cast_once(step: Step) -> Change | None:
     others = f", like {counted(len(casts) - 1, 'other weight')}" if len(casts) > 1 else ""
     evidence = f"`{weight.name}` is cast {len(most):,} times in a step{others}, and the copies hold {size}."
     op, dtype, is_trained = most[0].maker, f"torch.{most[0].dtype}", weight in step.trained
-    if op and op.name in ("aten::to", "aten::type_as"):
+    if _is_by_hand(most[0]):
         how = f"weight = weight.to({dtype})  # once, before the loop"
     elif is_trained:
         how = f'with torch.autocast("{step.device_type}", {dtype}, cache_enabled=True):  # around the loop'
@@ -93,4 +91,18 @@ def _repeated_casts(step: Step) -> dict[Block, list[Block]]:
 
 
 def _cast_once(step: Step) -> Iterator[Life]:
-    return (block.scaled(0) for blocks in _repeated_casts(step).values() for block in blocks[1:])
+    for weight, blocks in _repeated_casts(step).items():
+        yield from (block.scaled(0) for block in blocks[1:])
+        if weight not in step.trained and not _is_by_hand(blocks[0]):  # the cast takes the weight's place
+            yield Life(blocks[0].size - weight.size, 0, math.inf)
+            yield blocks[0].scaled(0)
+        if weight in step.trained:  # its gradients are now summed first, and cast last
+            ops = [op for cast in blocks if cast.maker for op in cast.maker.backward]
+            done = max((op.end for op in ops), default=step.end)
+            wide = (block for op in ops for block in op.makes if block.size == weight.size)
+            yield from (Life(-block.size, block.born, min(block.freed, done)) for block in wide)
+            yield Life(blocks[0].size, blocks[-1].freed, done)
+
+
+def _is_by_hand(cast: Block) -> bool:
+    return cast.maker is not None and cast.maker.name in ("aten::to", "aten::type_as")

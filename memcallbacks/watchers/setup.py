@@ -8,7 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from memcallbacks.capture.objects import attributes_of, has_base, is_a, module_of, name_of
+from memcallbacks.capture.objects import (
+    attributes_of,
+    bases_of,
+    has_base,
+    is_a,
+    module_of,
+    name_of,
+    namespace_of,
+)
 from memcallbacks.capture.tensors.storages import parts_of
 from memcallbacks.capture.tensors.wrappers import class_name, is_fsdp_unit, registered, unwrap_model
 from memcallbacks.capture.torch_private import device_name
@@ -67,12 +75,21 @@ def _with_model(setup: Setup, modules: Modules, optimizers: list[Any]) -> Setup:
     is_sharded = any(has_base(kind, *_SHARDING) for kind in kinds.values())
     is_sharded = is_sharded or any(is_fsdp_unit(module) for _, module in modules)
     setup = replace(setup, repeats=_repeats(modules), is_sharded=is_sharded)
+    if any(
+        "activation_checkpointing_enable" in namespace_of(base)
+        for kind in kinds.values()
+        for base in bases_of(kind)
+    ):
+        setup = replace(setup, switch="activation_checkpointing")
+    switched = set(setup.repeats.get(SWITCHED, ()))
     for name, module in modules:
         attributes = dict(attributes_of(module))
-        is_switched_on = any(attributes.get(switch) is True for switch in _SWITCHES)
-        if is_switched_on or "_checkpoint_wrapped_module" in attributes.get("_modules", ()):
-            is_evaluating = is_switched_on and attributes.get("training") is False
-            return replace(setup, checkpointed=name, is_evaluating=is_evaluating)
+        is_on = any(attributes.get(switch) is True for switch in _SWITCHES)
+        # timm's switch works in either mode.
+        if (name in switched or attributes.get(_SWITCHES[0]) is True) and attributes.get("training") is False:
+            setup = replace(setup, is_evaluating=True)
+        if is_on or "_checkpoint_wrapped_module" in attributes.get("_modules", ()):
+            return replace(setup, checkpointed=name)
     return setup
 
 

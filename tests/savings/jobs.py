@@ -75,6 +75,8 @@ def check_predictions(make, device, expected):
     assert set(table.index) >= set(expected)
     for change in expected:
         changed = run_of(make, device, change, table.at[change, "how"])
-        assert table.at[change, "predicted_peak_bytes"] == pytest.approx(changed.peak().peak_bytes, rel=0.1), change
+        assert table.at[change, "predicted_peak_bytes"] == pytest.approx(
+            changed.peak().peak_bytes, rel=0.1
+        ), change
         assert change == "smaller_batch" or change not in set(changed.savings()["change"])
     return table

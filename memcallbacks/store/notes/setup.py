@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from memcallbacks.store.notes.base import Note
 
-SWITCHED = ""  # stands for the layers that Hugging Face's `gradient_checkpointing_enable()` recomputes
+SWITCHED = ""  # stands for the layers that Hugging Face's own switch recomputes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,8 @@ class Setup(Note):
     lacks_bfloat16: bool = False  # the model's device has no fast kernels for it
     is_sharded: bool = False
     checkpointed: str | None = None  # the first module in which checkpointing is switched on
-    is_evaluating: bool = False  # that module is in `eval()` mode
+    is_evaluating: bool = False  # a module with such a switch is in `eval()` mode, where that does nothing
+    switch: str = "gradient_checkpointing"  # what this release of transformers calls it
     optimizer: str | None = None  # the class's name, if there is one optimizer and it is torch's
     state_copies: int = 0  # of each trained parameter, if that is known
     is_foreach: bool = False

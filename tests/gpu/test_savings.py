@@ -1,0 +1,100 @@
+"""`savings()` on a GPU, where autocast and the optimizer differ, ranks may share, and memory runs out."""
+
+import pytest
+import torch
+from torch import nn
+
+from benchmarks.savings import Job, language_job
+from memcallbacks import MemoryTracker
+from tests.savings import jobs
+from tests.savings.jobs import check_predictions, run_of
+from tests.support import MIB
+
+pytestmark = pytest.mark.gpu
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm, self.up, self.down = (
+            nn.LayerNorm(width),
+            nn.Linear(width, 4 * width),
+            nn.Linear(4 * width, width),
+        )
+
+    def forward(self, x):
+        return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
+
+
+def blocks(device, rows=16384, width=256):
+    model = nn.Sequential(*(Block(width) for _ in range(12))).to(device)
+    return Job(model, lambda step: (torch.zeros(rows, width),), lambda net, x: net(x).mean())
+
+
+def heavy(device):
+    return blocks(device, rows=1, width=1024)
+
+
+def classifier(device):
+    """Its logits outweigh the rest."""
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 8000)).to(device)
+    batch = torch.zeros(8192, 64), torch.zeros(8192, dtype=torch.long)
+    return Job(model, lambda step: batch, lambda net, x, y: nn.functional.cross_entropy(net(x), y))
+
+
+def recurrent(device):
+    model = nn.LSTM(256, 256, 2, batch_first=True).to(device)
+    return Job(model, lambda step: (torch.zeros(256, 100, 256),), lambda net, x: net(x)[0].mean())
+
+
+def eager(device):
+    return language_job(jobs.small_llama(device, "eager", width=256), 8, [1024])
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (blocks, ["smaller_batch", "mixed_precision", "checkpointing"]),
+        (heavy, ["fused_optimizer"]),
+        (classifier, ["mixed_precision"]),
+        (recurrent, ["mixed_precision"]),
+        (eager, ["fused_attention"]),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_the_predicted_peak_is_that_of_a_run_with_the_change(make, expected):
+    check_predictions(make, "cuda", expected)
+
+
+def test_sharding():
+    try:
+        check_predictions(heavy, "cuda", ["sharding"])
+    finally:
+        if torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("make", "room", "phase"),
+    [(blocks, 1000, "forward"), (heavy, 600, "backward"), (heavy, 1000, "optimizer")],
+)
+def test_a_step_that_ran_out_is_predicted_as_if_it_had_gone_on(make, room, phase, leave_room):
+    whole = run_of(make, "cuda").savings().set_index("change")["predicted_peak_bytes"]
+    leave_room(room * MIB)
+    job = make("cuda")
+    optimizer = torch.optim.AdamW(job.model.parameters())
+    tracker = MemoryTracker(job.model, optimizer, verbose=False)
+    with (
+        pytest.raises(torch.OutOfMemoryError),
+        tracker,
+        tracker.step(batch=(batch := job.batch(0)[0].cuda())),
+    ):
+        job.loss(job.model, batch).backward()
+        optimizer.step()
+    run = tracker.results
+    table = run.savings().set_index("change")
+    assert run.oom.phase == phase
+    assert table["is_lower_bound"].all()
+    change = "smaller_batch" if make is blocks else "fused_optimizer"
+    assert 0.85 * whole[change] <= table.at[change, "predicted_peak_bytes"] <= whole[change]
+    assert make is blocks or "smaller_batch" not in table.index
