@@ -261,8 +261,8 @@ class Run:
             path: For "csv" and "parquet", a folder that gets every table, or a file with that suffix for one.
             format: "csv", "parquet", "json", or "chrome" for Perfetto. By default as `path` ends, where
                 `.trace.json` is "chrome".
-            table: "steps", "epochs", "regions", "ops", "modules", "tensors", "breakdown", "streams" or
-                "findings". A single CSV or Parquet file gets "ops" by default.
+            table: "steps", "epochs", "regions", "ops", "modules", "tensors", "breakdown", "streams",
+                "savings" or "findings". A single CSV or Parquet file gets "ops" by default.
         """
         target = local_path(path)
         export(self, self._data, target, format, table, global_rank)

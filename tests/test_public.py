@@ -33,6 +33,7 @@ SIGNATURES = {
     "compare": "a b *",
     **dict.fromkeys(["Run.steps", "Run.epochs", "Run.findings", "Run.peak"], f"self * {WHERE}"),
     **dict.fromkeys(["Run.tensors", "Run.breakdown", "Run.streams"], f"self at='peak' * step=None {WHERE}"),
+    "Run.savings": f"self * step=None {WHERE}",
     "Run.regions": f"self * step=None {WHERE}",
     "Run.ops": f"self * step=None epoch=None categories=False {WHERE}",
     "Run.top_ops": f"self n=20 * by=None category=None step=None epoch=None {WHERE}",
@@ -75,6 +76,7 @@ COLUMNS = {
     "tensors": f"{OF_TENSORS} step phase op source stream born_op freed_op",
     "breakdown": "step category size_bytes share",
     "streams": "step stream size_bytes",
+    "savings": "step change predicted_peak_bytes saving_bytes changes_results cost how is_lower_bound",
     "findings": "kind severity message advice holder source size_bytes step",
 }
 CATEGORIES = "parameter buffer gradient optimizer activation input temporary workspace communication other"

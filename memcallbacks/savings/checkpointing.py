@@ -9,22 +9,23 @@ from memcallbacks.store.notes.setup import SWITCHED
 
 _WRAPPER = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 _COST = "The forward pass of these blocks runs twice, which makes a step up to a third slower."
+_MOST_SEGMENTS = 8
+
+Units = list[list[str]]  # the modules of each are recomputed together
 
 
 def checkpointing(step: Step) -> Change | None:
     setup = step.setup
-    if not (step.trains and step.has_flow and setup.repeats) or any(
-        op.phase == "recompute" for op in step.ops
-    ):
+    if not (step.trains and step.has_flow) or any(op.phase == "recompute" for op in step.ops):
         return None
     if setup.checkpointed is not None and not (step.is_whole or setup.is_evaluating):
         return None  # it may not have come to recompute
-    edits = {family: partial(_edit, modules=names) for family, names in setup.repeats.items()}
-    family = SWITCHED if SWITCHED in edits else min(edits, key=lambda each: step.peak(edits[each](step)))
-    calls = step.calls_of(setup.repeats[family])
-    has_batch_norm = any("batch_norm" in op.name for _, ops in calls for op in ops)
+    if not (ways := dict(_of_blocks(step)) or dict(_of_segments(step))):
+        return None
+    how, evidence = min(ways, key=lambda each: step.peak(_edit(step, ways[each]))), None
+    has_batch_norm = any("batch_norm" in op.name for _, ops in step.calls_of(ways[how]) for op in ops)
     cost = _COST + (" Batch norm updates its running statistics twice." if has_batch_norm else "")
-    how, evidence = _how(step, family), None
+    edit = partial(_edit, units=ways[how])
     if setup.checkpointed is not None:
         where = f" in `{setup.checkpointed}`" if setup.checkpointed else ""
         evidence = f"Checkpointing is switched on{where}, and yet nothing is recomputed"
@@ -32,7 +33,7 @@ def checkpointing(step: Step) -> Change | None:
     if setup.is_evaluating:
         how = f"{model_name(step)}.train()" if evidence else f"{how}; {model_name(step)}.train()"
         cost += " Training mode also turns dropout on."
-    return Change("checkpointing", edits[family], has_batch_norm or setup.is_evaluating, cost, how, evidence)
+    return Change("checkpointing", edit, has_batch_norm or setup.is_evaluating, cost, how, evidence)
 
 
 def is_member(step: Step, family: str) -> str:
@@ -42,20 +43,38 @@ def is_member(step: Step, family: str) -> str:
     return f"type(m).__name__ == {family!r}"
 
 
-def _how(step: Step, family: str) -> str:
-    model = model_name(step)
-    if family == SWITCHED:
-        switch = step.setup.switch
-        return for_framework(
+def _of_blocks(step: Step) -> Iterator[tuple[str, Units]]:
+    """For each kind of block that is repeated, the line that checkpoints it."""
+    repeats, model, switch = step.setup.repeats, model_name(step), step.setup.switch
+    if SWITCHED in repeats:
+        how = for_framework(
             step, f"{model}.{switch}_enable()", transformers=f"TrainingArguments({switch}=True)"
         )
+        yield how, [[name] for name in repeats[SWITCHED]]
+        return
     apply = "apply_activation_checkpointing"
-    return f"from {_WRAPPER} import {apply}; {apply}({model}, check_fn=lambda m: {is_member(step, family)})"
+    for family, names in repeats.items():
+        call = f"{apply}({model}, check_fn=lambda m: {is_member(step, family)})"
+        yield f"from {_WRAPPER} import {apply}; {call}", [[name] for name in names]
 
 
-def _edit(step: Step, modules: list[str]) -> Iterator[Life]:
+def _of_segments(step: Step) -> Iterator[tuple[str, Units]]:
+    """The ways to cut a chain of plain layers, as `checkpoint_sequential` does. Its last segment is kept."""
+    chain, model = step.setup.chain, model_name(step)
+    for count in range(2, min(len(chain) // 2, _MOST_SEGMENTS) + 1):
+        size, parent = len(chain) // count, chain[0].rpartition(".")[0]
+        units = [chain[start : start + size] for start in range(0, size * (count - 1), size)]
+        if not any(ops[0].name.endswith("_") for _, ops in step.calls_of(units)):  # it would change its input
+            layers = f"{model}.get_submodule({parent!r})" if parent else model
+            yield (
+                f"torch.utils.checkpoint.checkpoint_sequential({layers}, {count}, x, use_reentrant=False)",
+                units,
+            )
+
+
+def _edit(step: Step, units: Units) -> Iterator[Life]:
     ends = {block: block.freed for block in step.blocks}
-    for _, ops in step.calls_of(modules) if step.trains else ():
+    for _, ops in step.calls_of(units) if step.trains else ():
         again = min((op.backward[0].start for op in ops if op.backward), default=None)
         if again is None and step.is_whole:
             continue  # nothing trains in it or before it

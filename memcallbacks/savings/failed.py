@@ -33,8 +33,8 @@ def _layers_ahead(step: Step) -> tuple[float, float, int] | None:
         weights.update(dict.fromkeys(lineage(block.module or ""), block.size))
     level = step.levels()
     for names in step.setup.repeats.values():
-        calls = step.calls_of(names)
-        is_first_pass = [name for name, _ in calls] == names[: len(calls)]
+        calls = step.calls_of([name] for name in names)
+        is_first_pass = [number for number, _ in calls] == list(range(len(calls)))
         whole = [ops for _, ops in calls if ops[-1].end < step.forward_end]
         if is_first_pass and 2 < len(whole) < len(names) and len({weights[name] for name in names}) == 1:
             first, start, end = (ops[-1].end for ops in whole[-3:])

@@ -1,7 +1,7 @@
 """A traced step as ops and the blocks that flow between them, and its peak if some blocks were different."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, groupby
@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from memcallbacks.analysis.traced_step import TracedStep
+from memcallbacks.events.calls import FREE
 from memcallbacks.store.notes import Setup
 from memcallbacks.units import lineage
 
@@ -29,7 +30,7 @@ class Life(NamedTuple):
     freed: float
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Op:
     """One call. Its `start` and `end` lie between moments, so that they enclose its allocations."""
 
@@ -47,7 +48,7 @@ class Op:
     makes: list["Block"] = field(default_factory=list)
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Block:
     """One storage. One that is older than the step is born at 0, and has no `maker`."""
 
@@ -179,11 +180,13 @@ class Step:
                         copies[block] = weight
         return copies
 
-    def calls_of(self, modules: Iterable[str]) -> list[tuple[str, list[Op]]]:
-        """The calls of these modules in the forward pass, each with its name and its ops."""
-        wanted, names = set(modules), {op.module for op in self.forward}
-        owner = {name: next((each for each in lineage(name or "") if each in wanted), "") for name in names}
-        return [(name, list(ops)) for name, ops in groupby(self.forward, lambda op: owner[op.module]) if name]
+    def calls_of(self, units: Iterable[Sequence[str]]) -> list[tuple[int, list[Op]]]:
+        """The calls in the forward pass of some units of modules, each with the unit's number and its ops."""
+        numbers = {name: number for number, unit in enumerate(units) for name in unit}
+        names = {op.module for op in self.forward}
+        owner = {name: max(numbers.get(each, -1) for each in lineage(name or "")) for name in names}
+        calls = groupby((op for op in self.forward if op.name != FREE), lambda op: owner[op.module])
+        return [(number, list(ops)) for number, ops in calls if number >= 0]
 
     def levels(self, edits: Iterable[Life] = ()) -> Callable[[float, float], int]:
         """A function from a stretch of moments to its highest level, once these edits are made."""

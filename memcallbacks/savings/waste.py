@@ -19,10 +19,9 @@ def no_grad(step: Step) -> Change | None:
     source = sources.most_common(1)[0][0]
     lineages = (set(lineage(op.module or "")) for op, _ in makers if op.source == source)
     module = max(set.intersection(*lineages), key=len)
-    place = " ".join(filter(None, [module and f"`{module}`", source and f"at {short_source(source)}"]))
-    evidence = f"The graph of {place or 'the forward pass'} saves {format_bytes(together(blocks))}, "
-    evidence += "and backward never uses it."
-    how = f"with torch.no_grad():  # around the call{f' of {module}' if module else ''}"
+    place = (f"`{module}`" if module else "the model") + (f" at {short_source(source)}" if source else "")
+    evidence = f"The graph of {place} saves {format_bytes(together(blocks))}, and backward never uses it."
+    how = f"with torch.no_grad():  # around the call of {module or 'the model'}"
     return Change("no_grad", _without_graph, False, "Nothing.", how, evidence, source)
 
 

@@ -1,5 +1,6 @@
 """Notes how a fit trains, which decides the changes that are open to it."""
 
+import re
 from collections import Counter, defaultdict
 from dataclasses import replace
 from traceback import walk_stack
@@ -33,7 +34,8 @@ _TRAINERS = {
     "fastai.basic_train": "fastai",
     "transformers.trainer": "transformers",
 }
-_SWITCHES = ("gradient_checkpointing", "grad_checkpointing")  # Hugging Face's and timm's
+# As Hugging Face, timm, MONAI and others call it.
+_SWITCH = re.compile(r"(use_)?(grad(ient)?|activation)_(checkpoint(ing)?|ckpt)|use_checkpoint(ing)?")
 _SHARDING = ("FullyShardedDataParallel", "ZeroRedundancyOptimizer", "ZeROOptimizer")
 _MOST_REPEATS = 512  # a class with more is a layer, not a block
 
@@ -66,7 +68,8 @@ class SetupWatcher(Watcher):
 
 def _lacks_bfloat16(device: str) -> bool:
     if device == "cpu":
-        return not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # or the user's modes see it
+            return not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
     return device.startswith("cuda") and torch.cuda.get_device_capability(device)[0] < 8
 
 
@@ -74,7 +77,7 @@ def _with_model(setup: Setup, modules: Modules, optimizers: list[Any]) -> Setup:
     kinds = {id(type(each)): type(each) for each in (*optimizers, *(module for _, module in modules))}
     is_sharded = any(has_base(kind, *_SHARDING) for kind in kinds.values())
     is_sharded = is_sharded or any(is_fsdp_unit(module) for _, module in modules)
-    setup = replace(setup, repeats=_repeats(modules), is_sharded=is_sharded)
+    setup = replace(setup, repeats=_repeats(modules), chain=_chain(modules), is_sharded=is_sharded)
     if any(
         "activation_checkpointing_enable" in namespace_of(base)
         for kind in kinds.values()
@@ -84,25 +87,38 @@ def _with_model(setup: Setup, modules: Modules, optimizers: list[Any]) -> Setup:
     switched = set(setup.repeats.get(SWITCHED, ()))
     for name, module in modules:
         attributes = dict(attributes_of(module))
-        is_on = any(attributes.get(switch) is True for switch in _SWITCHES)
-        # timm's switch works in either mode.
-        if (name in switched or attributes.get(_SWITCHES[0]) is True) and attributes.get("training") is False:
+        options = [*attributes.items(), *attributes_of(attributes.get("config"))]
+        is_on = any(value is True and type(key) is str and _SWITCH.fullmatch(key) for key, value in options)
+        if (is_on or name in switched) and attributes.get("training") is False:
             setup = replace(setup, is_evaluating=True)
         if is_on or "_checkpoint_wrapped_module" in attributes.get("_modules", ()):
             return replace(setup, checkpointed=name)
     return setup
 
 
+def _chain(modules: Modules) -> list[str]:
+    """The layers of the longest `Sequential`."""
+    chains = (
+        [f"{name}.{key}".lstrip(".") for key, _ in registered(module, "_modules")]
+        for name, module in modules
+        if is_a(module, nn.Sequential)
+    )
+    return max(chains, key=len, default=[])
+
+
 def _repeats(modules: Modules) -> dict[str, list[str]]:
     families = defaultdict(list)
+    has_one_root = bool(modules) and not modules[0][0]  # several models are named after their classes
     for name, module in modules:
-        if not name or unwrap_model(module) is not module or is_a(module, nn.ModuleList | nn.ModuleDict):
+        is_root = not name if has_one_root else "." not in name
+        if is_root or unwrap_model(module) is not module or is_a(module, nn.ModuleList | nn.ModuleDict):
             continue
         if has_base(type(module), "GradientCheckpointingLayer"):
             families[SWITCHED].append(name)
-        elif registered(module, "_modules"):
-            is_plain = type(module) is nn.Sequential
-            families[f"{lineage(name)[-2]}." if is_plain else class_name(module)].append(name)
+        elif type(module) is not nn.Sequential and registered(module, "_modules"):
+            families[class_name(module)].append(name)
+        elif type(module) is nn.Sequential and has_one_root:
+            families[f"{lineage(name)[-2]}."].append(name)
     return {
         key: names for key, names in families.items() if 1 < len(names) <= _MOST_REPEATS and _apart(names)
     }

@@ -1,5 +1,7 @@
 """Waste in a steady step. Each saving is held against a run without the waste."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -174,3 +176,11 @@ def test_checkpointing_that_is_switched_on_and_never_runs():
     assert finding.severity == "warning"
     assert "`eval()`" in finding.message
     assert "model.train()" in finding.advice
+
+
+def test_checkpointing_that_only_a_config_asks_for():
+    model = layers(8)
+    model.config = SimpleNamespace(gradient_checkpointing=True)
+    finding = found(peak_and_findings(model, torch.ones(1024, 256))[1], "idle_checkpointing")
+    assert "eval()" not in finding.message
+    assert "checkpoint_sequential" in finding.advice

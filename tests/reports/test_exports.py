@@ -10,7 +10,7 @@ import pytest
 from tests.reports.runs import LEVELS_AFTER_OPS
 from tests.support import MIB
 
-TABLES = ["breakdown", "epochs", "findings", "modules", "ops", "regions", "steps", "streams", "tensors"]
+TABLES = "breakdown epochs findings modules ops regions savings steps streams tensors".split()  # noqa: SIM905
 READERS = {"csv": pd.read_csv, "parquet": pd.read_parquet}
 
 

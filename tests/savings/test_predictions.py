@@ -128,3 +128,16 @@ def test_a_run_with_no_trace_says_how_to_get_one():
         pass
     with pytest.raises(ValueError, match="trace='auto'"):
         tracker.results.savings()
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_chain_of_plain_layers_is_cut_into_segments(inplace):
+    def chain(device, how="model(x)"):
+        layers = (each for _ in range(9) for each in (nn.Linear(64, 64), nn.ReLU(inplace)))
+        loss = lambda model, x: eval(how, {"torch": torch, "model": model, "x": x}).sum()  # noqa: E731
+        return Job(nn.Sequential(*layers), lambda step: (torch.ones(2048, 64),), loss)
+
+    row = run_of(chain).savings().set_index("change").loc["checkpointing"]
+    peak = run_of(partial(chain, how=row.how)).peak().peak_bytes
+    assert row.predicted_peak_bytes == pytest.approx(peak, rel=0.1)
+    assert row.saving_bytes > peak / 5

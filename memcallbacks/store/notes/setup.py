@@ -19,6 +19,7 @@ class Setup(Note):
     fit: int = 0
     framework: str | None = None  # "lightning", "fastai" or "transformers"
     repeats: dict[str, list[str]] = field(default_factory=dict)
+    chain: list[str] = field(default_factory=list)  # the layers of the longest `Sequential`
     lacks_bfloat16: bool = False  # the model's device has no fast kernels for it
     is_sharded: bool = False
     checkpointed: str | None = None  # the first module in which checkpointing is switched on
