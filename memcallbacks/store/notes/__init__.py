@@ -23,5 +23,8 @@ from memcallbacks.store.notes.growth import Form, Growth, Verdict
 from memcallbacks.store.notes.holding import Holding
 from memcallbacks.store.notes.host import HostSample
 from memcallbacks.store.notes.oom import LiveStorage, Oom, OomFacts
+from memcallbacks.store.notes.setup import Setup
 
-KINDS = {each.kind: each for each in (Opened, Closed, Message, HostSample, Growth, Holding, Oom)}
+KINDS = {
+    each.kind: each for each in (Opened, Closed, Setup, Message, HostSample, Growth, Holding, Oom)
+}
