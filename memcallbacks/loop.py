@@ -15,6 +15,7 @@ from memcallbacks.errors import UsageError
 from memcallbacks.options import STAGES, Stage, device_label, is_index, options_in
 from memcallbacks.tracking.adapter import Adapter
 from memcallbacks.tracking.tracker import Tracker
+from memcallbacks.watchers.heap.holders import holder_names
 
 Models = torch.nn.Module | Sequence[torch.nn.Module] | None
 
@@ -162,13 +163,15 @@ def region(name: str) -> AbstractContextManager[None]:
 def live_tensors(model: Models = None, optimizer: Any = None, *, device: Any = None) -> pd.DataFrame:
     """One row for each storage that Python can reach right now, largest first. It needs no tracker.
 
-    Tensors are named after `model` and `optimizer`, or after all that there are in the process. Those that
-    only autograd holds are missing; a run's `tensors()` has them. It scans the heap, in tenths of a second.
+    Tensors are named after `model` and `optimizer`, or after all that there are in the process. `holder` is
+    the variable that keeps one alive. Those that only autograd holds are missing; a run's `tensors()` has
+    them. It scans the heap, in up to a second or two.
     """
     wanted = None if device is None else device_label(device)
     given = everything() if model is None and optimizer is None else _listed(model, optimizer)
     storages = live_storages(TrackedModels(*given))
-    return storage_table([each for each in storages if wanted in (None, each.device)])
+    storages = [each for each in storages if wanted in (None, each.device)]
+    return storage_table(storages, holder_names(storages))
 
 
 def _checked_name(name: Any) -> str:

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from memcallbacks.events.op_bytes import OpBytes, op_bytes
+from memcallbacks.store.notes import Holding, Note, only
 from memcallbacks.store.run_data import RunData
 from memcallbacks.store.schema import conform
 
@@ -18,6 +19,8 @@ _NOT_REPEATED = [*OpBytes._fields, "active_bytes", "reserved_bytes", "start_s", 
 def repeated(run: RunData, name: str, rank: int, step: int, twin: int) -> pa.Table:
     """The twin's "ops" or "storages", with this step's numbers, sizes and levels. What may differ is null."""
     table = run.trace(name, rank, twin)
+    if name == "storages":
+        table = _still_held(table, run.notes(rank), range(twin + 1, step + 1))
     storages = table if name == "storages" else run.trace("storages", rank, twin)
     slack = {row["device"]: row for row in run.log("slack", rank, step=step).to_pylist()}
     parts = [table.slice(0, 0)]
@@ -38,6 +41,15 @@ def repeated(run: RunData, name: str, rank: int, step: int, twin: int) -> pa.Tab
 
 def _with(table: pa.Table, columns: dict[str, Any]) -> pa.Table:
     return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns)
+
+
+def _still_held(storages: pa.Table, notes: list[Note], since: range) -> pa.Table:
+    """Without the lasting storages of the holders that have let go of any in the steps `since` the twin."""
+    names = [each.holder for each in only(Holding, notes) if each.moment == "release" and each.step in since]
+    is_older = pc.and_(pc.is_null(storages["born_op"]), pc.is_null(storages["freed_op"]))
+    is_gone = pc.and_(is_older, pc.is_in(storages["holder"], pa.array(names, pa.string())))
+    storages = _with(storages, {"holder": pc.if_else(is_gone, None, storages["holder"])})
+    return storages.filter(pc.invert(pc.and_kleene(is_gone, pc.equal(storages["category"], "other"))))
 
 
 def _resized(storages: pa.Table, slack: dict[str, Any] | None) -> pa.Table:

@@ -13,7 +13,8 @@ _INTERNAL = ["epoch", "born_moment", "freed_moment", "requested_bytes"]
 def tensors(step: TracedStep, at: int | str = "peak") -> pd.DataFrame:
     alive, level = step.alive(at)
     has_origin = alive["born_op"].isna() & alive["source"].notna()  # as a snapshot's older blocks have
-    named = alive[(alive["category"] != "other") | alive["tensor"].notna() | has_origin]
+    has_name = alive["tensor"].notna() | alive["holder"].notna()
+    named = alive[(alive["category"] != "other") | has_name | has_origin]
     named = named.sort_values("size_bytes", ascending=False, kind="stable")
     if (rest := level - int(named["size_bytes"].sum())) > 0:
         other = step.labelled(to_frame(log_table("storages", [{"category": "other", "size_bytes": rest}])))

@@ -28,7 +28,7 @@ _UNKNOWN_DEVICE = "the model is on {}, whose memory cannot be read, and the figu
 _LOADED_SCRIPT = "a module from `torch.jit.load` has its tensors counted, but holds some more memory in C++."
 
 
-@dataclass
+@dataclass(eq=False)
 class RecordedStep:
     """A step that the engine recorded. `Sampler.trace_of` makes its trace."""
 
@@ -54,6 +54,7 @@ class Sampler:
         open_page: Callable[[], mmap | None],
     ) -> None:
         self.latest: Sample = {}
+        self.named: list[TensorInfo] = []  # the tensors that had a category as the last trace was read
         self.guard = TraceGuard(warn_once)
         self._options, self._tracked, self._on_sample = options, tracked, on_sample
         self._pending: list[tuple[Sample, Callable[[], None]]] = []
@@ -242,6 +243,9 @@ class Sampler:
         trace.tensors += step.tensors + named
         resolve_gradients(trace)
         self._accelerators.complete(trace, is_recent=step.named_before is None)
+        if step.named_before is None:
+            spaces = (info for info in trace.tensors if info.category == "workspace")
+            self.named = [*named, *self._tracked.batch, *spaces]
         if cpu and self._watches_cpu():  # an accelerator may have come into use during the step
             trace.start["cpu"] = cpu
         return trace

@@ -53,7 +53,7 @@ class Timeline:
         self.sampler = Sampler(
             fit.options, fit.engine, fit.tracked, self._absorb, fit.warn_once, fit.writer.open_last_op
         )
-        self._traces = Traces(fit, self.sampler)
+        self._traces = Traces(fit, self.sampler, self.notify)
 
     def begin(self, set_up: Sample) -> None:
         """`set_up` has the peaks of an earlier time that count as the fit's. Others from then do not."""

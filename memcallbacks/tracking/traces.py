@@ -1,7 +1,7 @@
 """Decides which of the recorded steps get their op rows stored, and which repeat one that did."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from math import isqrt
 from typing import NamedTuple
 
@@ -28,8 +28,8 @@ class _Waiting(NamedTuple):
 class Traces:
     """Stores the planned steps; with `trace="auto"` also new kinds of step, the highest and the failed."""
 
-    def __init__(self, fit: Fit, sampler: Sampler) -> None:
-        self._fit, self._sampler = fit, sampler
+    def __init__(self, fit: Fit, sampler: Sampler, notify: Callable[..., None]) -> None:
+        self._fit, self._sampler, self._notify = fit, sampler, notify
         self._twins = Twins()
         self._stored: Counter[Hashable] = Counter()  # by reason
         self._fit_peaks: dict[Place, int] = {}
@@ -62,6 +62,8 @@ class Traces:
             or (is_auto and ran_out and self._allows("ran out", step))
             or (is_new and (self._allows(stage, step) or (in_fit and self._allows("highest", step))))
         ):
+            if self._sampler.trace_of(recorded):  # which finds the models that were not handed over
+                self._notify("trace_wanted", recorded, rows, self._sampler.named)
             if (decoded := self._store(recorded, rows)) and signature is not None:
                 self._twins.add(signature, slack, rows, decoded)
             return decoded
@@ -70,6 +72,7 @@ class Traces:
         # With a leak each step is the highest so far, and only the last is worth its trace.
         if is_auto and (in_fit or (is_new and in_epoch)):
             self._sampler.keep(recorded)
+            self._notify("trace_wanted", recorded, rows, self._sampler.named)
             highest = self._fit_highest if in_fit else self._epoch_highest
             highest.update(dict.fromkeys(in_fit or in_epoch, _Waiting(recorded, rows)))
         return None
@@ -98,7 +101,9 @@ class Traces:
         if trace is None:
             return None
         with self._sampler.guard():
+            self._notify("trace_read", recorded, trace)
             decoded = decode(trace)
+            self._notify("trace_decoded", recorded, rows, decoded)
             self._fit.writer.add_trace(decoded, rows[0])
             for row in rows:  # those of a late trace are written already, but may not be packed yet
                 row["traced"], row["same_as_step"] = True, None

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+from memcallbacks.capture.sampler import RecordedStep
 from memcallbacks.capture.schedule import Schedule
 from memcallbacks.capture.tensors.models import TrackedModels
 from memcallbacks.errors import WarnOnce
 from memcallbacks.events.decoder import Decoded
+from memcallbacks.events.model import TensorInfo, Trace
 from memcallbacks.options import EngineName, Options
 from memcallbacks.store.directory import RunDirectory
 from memcallbacks.store.schema import EpochRow, StepRow
@@ -40,6 +42,15 @@ class Watcher:
 
     def step_ended(self, rows: list[StepRow], decoded: Decoded | None) -> None:
         """A step ended and was stored. `rows` is empty if it turned out not to be a step."""
+
+    def trace_wanted(self, recorded: RecordedStep, rows: list[StepRow], named: list[TensorInfo]) -> None:
+        """A step has just ended, and gets a trace now or perhaps later. `named` is from the last trace."""
+
+    def trace_read(self, recorded: RecordedStep, trace: Trace) -> None:
+        """That step's trace is about to be decoded, and may be added to."""
+
+    def trace_decoded(self, recorded: RecordedStep, rows: list[StepRow], decoded: Decoded) -> None:
+        """Its tables are about to be stored, and may be added to."""
 
     def epoch_began(self) -> None:
         """An epoch began, in a loop that marks its epochs."""

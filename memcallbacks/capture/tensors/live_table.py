@@ -1,6 +1,6 @@
 """The table of the tensors that are alive right now."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pandas as pd
@@ -18,7 +18,7 @@ from memcallbacks.events.model import Category, TensorInfo
 from memcallbacks.store.run_data import to_frame
 from memcallbacks.store.schema import log_table
 
-COLUMNS = ["global_rank", "device", "size_bytes", "category", "tensor", "tensor_shape", "dtype", "module"]
+COLUMNS = "global_rank device size_bytes category tensor tensor_shape dtype module holder".split()  # noqa: SIM905
 
 
 def everything() -> tuple[list[nn.Module], list[Any]]:
@@ -51,8 +51,12 @@ def _without_overlaps(storages: Iterable[TensorInfo]) -> list[TensorInfo]:
     return merged
 
 
-def storage_table(storages: list[TensorInfo]) -> pd.DataFrame:
+def storage_table(storages: list[TensorInfo], holders: Mapping[tuple[str, int], str]) -> pd.DataFrame:
+    """`holders` has their names by device and address."""
     rank = ranks.current()
-    rows = ((rank, s.device, s.size, s.category, s.name, s.shape, s.dtype, s.module) for s in storages)
+    rows = (
+        (rank, s.device, s.size, s.category, s.name, s.shape, s.dtype, s.module, holders.get(s[1:3]))
+        for s in storages
+    )
     table = log_table("storages", [dict(zip(COLUMNS, row, strict=True)) for row in rows])
     return to_frame(table.select(COLUMNS))

@@ -3,6 +3,7 @@
 It is no scan of the heap: it goes breadth first, samples large containers, and stops at its budget.
 """
 
+import gc
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping
@@ -21,16 +22,18 @@ from memcallbacks.capture.tensors.storages import parts_of
 from memcallbacks.capture.torch_private import device_name, node_of
 from memcallbacks.events.decoder import StorageRow
 from memcallbacks.store.notes import Form
-from memcallbacks.watchers.leaks import objects
-from memcallbacks.watchers.leaks.cycles import garbage_tensors
+from memcallbacks.store.notes.holding import LRU_CACHE
+from memcallbacks.units import MIB
+from memcallbacks.watchers import variables
+from memcallbacks.watchers.heap import objects
+from memcallbacks.watchers.heap.cycles import CYCLE as CYCLE
+from memcallbacks.watchers.heap.cycles import garbage, tensors_among
 from memcallbacks.watchers.leaks.graphs import StepMarks
-from memcallbacks.watchers.variables import user_scopes
-
-CYCLE = "in a reference cycle"
 
 _NUMBER_BYTES = 32  # with the pointer to it
 _LONG_TEXT = 256
 _FEW_ITEMS = 8  # a list this short may be one running total per loss
+_LEAST_IN_LIBRARY = MIB  # a trainer's own records are not the user's concern
 _CHAIN = 3  # one step's graph may straddle two
 
 
@@ -109,22 +112,26 @@ class VariableWalk:
 
     def _walk(self, modules: Iterable[tuple[str, nn.Module]], budget: int) -> None:
         for name, module in modules:
-            self._follow([(None, module)], _Path("self" + "".join(map(_step_to, name.split("."))), ""))
-        for title, variables in user_scopes():
+            self._follow([(None, module)], _Path(objects.module_path(name), ""))
+        frames = variables.running_frames()
+        self._walk_from([*variables.user_scopes(frames), *variables.cache_scopes()], budget)
+        users = len(self.sizes)
+        self._walk_from(variables.library_locals(frames), budget // 4)
+        for key, held in list(self.sizes.items())[users:]:
+            if held.tensor_bytes + held.host_bytes < _LEAST_IN_LIBRARY:
+                del self.sizes[key]
+
+    def _walk_from(self, scopes: Iterable[variables.Scope], budget: int) -> None:
+        for title, names in scopes:
             self.scopes.add(title)
-            self._follow_variables(variables.items(), title)
+            self._follow(objects.variables_among(names.items()), _Path("", title), str)
         budget += self.work + len(self._waiting)
         while self._waiting and self.work < budget:
             visit, value, path = self._waiting.popleft()
             self.work += 1
             with suppress(RuntimeError, IndexError, StopIteration):  # another thread changed a container
                 visit(value, path)
-
-    def _follow_variables(self, variables: objects.Pairs, scope: str) -> None:
-        named = [
-            (k, value) for k, value in variables if type(k) is str and not k.startswith(("__", "@", "."))
-        ]
-        self._follow(named, _Path("", scope), str)
+        self._waiting.clear()
 
     def _follow(self, pairs: objects.Pairs, path: _Path, suffix: Callable[[Any], str] = lambda _: "") -> None:
         visits = self._visits
@@ -144,6 +151,8 @@ class VariableWalk:
             return lambda container, path: self._visit_container(container, path, base)
         if kind is FunctionType:
             return self._visit_function
+        if kind is objects.CACHED_FUNCTION:
+            return self._visit_cache
         if issubclass(kind, np.ndarray):
             return self._visit_array
         if issubclass(kind, str | bytes | bytearray):
@@ -170,7 +179,7 @@ class VariableWalk:
     ) -> None:
         if self._is_new(instance):
             path.is_metric |= is_metric
-            self._follow(read(instance), path, _step_to)
+            self._follow(read(instance), path, objects.step_to)
         elif path.held:
             self._count_tensors_among(read(instance), path)
 
@@ -179,9 +188,17 @@ class VariableWalk:
             if path.name is None:
                 self._follow(objects.function_variables(function), path)
             else:
-                scope = f"kept by {function.__qualname__.replace('.<locals>', '')}()"
+                scope = objects.function_scope(function)
                 self.scopes.add(scope)
                 self._follow(objects.function_variables(function), _Path("", scope, path.held), str)
+
+    def _visit_cache(self, function: Any, path: _Path) -> None:
+        if self._is_new(function):
+            self.scopes.add(LRU_CACHE)
+            own = _Path(objects.cache_name(function) or path.name, LRU_CACHE)
+            # One with a `maxsize` refers to its values directly, and is no leak.
+            tables = (each for each in gc.get_referents(function)[-8:] if type(each) is dict)
+            self._follow([(None, table) for table in tables if "__wrapped__" not in table], own)
 
     def _visit_container(self, container: Any, path: _Path, base: Any) -> None:
         length = base.__len__(container)
@@ -198,7 +215,7 @@ class VariableWalk:
             path.name, path.weight = None, path.weight * length / len(items)
         elif base is not dict and (length > _FEW_ITEMS or base is deque):
             path.name = None if issubclass(type(items[0][1]), torch.Tensor) else path.name
-        return self._follow(items, path, _subscript)
+        return self._follow(items, path, objects.subscript)
 
     def _measure(self, path: _Path, form: Form, extent: int) -> VariableSize:
         held = VariableSize(path.name or "", path.scope, form, extent, path.held, is_metric=path.is_metric)
@@ -235,9 +252,7 @@ class VariableWalk:
                 own.identity = node._sequence_nr()
 
     def _visit_array(self, array: np.ndarray, path: _Path) -> None:
-        owner: Any = array
-        while issubclass(type(owner), np.ndarray) and (base := np.ndarray.base.__get__(owner)) is not None:  # type: ignore[attr-defined]
-            owner = base
+        owner = objects.owner_of(array)
         if issubclass(type(owner), torch.Tensor):  # from `tensor.numpy()`
             self._visit_tensor(owner, path, np.ndarray.nbytes.__get__(array))  # type: ignore[attr-defined]
         elif issubclass(type(owner), np.ndarray):  # and not a mapped file
@@ -257,7 +272,7 @@ class VariableWalk:
     def _add_garbage(self) -> None:
         self.scopes.add(CYCLE)
         self.work += 10_000
-        for name, tensor in garbage_tensors():
+        for name, tensor in tensors_among(garbage()):
             held = self.sizes.get((name, CYCLE)) or self._measure(_Path(name, CYCLE), "cycle", 0)
             held.extent += 1
             self._visit_tensor(tensor, _Path(None, CYCLE, held))
@@ -268,13 +283,3 @@ _SIZED = {
     **dict.fromkeys(map(id, (*objects.CONTAINERS, OrderedDict)), 1),
     **dict.fromkeys(map(id, (str, bytes, bytearray)), _LONG_TEXT),
 }
-
-
-def _step_to(name: Any) -> str:
-    if type(name) is not str or name in ("", "__class__"):
-        return ""
-    return f"[{name}]" if name.isdecimal() else f".{name}"
-
-
-def _subscript(key: Any) -> str:
-    return f"[{key!r}]" if type(key) is int or (type(key) is str and len(key) < 60) else f"[<{id(key):x}>]"

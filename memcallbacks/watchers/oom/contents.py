@@ -19,6 +19,7 @@ from memcallbacks.events.model import Category, TensorInfo
 from memcallbacks.reports.formatting import plain_rows
 from memcallbacks.store.notes import LiveStorage, Oom
 from memcallbacks.units import GIB, MIB
+from memcallbacks.watchers.heap.holders import holder_names
 from memcallbacks.watchers.oom.site import Place, Site, place_of
 
 _LARGEST = 20
@@ -85,7 +86,9 @@ def with_heap(note: Oom, site: Site, tracked: TrackedModels, level_now: int | No
     # What has gone since was the failed op's own. A message gives the level to a hundredth of its unit.
     if level - levels[unseen] > (GIB if level >= GIB else MIB) / 100:
         levels[site.working_category] = level
-    return _with_storages(note, storage_table(alive), levels)
+    others = [seen for seen in alive if seen.category == "other"]
+    holders = holder_names(others, tracked.named_modules())
+    return _with_storages(note, storage_table(alive, holders), levels)
 
 
 def _cuda_blocks(device: str) -> dict[Place, HeldBlock]:

@@ -10,17 +10,19 @@ from typing import Any
 import torch
 
 from memcallbacks.capture.objects import is_built_in, name_of
-from memcallbacks.watchers.leaks.objects import container_type, referent_reader
+from memcallbacks.watchers.heap.objects import container_type, referent_reader
+
+CYCLE = "in a reference cycle"  # the scope of garbage
 
 _NEWEST_OBJECTS = 20_000  # what the last steps left is among them
 _MOST_REFERENCES = 1000
 
 
-def garbage_tensors() -> list[tuple[str, torch.Tensor]]:
+def tensors_among(dead: list[Any]) -> list[tuple[str, torch.Tensor]]:
     """The tensors that garbage refers to, each with the name of what holds it."""
     holder_of: dict[int, Any] = {}
     tensors: dict[int, torch.Tensor] = {}
-    for holder in _garbage():
+    for holder in dead:
         for held in gc.get_referents(holder)[:_MOST_REFERENCES]:
             holder_of.setdefault(id(held), holder)
             if issubclass(type(held), torch.Tensor):
@@ -28,12 +30,12 @@ def garbage_tensors() -> list[tuple[str, torch.Tensor]]:
     return [(_name(tensor, holder_of), tensor) for tensor in tensors.values()]
 
 
-def _garbage() -> list[Any]:
+def garbage(most: int = _NEWEST_OBJECTS) -> list[Any]:
     """The newest objects that no reference from outside them leads to, as the collector reckons it."""
-    objects = gc.get_objects(0)[-_NEWEST_OBJECTS:]
+    objects = gc.get_objects(0)[-most:]
     try:
         for generation in (1, 2):
-            objects += gc.get_objects(generation)[::-1][: _NEWEST_OBJECTS - len(objects)]
+            objects += gc.get_objects(generation)[::-1][: most - len(objects)]
         objects.append([])  # nothing else refers to this one, so its count is what looking costs
         counts = dict(zip(map(id, objects), map(sys.getrefcount, objects), strict=True))
         ours = counts[id(objects[-1])]

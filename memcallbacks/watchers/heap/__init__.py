@@ -1,0 +1,1 @@
+"""Follows references from variables to the tensors that they keep alive."""

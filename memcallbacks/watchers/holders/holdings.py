@@ -1,0 +1,70 @@
+"""The storages whose holders are known, each for as long as it lasts."""
+
+import weakref
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from memcallbacks.watchers.heap.holders import Holder
+from memcallbacks.watchers.heap.search import Place
+from memcallbacks.watchers.holders.rows import Held
+
+_MOST_ROWS = 4096  # each is one more row in every trace
+
+
+class Holdings:
+    """What searches have found. `held` is replaced and never changed, so that a step can keep its own."""
+
+    def __init__(self) -> None:
+        self.held: dict[Place, Held] = {}
+        self.holders: list[Holder] = []
+        self._sizes: Counter[Holder] = Counter()
+        self._references: dict[Place, weakref.KeyedRef[Place, Any]] = {}
+        self._freed: list[Any] = []  # the references, which any thread may add to
+        self._changed: set[Holder] = set()
+
+    def replace(self, holders: list[Holder], least: float, roots: Collection[str] | None = None) -> None:
+        """Take these holders in the place of those below the `roots`, or of all. Small ones get no rows."""
+        stay = [each for each in self.holders if roots is not None and each.root not in roots]
+        self._sizes = Counter({each: self._sizes[each] for each in stay})
+        self.held = {place: held for place, held in self.held.items() if held.holder in self._sizes}
+        self._references = {place: self._references[place] for place in self.held}
+        self._sizes.update({each: each.size for each in holders})
+        self.holders, self._changed = list(self._sizes), set()
+        found = [(each, holder) for holder in holders if holder.size >= least for each in holder.storages]
+        for each, holder in sorted(found, key=lambda pair: -pair[0].info.size)[: _MOST_ROWS - len(self.held)]:
+            if (storage := each.storage()) is not None:
+                place = each.info.device, each.info.address
+                self.held[place] = Held(each.info, holder)
+                self._references[place] = weakref.KeyedRef(storage, self._freed.append, place)
+                holder.unlisted -= each.info.size
+
+    def drop_freed(self) -> set[str]:
+        """Forget the storages that have gone, and give the names of their holders."""
+        if not self._freed:
+            return set()
+        self.held, holders = dict(self.held), set()
+        while self._freed:
+            reference = self._freed.pop()
+            if self._references.get(reference.key) is reference:
+                del self._references[reference.key]
+                info, holder = self.held.pop(reference.key)
+                self._sizes[holder] -= info.size + holder.unlisted  # a sample says nothing of it any more
+                holder.unlisted = 0
+                holders.add(holder)
+        self._changed |= holders
+        return {holder.name for holder in holders}
+
+    def sizes(self) -> dict[str, float]:
+        """What is still there, by device."""
+        sizes: dict[str, float] = {}
+        for holder, size in self._sizes.items():
+            sizes[holder.device] = sizes.get(holder.device, 0) + size
+        return sizes
+
+    def changed_roots(self) -> set[str]:
+        """The variables that have let go of something, and may hold something else by now."""
+        return {holder.root for holder in self._changed}
+
+    def places_outside(self, roots: Collection[str]) -> set[Place]:
+        return {place for place, held in self.held.items() if held.holder.root not in roots}
