@@ -152,6 +152,8 @@ class Timeline:
                 "rows_missing": False,
                 "batch_shape": batch_shape,
             }
+            if planned:
+                self.notify("trace_planned", self.sampler.named)
             self.notify("step_began", self._step)
         self._step_began = time.perf_counter()
 

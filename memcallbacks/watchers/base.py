@@ -37,6 +37,9 @@ class Watcher:
 
     used_memory = False  # a hook sets it after large work, which is then kept out of the user's host peaks
 
+    def trace_planned(self, named: list[TensorInfo]) -> None:
+        """The step that is beginning is sure to be traced. `named` is from the last trace."""
+
     def step_began(self, step: StepRow) -> None:
         """A step began. Its row has its number, stage, epoch and so on, and no figures yet."""
 
@@ -44,7 +47,7 @@ class Watcher:
         """A step ended and was stored. `rows` is empty if it turned out not to be a step."""
 
     def trace_wanted(self, recorded: RecordedStep, rows: list[StepRow], named: list[TensorInfo]) -> None:
-        """A step has just ended, and gets a trace now or perhaps later. `named` is from the last trace."""
+        """A step has just ended, and gets a trace now or perhaps later."""
 
     def trace_read(self, recorded: RecordedStep, trace: Trace) -> None:
         """That step's trace is about to be decoded, and may be added to."""

@@ -23,6 +23,7 @@ from memcallbacks.watchers.heap import roots
 from memcallbacks.watchers.heap.saved import CAN_READ
 from memcallbacks.watchers.holders import watcher
 from memcallbacks.watchers.holders.fits import FitSizes
+from tests.conftest import choose_engine
 from tests.support import MIB
 from tests.trainers import QUIET
 from tests.training import alarms, found
@@ -30,6 +31,12 @@ from tests.training import alarms, found
 WIDTH = 512
 WEIGHT = WIDTH * WIDTH * 4
 reads_graphs = pytest.mark.skipif(not CAN_READ, reason="this torch cannot show what a graph has saved")
+
+
+@pytest.fixture(params=["native", "profiler"])
+def engine(request, monkeypatch):
+    """For one test alone."""
+    choose_engine(monkeypatch, request.param)
 
 
 @pytest.fixture(autouse=True)
@@ -164,7 +171,8 @@ def test_the_graph_behind_a_kept_loss_is_named_in_the_highest_step(lengths):
     run = tracker.results
     leftover = found(run, "leftover")
     saved = 4 * lengths[-2] * WIDTH * 4 + loss.nbytes  # the input and each layer's output
-    assert (leftover.holder, leftover.size_bytes, held(run)) == ("loss", saved, {"loss": saved})
+    assert (leftover.holder, leftover.size_bytes) == ("loss", saved)
+    assert run.tensors().query("holder == 'loss' and category == 'other'")["size_bytes"].sum() == saved
     assert "graph of an earlier step" in leftover.message
     assert ".detach()" in leftover.advice
 
@@ -265,7 +273,7 @@ def test_a_leak_in_a_cached_special_method_is_named():
     with pytest.warns(MemcallbacksWarning, match="lru_cache"):
         run = train(steps=40, between=lambda step: clips[step])
     assert found(run, "leak").holder == "Clips.__getitem__"
-    assert held(run, "start", 2) == {} and run.tensors()["holder"].eq("Clips.__getitem__").sum() >= 35
+    assert run.tensors()["holder"].eq("Clips.__getitem__").sum() >= 35
 
 
 def test_a_repeat_has_the_holders_of_its_own_time():

@@ -22,6 +22,7 @@ Roots = Iterator[tuple[Path, Any]]
 Modules = Iterable[tuple[str, nn.Module]]
 
 _BUDGET = 60_000  # for each set of roots, in visits of a few microseconds
+_LIBRARY_BUDGET = 200_000  # torch, Lightning and transformers together take 150,000
 _NEWEST_OBJECTS = 150_000  # an earlier fit's garbage is among them
 _NOTEBOOKS_OWN = re.compile(r"_+|_\d+|_oh|Out|exit|quit|get_ipython")
 _CACHES = (dict, list, set, objects.CACHED_FUNCTION, torch.Tensor)
@@ -38,10 +39,10 @@ def search_all(
     try:
         for roots in (_of_user(modules, frames), _of_interpreter(frames), _of_running_libraries(frames)):
             search.follow(roots, _BUDGET)
-        if not is_enough():
+        if not is_enough() and search.has_missed():
             _search_garbage(search)
-        if not is_enough():
-            _search_libraries(search)
+            if not is_enough():
+                _search_libraries(search)
     finally:
         if collecting:
             gc.enable()
@@ -95,8 +96,7 @@ def _search_garbage(search: Search) -> None:
 
 def _search_libraries(search: Search) -> None:
     before = set(search.found)
-    search.follow(_of_libraries(), _BUDGET)
-    search.work += _BUDGET
+    search.follow(_of_libraries(), _LIBRARY_BUDGET)
     roots = (search.found[place].path.root.partition(":") for place in search.found.keys() - before)
     variables.known_caches.update((module, name) for module, _, name in roots)
 

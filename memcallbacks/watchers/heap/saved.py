@@ -9,6 +9,7 @@ import torch
 from memcallbacks.capture.objects import attributes_of, is_a, namespace_of
 
 _CUSTOM: Any = torch._C._FunctionBase
+_LEAF: Any = vars(torch._C._functions)["AccumulateGrad"]
 _SAVED: Any = torch._C._autograd.SavedTensor
 CAN_READ = hasattr(_SAVED, "data")  # older torch can only unpack
 
@@ -22,6 +23,8 @@ def parents_of(node: Any) -> list[Any]:
 def saved_by(node: Any) -> list[Any]:
     """Its tensors, or what a hook has packed them into; and the attributes of a custom function's `ctx`."""
     found = [value for _, value in attributes_of(node)] if is_a(node, _CUSTOM) else []
+    if type(node) is _LEAF:
+        found.append(node.variable)
     for read in _fields(node)[1:] if CAN_READ else ():
         with suppress(RuntimeError):  # backward has freed them
             saved = read(node)

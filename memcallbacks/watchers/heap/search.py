@@ -7,7 +7,7 @@ their optimizers and autograd's graphs. The first variable that it comes from is
 import gc
 import threading
 import weakref
-from collections import defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,18 +19,20 @@ import torch
 from torch import nn
 
 from memcallbacks.capture.objects import attributes_of, has_base, is_a
-from memcallbacks.capture.tensors.scan import gradient_of
+from memcallbacks.capture.tensors.scan import gradient_of, scan
 from memcallbacks.capture.tensors.storages import describe, parts_of
 from memcallbacks.capture.tensors.wrappers import registered, submodules
 from memcallbacks.capture.torch_private import node_of
 from memcallbacks.events.model import TensorInfo
 from memcallbacks.store.notes.holding import LRU_CACHE, Content
+from memcallbacks.units import MIB
 from memcallbacks.watchers.heap import objects
 from memcallbacks.watchers.heap.saved import parents_of, saved_by
 
 Place = tuple[str, int]  # a storage's device and address
 
 _ALL_ITEMS = 2048  # a larger container is judged by a sample
+_MOST_SCANNED = 20_000
 _LET_GO = ("garbage", "traceback", "output")  # whatever is below one of these has the same remedy
 _DATA = ("torch.utils.data.dataset.Dataset", "torch.utils.data.dataloader.DataLoader", "Datasets", "TfmdDL")
 _REGISTERED = ("_modules", "_parameters", "_buffers")
@@ -100,12 +102,23 @@ class Search:
             for each in (self._waiting, self._graphs, self._nodes, self._visits):
                 each.clear()  # they hold the user's objects, and our own methods
 
-    def sizes(self) -> dict[str, float]:
+    def sizes(self) -> Counter[str]:
         """What has been found, by device."""
-        sizes: dict[str, float] = defaultdict(float)
+        sizes: Counter[str] = Counter()
         for each in self.found.values():
-            sizes[each.info.device] += each.info.size * each.weight
+            sizes[each.info.device] += round(each.info.size * each.weight)
         return sizes
+
+    def has_missed(self) -> bool:
+        """Whether Python has a large tensor, or one with a graph, that is not found. It scans the heap."""
+        tensors, size = scan().tensors, 0
+        self.work += 20_000
+        with torch._C.DisableTorchFunction():
+            for tensor in tensors[-_MOST_SCANNED:]:
+                for info in describe(0, tensor):
+                    if (place := (info.device, info.address)) not in self.found and place not in self._known:
+                        size += MIB if node_of(tensor) else info.size
+        return size >= MIB or len(tensors) > _MOST_SCANNED
 
     def _run(self, limit: int) -> None:
         while (self._waiting or self._graphs) and self.work < limit:

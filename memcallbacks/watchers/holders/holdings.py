@@ -55,11 +55,11 @@ class Holdings:
         self._changed |= holders
         return {holder.name for holder in holders}
 
-    def sizes(self) -> dict[str, float]:
+    def sizes(self) -> Counter[str]:
         """What is still there, by device."""
-        sizes: dict[str, float] = {}
+        sizes: Counter[str] = Counter()
         for holder, size in self._sizes.items():
-            sizes[holder.device] = sizes.get(holder.device, 0) + size
+            sizes[holder.device] += size
         return sizes
 
     def changed_roots(self) -> set[str]:

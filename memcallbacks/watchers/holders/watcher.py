@@ -54,7 +54,7 @@ class HolderWatcher(Watcher):
         self._fit_sizes: FitSizes | None = None
         self._before: Mapping[Place, Held] = {}
         self._known: weakref.WeakKeyDictionary[RecordedStep, _Known] = weakref.WeakKeyDictionary()
-        self._nameless: dict[bool, dict[str, float]] = {}  # after the last search, for a trace and for none
+        self._nameless: Counter[str] = Counter()  # what the last search left, by device
         self._listed: set[str] = set()  # the holders of storages that outlast a stored trace
         self._used: set[Key] = set()
         self._noted: dict[Key, Holding] = {}
@@ -62,6 +62,7 @@ class HolderWatcher(Watcher):
         self._rows: list[StepRow] = []
         self._has_traced = False  # a whole step, which shows what the steps read
         self._born: Collection[Place] | None = None  # in the last step, if it was traced
+        self._least = 0  # what a holder needs for its storages to get rows
         self._steps = self._work = self._errors = self._nodes_at = 0
 
     def step_began(self, step: StepRow) -> None:
@@ -86,51 +87,61 @@ class HolderWatcher(Watcher):
 
     # Searches
 
+    def trace_planned(self, named: list[TensorInfo]) -> None:
+        self._note_releases(self._next_step())
+        if self._can_afford():
+            self._look_again(named, is_current=False)
+
     def trace_wanted(self, recorded: RecordedStep, rows: list[StepRow], named: list[TensorInfo]) -> None:
         self._note_releases(rows[0]["step"])
-        if self._work < _FREE_WORK + _WORK_PER_STEP * self._steps:
-            self._look(rows, named, is_exact=recorded.is_read)
+        if self._can_afford():
+            self._look(rows, named, is_current=recorded.is_read)
         self._known[recorded] = _Known(self._before, self._holdings.held)
 
-    def _look(self, rows: list[StepRow], named: list[TensorInfo], *, is_exact: bool) -> None:
-        """Search, if much has no name. `named` is of this very step if it `is_exact`, and else is older."""
-        sizes = {(info.device, info.address): info.size for info in named}
-        unnamed = {row["device"]: row["allocated_bytes"] or 0 for row in rows}
-        for (device, _), size in sizes.items():
-            unnamed[device] = unnamed.get(device, 0) - size
-        nameless = self._nameless.get(is_exact, {})
+    def _look(self, rows: list[StepRow], named: list[TensorInfo], *, is_current: bool) -> None:
+        """Search if much has no name: first the variables that have changed, and then all."""
+        holdings, tracked = self._holdings, self._fit.tracked
+        self._least = max(min(row["peak_bytes"] or 0 for row in rows) // 100, KIB)
 
-        def is_enough(found: Mapping[str, float], least: int) -> bool:
-            return all(
-                unnamed[device] - found.get(device, 0) - nameless.get(device, 0)
-                <= max(_SHARE * (row["peak_bytes"] or 0), least)
-                for row in rows
-                for device in [row["device"]]
+        def is_enough(found: Mapping[str, int], at_least: int = _LEAST) -> bool:
+            missing = _unnamed(rows, named)
+            missing.subtract(self._nameless)
+            missing.subtract(found)
+            return all(missing[r["device"]] <= max(_SHARE * (r["peak_bytes"] or 0), at_least) for r in rows)
+
+        if not is_enough(holdings.sizes()):
+            self._look_again(named, is_current=is_current)
+        if not is_enough(holdings.sizes()) and not is_current:
+            spaces = (info for info in named if info.category == "workspace")
+            named = [*describe_all(tracked.named_tensors()), *tracked.batch, *spaces]
+            self._work += 2 * len(named)
+        if not is_enough(holdings.sizes()):
+            search = self._search(_places(named))
+            search_all(
+                search, tracked.named_modules(), lambda: is_enough(search.sizes(), MIB), sys.exc_info()[1]
             )
-
-        holdings = self._holdings
-        if is_enough(holdings.sizes(), _LEAST):
-            return
-        # An older description's gradients and batch have gone, and others may have their addresses.
-        lasting = (info for info in named if is_exact or info.category not in ("gradient", "input"))
-        known = {(info.device, info.address) for info in (*lasting, *self._fit.tracked.batch)}
-        least = max(0.01 * min(row["peak_bytes"] or 0 for row in rows), KIB)
-        if roots := holdings.changed_roots():
-            search = self._search(known | holdings.places_outside(roots))
-            search_again(search, self._fit.tracked.named_modules(), roots)
-            holdings.replace(holders_in(search), least, roots)
-            self._work += search.work + 100
-        if not is_enough(holdings.sizes(), _LEAST):
-            search = self._search(known)
-            modules = self._fit.tracked.named_modules()
-            search_all(search, modules, lambda: is_enough(search.sizes(), MIB), sys.exc_info()[1])
-            holdings.replace(holders_in(search), least)
+            holdings.replace(holders_in(search), self._least)
             self._work, self.used_memory = self._work + search.work, True
-            found = search.sizes()
-            self._nameless[is_exact] = {name: max(size - found[name], 0) for name, size in unnamed.items()}
-            if rows[0]["stage"] == "train":
-                for holder in holdings.holders:
-                    self._start_training().add(holder)
+            self._nameless = _unnamed(rows, named) - search.sizes()
+            for holder in holdings.holders if rows[0]["stage"] == "train" else ():
+                self._start_training().add(holder)
+
+    def _look_again(self, named: list[TensorInfo], *, is_current: bool) -> None:
+        """Search only the variables that have let go of something, as one does that each step overwrites."""
+        holdings, tracked = self._holdings, self._fit.tracked
+        if roots := holdings.changed_roots():
+            # Others may have the addresses of an earlier step's gradients and batch.
+            lasting = (info for info in named if is_current or info.category not in ("gradient", "input"))
+            search = self._search({*_places([*lasting, *tracked.batch]), *holdings.places_outside(roots)})
+            search_again(search, tracked.named_modules(), roots)
+            holdings.replace(holders_in(search), self._least, roots)
+            self._work += search.work + 100
+
+    def _can_afford(self) -> bool:
+        return self._work < _FREE_WORK + _WORK_PER_STEP * self._steps
+
+    def _next_step(self) -> int:
+        return self._rows[0]["step"] + 1 if self._rows else self._fit.directory.next_step
 
     def _search(self, known: Collection[Place], newest: int | None = None) -> Search:
         tracked = self._fit.tracked
@@ -196,10 +207,10 @@ class HolderWatcher(Watcher):
 
     def _note_error(self, error: BaseException, device: str, step: StepRow | None) -> None:
         """Note what is held beside the failed step's own tensors."""
-        tracked, last = self._fit.tracked, self._rows[0] if self._rows else StepRow()
+        tracked = self._fit.tracked
         named = [*describe_all(tracked.named_tensors()), *tracked.batch]
         own = self._born if step and self._born is not None else site_of(error, {}).roles
-        search = self._search({*own, *((i.device, i.address) for i in named)}, step and self._nodes_at)
+        search = self._search({*own, *_places(named)}, step and self._nodes_at)
         rows = [row for row in self._rows if row["device"].startswith(device)]
         level = sum(row["start_bytes" if step else "allocated_bytes"] or 0 for row in rows)
         unnamed = level - sum(info.size for info in named if info.device.startswith(device))
@@ -210,8 +221,7 @@ class HolderWatcher(Watcher):
 
         search_all(search, tracked.named_modules(), is_enough, error)
         sizes = Counter({each: each.size for each in holders_in(search) if each.device.startswith(device)})
-        next_step = last["step"] + 1 if last else self._fit.directory.next_step
-        self._note(sizes, step or StepRow(), level, Holding(moment="error", step=next_step))
+        self._note(sizes, step or StepRow(), level, Holding(moment="error", step=self._next_step()))
 
     def close(self) -> None:
         self._holdings.replace([], 0)
@@ -219,6 +229,18 @@ class HolderWatcher(Watcher):
 
 def _key(holder: Holder) -> Key:
     return holder.name, holder.scope, holder.device
+
+
+def _places(storages: Iterable[TensorInfo]) -> set[Place]:
+    return {(info.device, info.address) for info in storages}
+
+
+def _unnamed(rows: list[StepRow], named: list[TensorInfo]) -> Counter[str]:
+    """What each device has at a step's end, beside these."""
+    sizes = Counter({row["device"]: row["allocated_bytes"] or 0 for row in rows})
+    for (device, _), size in {(info.device, info.address): info.size for info in named}.items():
+        sizes[device] -= size
+    return sizes
 
 
 def _at_peak(decoded: Decoded, older: Iterable[tuple[StorageRow, Holder]], device: str) -> Counter[Holder]:
