@@ -93,7 +93,7 @@ def test_a_checkpoint_is_named_in_the_finding_the_summary_and_the_tables(engine)
         rows = table.query("holder == 'resumed'")[["category", "tensor_shape", "dtype", "size_bytes"]]
         assert rows.to_numpy().tolist() == [["other", (WIDTH, WIDTH), "float32", WEIGHT]] * 40
     assert run.tensors().query("category == 'other'")["holder"].isna().sum() <= 1
-    del resumed
+    resumed.clear()
     assert "leftover" not in set(train().findings()["kind"])
 
 

@@ -9,6 +9,14 @@ from memcallbacks.events.model import TensorInfo, Trace
 from memcallbacks.watchers.heap.holders import Holder
 from memcallbacks.watchers.heap.search import Place
 
+_JOINING = (
+    "aten::cat",
+    "aten::concat",
+    "aten::concatenate",
+    "aten::vstack",
+    "aten::new_full",
+)  # that one pads
+
 
 class Held(NamedTuple):
     """A storage and its holder."""
@@ -64,11 +72,15 @@ class RowNames:
                 self._freed[stage, site] = named
             for index, holder in zip(indices, self._freed.get((stage, site), ()), strict=False):
                 holders[index] = holder
+        joined = {holder.name for row in rows if row.op in _JOINING and (holder := born.get(id(row)))}
         older = []
         for index, (row, holder) in enumerate(zip(rows, holders, strict=True)):
             if holder and row.tensor is None:
                 shape = None if row.tensor_shape is None else tuple(row.tensor_shape)
-                rows[index] = row._replace(holder=holder.name, tensor_shape=shape)
+                # Outputs that are being gathered are read like an input, as each batch's are joined to them.
+                is_gathered = row.category == "input" and row.freed_moment and holder.name in joined
+                category = "other" if is_gathered else row.category
+                rows[index] = row._replace(holder=holder.name, tensor_shape=shape, category=category)
                 older += [(rows[index], holder)] if row.born_op is None else []
         return older
 
