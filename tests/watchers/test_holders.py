@@ -394,7 +394,7 @@ def test_running_out_of_memory_names_the_holders_but_not_the_steps_own(engine, t
 
 def test_a_steady_run_searches_once_and_keeps_nothing_alive(monkeypatch):
     searches = []
-    monkeypatch.setattr(watcher, "search_all", lambda *given: (searches.append(1), roots.search_all(*given)))
+    monkeypatch.setattr(watcher, "search_all", lambda *given: searches.append(1) or roots.search_all(*given))
     resumed, gone = checkpoint(), []
     reference = weakref.ref(resumed["model"]["layer0.weight"].untyped_storage())
 

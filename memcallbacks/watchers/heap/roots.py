@@ -31,18 +31,24 @@ _STANDARD_HOLDERS = ("collections", "functools", "queue", "weakref")
 
 def search_all(
     search: Search, modules: Modules, is_enough: Callable[[], bool], error: BaseException | None = None
-) -> None:
-    """Follow ever costlier roots, until enough is found. The frames that `error` has left count too."""
+) -> bool:
+    """Follow ever costlier roots until enough is found, and tell whether that took the costly ones.
+
+    The frames that `error` has left count too.
+    """
     frames = _frames(error)
     collecting = gc.isenabled()
     gc.disable()  # the garbage is to be found, and not collected
     try:
         for roots in (_of_user(modules, frames), _of_interpreter(frames), _of_running_libraries(frames)):
             search.follow(roots, _BUDGET)
-        if not is_enough() and search.has_missed():
+        if is_enough():
+            return False
+        if search.has_missed():
             _search_garbage(search)
             if not is_enough():
                 _search_libraries(search)
+        return True
     finally:
         if collecting:
             gc.enable()
@@ -56,7 +62,7 @@ def search_again(search: Search, modules: Modules, wanted: set[str]) -> None:
 
 
 def _frames(error: BaseException | None) -> list[FrameType]:
-    left = [frame for frame, _ in walk_tb(error and error.__traceback__)]
+    left = [frame for frame, _ in walk_tb(error.__traceback__ if error is not None else None)]
     return list(dict.fromkeys(variables.foreign([*reversed(left), *variables.running_frames()])))
 
 

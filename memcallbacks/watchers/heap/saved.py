@@ -34,7 +34,8 @@ def saved_by(node: Any) -> list[Any]:
 
 
 def _fields(node: Any) -> list[Any]:
-    return _readers(_CUSTOM if is_a(node, _CUSTOM) else type(node))
+    kind: Any = type(node)
+    return _readers(_CUSTOM if issubclass(kind, _CUSTOM) else kind)
 
 
 @lru_cache(maxsize=1024)

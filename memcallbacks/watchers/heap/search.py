@@ -159,7 +159,8 @@ class Search:
             if not objects.may_hold(value) or (self._within is not None and id(value) not in self._within):
                 return None
             if first := self._seen.get(id(value)):
-                return self._meet_again(first, path)
+                self._meet_again(first, path)
+                return None
         return visit
 
     def _meet_again(self, first: Path, path: Path) -> None:

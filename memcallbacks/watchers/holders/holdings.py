@@ -19,7 +19,7 @@ class Holdings:
         self.held: dict[Place, Held] = {}
         self.holders: list[Holder] = []
         self._sizes: Counter[Holder] = Counter()
-        self._references: dict[Place, weakref.KeyedRef[Place, Any]] = {}
+        self._references: dict[Place, Any] = {}
         self._freed: list[Any] = []  # the references, which any thread may add to
         self._changed: set[Holder] = set()
 
@@ -45,10 +45,10 @@ class Holdings:
             return set()
         self.held, holders = dict(self.held), set()
         while self._freed:
-            reference = self._freed.pop()
-            if self._references.get(reference.key) is reference:
-                del self._references[reference.key]
-                info, holder = self.held.pop(reference.key)
+            place = (reference := self._freed.pop()).key
+            if self._references.get(place) is reference:
+                del self._references[place]
+                info, holder = self.held.pop(place)
                 self._sizes[holder] -= info.size + holder.unlisted  # a sample says nothing of it any more
                 holder.unlisted = 0
                 holders.add(holder)

@@ -55,6 +55,7 @@ class HolderWatcher(Watcher):
         self._before: Mapping[Place, Held] = {}
         self._known: weakref.WeakKeyDictionary[RecordedStep, _Known] = weakref.WeakKeyDictionary()
         self._nameless: Counter[str] = Counter()  # what the last search left, by device
+        self._lost: Counter[str] = Counter()  # what the last one through all libraries left
         self._listed: set[str] = set()  # the holders of storages that outlast a stored trace
         self._used: set[Key] = set()
         self._noted: dict[Key, Holding] = {}
@@ -103,28 +104,30 @@ class HolderWatcher(Watcher):
         holdings, tracked = self._holdings, self._fit.tracked
         self._least = max(min(row["peak_bytes"] or 0 for row in rows) // 100, KIB)
 
-        def is_enough(found: Mapping[str, int], at_least: int = _LEAST) -> bool:
-            missing = _unnamed(rows, named)
-            missing.subtract(self._nameless)
-            missing.subtract(found)
-            return all(missing[r["device"]] <= max(_SHARE * (r["peak_bytes"] or 0), at_least) for r in rows)
+        def is_enough(found: Counter[str], given_up: Counter[str], least: int) -> bool:
+            missing = _unnamed(rows, named) - found - given_up
+            return all(missing[r["device"]] <= max(_SHARE * (r["peak_bytes"] or 0), least) for r in rows)
 
-        if not is_enough(holdings.sizes()):
+        def is_due() -> bool:
+            return not is_enough(holdings.sizes(), self._nameless, _LEAST)
+
+        if is_due():
             self._look_again(named, is_current=is_current)
-        if not is_enough(holdings.sizes()) and not is_current:
+        if is_due() and not is_current:
             spaces = (info for info in named if info.category == "workspace")
             named = [*describe_all(tracked.named_tensors()), *tracked.batch, *spaces]
             self._work += 2 * len(named)
-        if not is_enough(holdings.sizes()):
-            search = self._search(_places(named))
-            search_all(
-                search, tracked.named_modules(), lambda: is_enough(search.sizes(), MIB), sys.exc_info()[1]
-            )
-            holdings.replace(holders_in(search), self._least)
-            self._work, self.used_memory = self._work + search.work, True
-            self._nameless = _unnamed(rows, named) - search.sizes()
-            for holder in holdings.holders if rows[0]["stage"] == "train" else ():
-                self._start_training().add(holder)
+        if not is_due():
+            return
+        search, modules = self._search(_places(named)), tracked.named_modules()
+        error = sys.exc_info()[1]  # the frames of a step that has failed still hold their tensors
+        went_far = search_all(search, modules, lambda: is_enough(search.sizes(), self._lost, MIB), error)
+        holdings.replace(holders_in(search), self._least)
+        self._work, self.used_memory = self._work + search.work, True
+        self._nameless = _unnamed(rows, named) - search.sizes()
+        self._lost = self._nameless if went_far else self._lost
+        for holder in holdings.holders if rows[0]["stage"] == "train" else ():
+            self._start_training().add(holder)
 
     def _look_again(self, named: list[TensorInfo], *, is_current: bool) -> None:
         """Search only the variables that have let go of something, as one does that each step overwrites."""
@@ -210,7 +213,7 @@ class HolderWatcher(Watcher):
         tracked = self._fit.tracked
         named = [*describe_all(tracked.named_tensors()), *tracked.batch]
         own = self._born if step and self._born is not None else site_of(error, {}).roles
-        search = self._search({*own, *_places(named)}, step and self._nodes_at)
+        search = self._search({*own, *_places(named)}, self._nodes_at if step else None)
         rows = [row for row in self._rows if row["device"].startswith(device)]
         level = sum(row["start_bytes" if step else "allocated_bytes"] or 0 for row in rows)
         unnamed = level - sum(info.size for info in named if info.device.startswith(device))
