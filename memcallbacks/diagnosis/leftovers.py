@@ -13,6 +13,7 @@ from memcallbacks.store.notes import Holding, Note, Oom, only
 from memcallbacks.units import MIB, counted, format_bytes
 
 _ALL_SHARE, _OWN_SHARE, _MOST = 0.1, 0.05, 3
+_LARGE_DATA = 16 * MIB  # the host is where a data set belongs
 # The words in the name of a copy that is kept on purpose. Its update may well lie between the steps.
 _ON_PURPOSE = re.compile(r"(?i)(?<![a-z])(ema|swa|averaged?|avg|shadow|teacher|best|target|ref)(?![a-z])")
 _CONTENTS = {
@@ -45,6 +46,8 @@ def leftovers(series: StepSeries) -> Iterator[Finding]:
         return
     at_peak = [each for each in notes if each.step == step.step]
     for each in _worth_telling(at_peak, step.peak_bytes, series.notes):
+        if each.content == "data" and each.device == "cpu" and each.size_bytes < _LARGE_DATA:
+            continue
         share = f"{each.size_bytes / step.peak_bytes:.0%} of the peak"
         yield series.finding(
             "leftover",

@@ -145,9 +145,9 @@ def test_an_average_that_is_updated_between_steps_is_to_be_kept():
 
 
 def test_a_data_set_is_to_be_kept():
-    images = block(8)
+    images = block(16)
     loader = DataLoader(TensorDataset(images))
-    assert says_to_keep(train(between=lambda step: next(iter(loader))), "images").size_bytes == 8 * MIB
+    assert says_to_keep(train(between=lambda step: next(iter(loader))), "images").size_bytes == 16 * MIB
 
 
 def test_a_very_long_list_is_estimated_and_its_rows_are_real():
@@ -160,7 +160,7 @@ def test_a_very_long_list_is_estimated_and_its_rows_are_real():
 
 @reads_graphs
 @pytest.mark.parametrize(
-    "lengths", [[1024] * 6, [512 + 16 * step for step in range(60)]], ids=["even", "rising"]
+    "lengths", [[1024] * 6, [256 + 4 * step for step in range(60)]], ids=["even", "rising"]
 )
 def test_the_graph_behind_a_kept_loss_is_named_in_the_highest_step(lengths):
     model = net(3)
