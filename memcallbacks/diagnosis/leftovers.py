@@ -63,10 +63,9 @@ def leftovers(series: StepSeries) -> Iterator[Finding]:
 
 def advice_at(error: Oom, notes: list[Note]) -> list[str]:
     """What to do about each large holder at an out-of-memory error, which is one of the rank's `notes`."""
-    wanted = ("error", error.fit, error.next_step, error.device)
-    held = [
-        each for each in only(Holding, notes) if (each.moment, each.fit, each.step, each.device) == wanted
-    ]
+    wanted = ("error", error.fit, error.next_step)
+    held = [each for each in only(Holding, notes) if (each.moment, each.fit, each.step) == wanted]
+    held = [each for each in held if str(each.device).startswith(str(error.device))]  # it may say only "cuda"
     level = max(error.allocated_bytes or 0, sum(error.breakdown.values()))
     return [
         f"{_message(each)} {_advice(each)}" for each in _worth_telling(held, level, notes, leaks_only=True)

@@ -1,7 +1,9 @@
 """Sorts the storages that a search has found into holders, each of which has one name and one remedy."""
 
 import re
+import sys
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -48,9 +50,11 @@ def holder_names(storages: list[TensorInfo], modules: Modules = ()) -> dict[Plac
     sizes = {(each.device, each.address): each.size for each in storages}
 
     def is_enough() -> bool:
-        return sum(size for place, size in sizes.items() if place not in search.found) < MIB
+        missing = sum(size for place, size in sizes.items() if place not in search.found)
+        return missing < max(sum(sizes.values()) // 50, MIB)
 
-    search_all(search, modules, is_enough)
+    with suppress(MemoryError):  # the host may have just run out
+        search_all(search, modules, is_enough, sys.exc_info()[1])
     found = ((each.info, holder) for holder in holders_in(search) for each in holder.storages)
     return {(info.device, info.address): holder.name for info, holder in found if info[1:3] in sizes}
 

@@ -220,9 +220,10 @@ class HolderWatcher(Watcher):
 
         def is_enough() -> bool:
             found = sum(size for name, size in search.sizes().items() if name.startswith(device))
-            return bool(rows) and unnamed - found <= max(_SHARE * level, MIB)
+            return not self._can_afford() or (bool(rows) and unnamed - found <= max(_SHARE * level, MIB))
 
         search_all(search, tracked.named_modules(), is_enough, error)
+        self._work += search.work
         sizes = Counter({each: each.size for each in holders_in(search) if each.device.startswith(device)})
         self._note(sizes, step or StepRow(), level, Holding(moment="error", step=self._next_step()))
 
