@@ -22,9 +22,11 @@ class Holdings:
         self._references: dict[Place, Any] = {}
         self._freed: list[Any] = []  # the references, which any thread may add to
         self._changed: set[Holder] = set()
+        self._let_go: set[str] = set()
 
     def replace(self, holders: list[Holder], least: float, roots: Collection[str] | None = None) -> None:
         """Take these holders in the place of those below the `roots`, or of all. Small ones get no rows."""
+        before = self.held
         stay = [each for each in self.holders if roots is not None and each.root not in roots]
         self._sizes = Counter({each: self._sizes[each] for each in stay})
         self.held = {place: held for place, held in self.held.items() if held.holder in self._sizes}
@@ -38,10 +40,13 @@ class Holdings:
                 self.held[place] = Held(each.info, holder)
                 self._references[place] = weakref.KeyedRef(storage, self._freed.append, place)
                 holder.unlisted -= each.info.size
+        for place, (_, holder) in before.items():
+            if place not in self.held or self.held[place].holder.name != holder.name:
+                self._let_go.add(holder.name)
 
     def drop_freed(self) -> set[str]:
-        """Forget the storages that have gone, and give the names of their holders."""
-        if not self._freed:
+        """Forget the storages that have gone, and name the holders that have let go of any."""
+        if not self._freed and not self._let_go:
             return set()
         self.held, holders = dict(self.held), set()
         while self._freed:
@@ -53,7 +58,8 @@ class Holdings:
                 holder.unlisted = 0
                 holders.add(holder)
         self._changed |= holders
-        return {holder.name for holder in holders}
+        names, self._let_go = self._let_go, set()
+        return names | {holder.name for holder in holders}
 
     def sizes(self) -> Counter[str]:
         """What is still there, by device."""

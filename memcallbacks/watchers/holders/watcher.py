@@ -97,6 +97,7 @@ class HolderWatcher(Watcher):
         self._note_releases(rows[0]["step"])
         if self._can_afford():
             self._look(rows, named, is_current=recorded.is_read)
+            self._note_releases(rows[0]["step"])
         self._known[recorded] = _Known(self._before, self._holdings.held)
 
     def _look(self, rows: list[StepRow], named: list[TensorInfo], *, is_current: bool) -> None:
