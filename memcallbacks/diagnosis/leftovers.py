@@ -76,17 +76,20 @@ def _worth_telling(
     held: Iterable[Holding], level: int, notes: list[Note], *, leaks_only: bool = False
 ) -> list[Holding]:
     """The largest holders, if all together matter. One that is reported for its growth is left to that."""
-    last = list({(each.holder, each.scope): each for each in held}.values())
-    if not last or sum(each.size_bytes for each in last) <= _ALL_SHARE * level:
+    told = (each for each in growths(notes) if each.is_leak or (each.verdict != "bounded" and not leaks_only))
+    growing = [(each.fit, each.scope, each.holder) for each in told]
+    steady = [
+        each
+        for each in {(each.holder, each.scope): each for each in held}.values()
+        if not any(key == [each.fit, each.scope] and _overlap(name, each.holder) for *key, name in growing)
+    ]
+    if sum(each.size_bytes for each in steady) <= _ALL_SHARE * level:
         return []
     used = {(each.holder, each.scope) for each in only(Holding, notes) if each.is_used}
-    told = (each for each in growths(notes) if each.is_leak or (each.verdict != "bounded" and not leaks_only))
-    growing = [(each.holder, each.scope) for each in told if each.fit == last[0].fit]
     large = (
         replace(each, is_used=True) if (each.holder, each.scope) in used else each
-        for each in last
+        for each in steady
         if each.size_bytes >= max(_OWN_SHARE * level, MIB)
-        and not any(scope == each.scope and _overlap(name, each.holder) for name, scope in growing)
     )
     return sorted(large, key=lambda each: -each.size_bytes)[:_MOST]
 
