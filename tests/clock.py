@@ -9,7 +9,7 @@ TIMED = (
     "capture.profiler.engine",
     "capture.counters.nvml",
     "capture.counters.cuda_history",
-    "watchers.host",
+    "watchers.host.budget",
 )
 TICK_S = 2**-13  # sums of it are exact
 

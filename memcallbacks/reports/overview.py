@@ -13,6 +13,7 @@ from memcallbacks.analysis.selection import highest, traced_steps
 from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.diagnosis import findings
 from memcallbacks.diagnosis.oom import oom
+from memcallbacks.reports.formatting import unit_for
 from memcallbacks.store.notes import DOUBT, LEAK, LEAK_SEARCH, Message, only
 from memcallbacks.store.run_data import NO_FILTER, Filter, RunData, listing
 from memcallbacks.units import counted, format_bytes
@@ -109,9 +110,18 @@ class Overview:
         if len(others):
             peaks = ", ".join(f"{device} {format_bytes(size)}" for device, size in others.items())
             parts.append(f"Other peaks: {peaks}.")
-        if pd.notna(rss := highs["rss_peak_bytes"].max()):
-            parts.append(f"The whole process (RSS) reached {format_bytes(rss)}.")
+        if pd.notna(self._highest_rss):
+            parts.append(f"The whole process (RSS) reached {self.format_rss(self._highest_rss)}.")
         return " ".join(parts)
+
+    @cached_property
+    def _highest_rss(self) -> float:
+        return highest_levels(self.run, Filter(self.where.global_rank))["rss_peak_bytes"].max()
+
+    def format_rss(self, size: float) -> str:
+        """An RSS in the unit of the run's highest, so that all of them can be compared at a glance."""
+        unit, name = unit_for(self._highest_rss)
+        return f"{size / unit:.{2 if name == 'GiB' else 1}f} {name}"
 
     @cached_property
     def origin(self) -> str:

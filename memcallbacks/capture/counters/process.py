@@ -1,10 +1,15 @@
-"""The whole process's memory: its resident set, and Python's heap."""
+"""The whole process's memory: its resident set, malloc's heap and Python's."""
 
+import ctypes
 import mmap
 import os
+import re
 import sys
 import tracemalloc
 from contextlib import ExitStack, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -112,3 +117,31 @@ class HeapMeter:
     def close(self) -> None:
         if self._is_ours:
             tracemalloc.stop()
+
+
+class _MallocInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = [(name, ctypes.c_size_t) for name in _NAMES.split()]
+
+
+@cache
+def _mallinfo() -> Any:
+    with suppress(OSError, AttributeError, TypeError):  # only glibc has it, from 2.33 on
+        return ctypes.CFUNCTYPE(_MallocInfo)(("mallinfo2", ctypes.CDLL(None)))
+    return None
+
+
+def malloc_bytes() -> tuple[int, int] | None:
+    """The bytes that malloc has handed out, and those in its free lists, which it walks to answer."""
+    info = _mallinfo() and _mallinfo()()
+    return (info.uordblks + info.hblkhd, info.fordblks) if info and info.arena else None
+
+
+def generated_code_bytes() -> int | None:
+    """The addresses that can be written and run, and have no file. oneDNN maps some for each kernel."""
+    with suppress(OSError):
+        spans = re.findall(rb"\n(\w+)-(\w+) rwxp 0+ 00:00 0 *(?=\n)", Path("/proc/self/maps").read_bytes())
+        return sum(int(end, 16) - int(start, 16) for start, end in spans)
+    return None

@@ -1,0 +1,137 @@
+"""Which of Python's objects have grown in number, and what they weigh.
+
+The collector lists no numbers, strings or arrays, nor tuples and dicts of only those. They show as the last
+items of a container that has grown. To list them all would write to the pages that forked workers share.
+"""
+
+import gc
+import sys
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator
+from itertools import islice
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from memcallbacks.capture.objects import attributes_of, is_a, is_built_in, name_of
+from memcallbacks.capture.tensors.storages import parts_of
+from memcallbacks.store.notes.host import ACCOUNTS
+
+_CONTAINERS = [id(kind) for kind in (list, dict, set, deque, defaultdict, OrderedDict)]
+_SHARED = (type, ModuleType, FunctionType, CodeType)  # they lead to everything
+_CANDIDATES, _SAMPLES, _REACH = 24, 16, 300
+_base_of = vars(np.ndarray)["base"].__get__
+
+
+class Gain(NamedTuple):
+    """More objects of one type, as the fields of a `HostSample`."""
+
+    object_type: str
+    objects: int
+    object_bytes: int
+    object_holder: str | None = None
+    object_limit: int | None = None
+
+
+class _Counts(NamedTuple):
+    """A number for each of some addresses."""
+
+    addresses: np.ndarray
+    numbers: np.ndarray
+
+    def gains_over(self, before: "_Counts", *, with_new: bool) -> list[tuple[int, int]]:
+        """The positions whose numbers have risen most, and by how much."""
+        _, here, there = np.intersect1d(self.addresses, before.addresses, True, True)
+        gains = self.numbers * with_new
+        gains[here] = self.numbers[here] - before.numbers[there]
+        return [(int(at), int(gains[at])) for at in np.argsort(-gains)[:_CANDIDATES] if gains[at] > 0]
+
+
+class ObjectCounts:
+    """Counts the instances of each type and the items of each container, and keeps only the numbers."""
+
+    def __init__(self) -> None:
+        self._last: tuple[_Counts, _Counts] | None = None
+
+    def count(self, growth: int, *, with_tensors: bool) -> Gain | None:
+        """The gain since the last count that accounts for `growth` bytes, if any. It scans the whole heap."""
+        objects = np.fromiter(gc.get_objects(), object)
+        kinds = _addresses(np.fromiter(map(type, objects), object, len(objects)))
+        containers = objects[np.isin(kinds, _CONTAINERS)]
+        lengths = np.fromiter(map(len, containers), np.intp, len(containers))
+        containers, lengths = containers[lengths > 1], lengths[lengths > 1]
+        types, items = (
+            _Counts(*np.unique(kinds, return_counts=True)),
+            _Counts(_addresses(containers), lengths),
+        )
+        before, self._last = self._last, (types, items)
+        if before is None:
+            return None
+
+        def gain_of(samples: list[Any], gained: int) -> Gain | None:
+            size = gained * weight_of(samples, with_tensors=with_tensors) if len(samples) > 1 else 0
+            return Gain(name_of(type(samples[0])), gained, size) if size >= ACCOUNTS * growth else None
+
+        for at, gained in items.gains_over(before[1], with_new=False):
+            if gain := gain_of(_last_items(container := containers[at], gained), gained):
+                limit = container.maxlen if type(container) is deque else None
+                return gain._replace(object_holder=next(_names_of(container), ""), object_limit=limit)
+        # The parts of an object lead back to it and weigh as much, so the rarest type is asked first.
+        for at, gained in reversed(types.gains_over(before[0], with_new=True)):
+            samples = list(
+                objects[np.flatnonzero(kinds == types.addresses[at])[-min(gained + 1, _SAMPLES) :]]
+            )
+            # A few of all dicts say nothing of the new ones.
+            if not is_built_in(type(samples[0])) and (gain := gain_of(samples, gained)):
+                return gain
+        return None
+
+
+def _addresses(objects: np.ndarray) -> np.ndarray:
+    """As `id` of each, without making an object for each."""
+    return np.frombuffer(objects.tobytes(), np.intp)
+
+
+def _last_items(container: Any, gained: int) -> list[Any]:
+    items = dict.values(container) if is_a(container, dict) else container
+    return list(islice(items if type(items) is set else reversed(items), min(gained + 1, _SAMPLES)))
+
+
+def _names_of(container: Any) -> Iterator[str]:
+    """The globals and attributes that are this container."""
+    for owner in gc.get_referrers(container):
+        pairs = list(dict.items(owner)) if type(owner) is dict else attributes_of(owner)
+        named = {name: value for name, value in pairs if type(name) is str}
+        prefix = named.get("__name__") if type(owner) is dict else name_of(type(owner))
+        for name in (name for name, value in named.items() if value is container):
+            yield f"{prefix}.{name}" if type(prefix) is str else name
+
+
+def weight_of(samples: list[Any], reach: int = _REACH, *, with_tensors: bool = False) -> int:
+    """The mean bytes that one of several like objects leads to. The first takes what they all share."""
+    seen = set(map(id, samples))
+    sizes = [sum(_size_of(each, with_tensors) for each in _parts(first, seen, reach)) for first in samples]
+    return sum(sizes[1:]) // len(sizes[1:])
+
+
+def _parts(first: Any, seen: set[int], reach: int) -> list[Any]:
+    parts, kind = [first], type(first)
+    for part in islice(parts, reach):  # the list grows under the loop
+        for each in [_base_of(part)] if is_a(part, np.ndarray) else gc.get_referents(part)[: 100 * reach]:
+            is_other = type(each) is kind and not is_built_in(kind)
+            if id(each) not in seen and not is_other and not is_a(each, _SHARED):
+                seen.add(id(each))
+                parts.append(each)
+        if len(parts) > 100 * reach:
+            break
+    return parts
+
+
+def _size_of(value: Any, with_tensors: bool) -> int:
+    if with_tensors and is_a(value, torch.Tensor):
+        return sum(part.size for part in parts_of(value) if part.owner.device.type == "cpu")
+    if is_a(value, np.ndarray):
+        return np.ndarray.__sizeof__(value)
+    return sys.getsizeof(value, 0) if is_built_in(type(value)) else object.__sizeof__(value)
