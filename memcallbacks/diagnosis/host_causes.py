@@ -82,7 +82,7 @@ def cause_of(
     is_allocating = used >= min(ACCOUNTS * resident, LEAST_BYTES)
     if is_steady:
         if is_allocating and (count := _last_count(during)):
-            return _python_objects(count, during)
+            return _python_objects(count)
         if cause := _library(during, is_allocating=is_allocating):
             return cause
     # The cache's own bytes are at most a quarter of the addresses that its code takes.
@@ -106,7 +106,7 @@ def _last_count(during: list[HostSample]) -> HostSample | None:
     return counts[-1] if counts and counts[-1].object_type else None
 
 
-def _python_objects(now: HostSample, during: list[HostSample]) -> Cause | None:
+def _python_objects(now: HostSample) -> Cause | None:
     if now.object_limit:
         return None
     objects = counted(now.objects or 0, f"`{now.object_type}` object")
@@ -119,7 +119,7 @@ def _python_objects(now: HostSample, during: list[HostSample]) -> Cause | None:
             now.object_holder or None,
         )
     evidence = f"Python's objects account for it: {objects} came {added}."
-    if any(each.was_collected for each in during):
+    if now.was_collected:
         return Cause(evidence, f"Find what keeps a `{now.object_type}` alive, with `gc.get_referrers`.")
     return Cause(
         f"{evidence} The collector has made no full pass since, so they may be garbage in reference cycles.",
@@ -182,7 +182,8 @@ def _unknown(during: list[HostSample]) -> Cause:
     first, last = during[0], during[-1]
     used = last.used_growth(first)
     ruled_out = {
-        "fragmentation": last.malloc_free_bytes is not None and used >= ACCOUNTS * _resident(last, first),
+        "fragmentation": last.malloc_free_bytes is not None
+        and last.growth("malloc_free_bytes", first) < used / 3,
         "the objects that Python's collector lists": any(each.counted_since is not None for each in during),
         "open figures": last.figures == first.figures,
         "a profiler": not any(each.profiler for each in during),

@@ -49,9 +49,13 @@ def in_workers(series: StepSeries) -> Iterator[Finding]:
             lives.setdefault(each.worker_pid, []).append(each)
     found = [growth for life in lives.values() if (growth := _growth_in(life, samples))]
     found = [each for each in found if each.size > Batches.of(series, each.first.step, each.last.step).growth]
-    if not found:
+    if sum(each.size for each in found) < LEAST_BYTES / 2:
         return
     worst = max(found, key=lambda each: (each.cause != "unknown", each.size))
+    # malloc's drift may look like growth in one life, but not in most.
+    long_lives = sum(_age(life[-1]) >= _age(worst.last) for life in lives.values())
+    if 2 * len(found) < long_lives and worst.size < 2 * LEAST_BYTES:
+        return
     step, size = min(each.first.step for each in found), format_bytes(worst.size)
     evidence, advice = _CAUSES[worst.cause]
     again = " Each new set of workers starts over." if len(found) > 1 else ""
@@ -104,11 +108,9 @@ def _steady(life: list[HostSample], name: str, cause: str, *, ahead: int) -> _Gr
     size = floors[-1] - floors[0]
     if end <= ages[0] or size < _LEAST_BYTES or rises.min() < EVEN_SHARE * size / len(rises):
         return None
-    if np.count_nonzero(np.diff(floors) > size / 50) < 3 or sizes.max() - sizes[-1] > size / 4:
+    if np.count_nonzero(np.diff(floors) > size / 50) < 3 or (sizes - floors).max() > size / 4:
         return None
-    return _Growth(
-        cause, size, ages[np.argmax(floors >= floors[-1] - size / 50)] - ages[0], life[0], life[-1]
-    )
+    return _Growth(cause, size, end - ages[0], life[0], life[-1])
 
 
 def _age(sample: HostSample) -> int:

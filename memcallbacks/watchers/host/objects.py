@@ -1,28 +1,24 @@
-"""Which of Python's objects have grown in number, and what they weigh.
+"""Which of Python's objects have grown in number by enough to account for the memory.
 
 The collector lists no numbers, strings or arrays, nor tuples and dicts of only those. They show as the last
 items of a container that has grown. To list them all would write to the pages that forked workers share.
 """
 
 import gc
-import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from itertools import islice
-from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from memcallbacks.capture.objects import attributes_of, is_a, is_built_in, name_of
-from memcallbacks.capture.tensors.storages import parts_of
 from memcallbacks.store.notes.host import ACCOUNTS
+from memcallbacks.watchers.host.weights import Scale
 
 _CONTAINERS = [id(kind) for kind in (list, dict, set, deque, defaultdict, OrderedDict)]
-_SHARED = (type, ModuleType, FunctionType, CodeType)  # they lead to everything
-_CANDIDATES, _SAMPLES, _REACH = 24, 16, 300
-_base_of = vars(np.ndarray)["base"].__get__
+_SAMPLES, _MOST_WORK = 8, 120_000  # objects
+_CANDIDATES = 200
 
 
 class Gain(NamedTuple):
@@ -70,14 +66,17 @@ class ObjectCounts:
         if before is None:
             return None
 
+        scale = Scale(with_tensors=with_tensors)
+
         def gain_of(samples: list[Any], gained: int) -> Gain | None:
-            size = gained * weight_of(samples, with_tensors=with_tensors) if len(samples) > 1 else 0
+            size = gained * scale.mean_bytes(samples) if len(samples) > 1 and scale.work < _MOST_WORK else 0
             return Gain(name_of(type(samples[0])), gained, size) if size >= ACCOUNTS * growth else None
 
         for at, gained in items.gains_over(before[1], with_new=False):
             if gain := gain_of(_last_items(container := containers[at], gained), gained):
                 limit = container.maxlen if type(container) is deque else None
                 return gain._replace(object_holder=next(_names_of(container), ""), object_limit=limit)
+        scale.work = 0
         # The parts of an object lead back to it and weigh as much, so the rarest type is asked first.
         for at, gained in reversed(types.gains_over(before[0], with_new=True)):
             samples = list(
@@ -107,31 +106,3 @@ def _names_of(container: Any) -> Iterator[str]:
         prefix = named.get("__name__") if type(owner) is dict else name_of(type(owner))
         for name in (name for name, value in named.items() if value is container):
             yield f"{prefix}.{name}" if type(prefix) is str else name
-
-
-def weight_of(samples: list[Any], reach: int = _REACH, *, with_tensors: bool = False) -> int:
-    """The mean bytes that one of several like objects leads to. The first takes what they all share."""
-    seen = set(map(id, samples))
-    sizes = [sum(_size_of(each, with_tensors) for each in _parts(first, seen, reach)) for first in samples]
-    return sum(sizes[1:]) // len(sizes[1:])
-
-
-def _parts(first: Any, seen: set[int], reach: int) -> list[Any]:
-    parts, kind = [first], type(first)
-    for part in islice(parts, reach):  # the list grows under the loop
-        for each in [_base_of(part)] if is_a(part, np.ndarray) else gc.get_referents(part)[: 100 * reach]:
-            is_other = type(each) is kind and not is_built_in(kind)
-            if id(each) not in seen and not is_other and not is_a(each, _SHARED):
-                seen.add(id(each))
-                parts.append(each)
-        if len(parts) > 100 * reach:
-            break
-    return parts
-
-
-def _size_of(value: Any, with_tensors: bool) -> int:
-    if with_tensors and is_a(value, torch.Tensor):
-        return sum(part.size for part in parts_of(value) if part.owner.device.type == "cpu")
-    if is_a(value, np.ndarray):
-        return np.ndarray.__sizeof__(value)
-    return sys.getsizeof(value, 0) if is_built_in(type(value)) else object.__sizeof__(value)

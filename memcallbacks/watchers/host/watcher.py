@@ -18,6 +18,7 @@ from memcallbacks.watchers.host import libraries
 from memcallbacks.watchers.host.budget import Budget
 from memcallbacks.watchers.host.limits import host_capacity
 from memcallbacks.watchers.host.objects import ObjectCounts
+from memcallbacks.watchers.host.weights import Scale
 from memcallbacks.watchers.host.workers import WorkerWatch
 
 _WARM_UP = 4  # steps
@@ -106,7 +107,7 @@ class HostWatcher(Watcher):
             return sample
         figures = libraries.open_figures()
         self._figures, self.used_memory = len(figures), True
-        return replace(sample, figure_bytes=libraries.figure_bytes(figures))
+        return replace(sample, figure_bytes=Scale().mean_bytes(figures[-2:]))
 
     def _with_objects(self, sample: HostSample) -> HostSample:
         """Count Python's objects once the memory in use has risen twice, and again as it goes on rising."""
