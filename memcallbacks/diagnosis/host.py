@@ -78,17 +78,18 @@ def _epoch_starts(steps: StepColumns) -> np.ndarray:
 
 
 def _rise_by_epochs(steps: StepColumns, levels: np.ndarray) -> Rise | None:
-    """The rise that the epochs' floors end with, if three quarters of them take part, and the last two do."""
+    """The rise that the epochs' floors end with, if each third of it has its part. Few epochs show one."""
     starts = _epoch_starts(steps)
     length = len(starts)
     while length >= _FEWEST_EPOCHS:
-        floors = np.minimum.reduceat(levels, starts)[-length:]
-        rises = np.diff(floors)
-        usual = np.median(rises)
-        is_even = rises >= EVEN_SHARE * usual
-        is_new = floors[-1] - np.minimum.reduceat(levels, starts)[:-2].max() >= usual
-        if usual * len(rises) >= LEAST_BYTES and is_even.mean() >= 0.75 and is_new:
-            first = int(is_even.argmax())
+        every = np.minimum.reduceat(levels, starts)
+        floors = every[-length:]
+        thirds = np.diff(np.interp(np.linspace(0, length - 1, 4), np.arange(length), floors))
+        size, rises = floors[-1] - floors[0], np.diff(floors)
+        is_new = floors[-1] >= every[:-length].max(initial=0) + size / 2
+        is_even = thirds.min() >= EVEN_SHARE * thirds.mean() and rises.max() <= size * 2 / 3
+        if size >= LEAST_BYTES and is_even and is_new:
+            first = int((rises >= EVEN_SHARE * rises.mean()).argmax())
             return Rise(int(starts[first + 1 - length]) - 1, floors[-1] - floors[first])
         length -= max(length // 4, 1)
     return None

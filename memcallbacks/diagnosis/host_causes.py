@@ -12,7 +12,7 @@ from memcallbacks.store.notes.host import ACCOUNTS
 from memcallbacks.units import MIB, counted, format_bytes
 
 LEAST_BYTES = 48 * MIB  # malloc's own drift reaches tens of MiB
-_MANY_SHAPES = 8
+_MANY_SHAPES, _MOST_STEPS = 8, 5000
 _LARGE_SHARE = 0.1  # of the host's memory: from here on, even bounded growth is worth a warning
 _COPIES = 4  # of a batch, or of a step's tensors, that malloc may come to keep room for
 _PROFILERS = {
@@ -49,6 +49,7 @@ class Batches(NamedTuple):
     def of(cls, series: StepSeries, first: int, last: int) -> "Batches":
         steps = series.stages[series.stage]
         steps = steps.where((steps["step"] >= first) & (steps["step"] <= last))
+        steps = steps.where(slice(None, None, len(steps) // _MOST_STEPS + 1))
         table = series.run.log("steps", series.rank, ["step", "batch_shape"])
         rows = np.flatnonzero(np.isin(table["step"].to_numpy(), steps["step"]))
         shapes = [tuple(each) for each in table["batch_shape"].take(rows).to_pylist() if each]
@@ -92,7 +93,8 @@ def cause_of(
     if is_allocating:
         return _unknown(during) if is_steady else None
     if last.growth("malloc_free_bytes", first) >= ACCOUNTS * _resident(last, first):
-        return _free_lists(first, last, is_grave=is_large or (is_steady and batches.shapes < _MANY_SHAPES))
+        is_endless = is_steady and batches.shapes < _MANY_SHAPES and size >= 2 * LEAST_BYTES
+        return _free_lists(first, last, is_grave=is_large or is_endless)
     return None  # pages that were allocated earlier have become resident
 
 
@@ -110,14 +112,13 @@ def _python_objects(now: HostSample) -> Cause | None:
     if now.object_limit:
         return None
     objects = counted(now.objects or 0, f"`{now.object_type}` object")
-    added = f"between steps {now.counted_since} and {now.step}, about {format_bytes(now.object_bytes)} with their contents"
+    added = f"between steps {now.counted_since} and {now.step}, "
+    added += f"about {format_bytes(now.object_bytes)} with their contents"
     if now.object_holder is not None:
-        holder = f"`{now.object_holder}`" if now.object_holder else "one container"
-        return Cause(
-            f"Python's objects account for it: {holder} gained {objects} {added}.",
-            f"Clear {holder if now.object_holder else 'that container'} once its items are used, or bound it.",
-            now.object_holder or None,
-        )
+        holder = f"`{now.object_holder}`" if now.object_holder else "a container"
+        evidence = f"Python's objects account for it: {holder} gained {objects} {added}."
+        advice = f"Clear {holder if now.object_holder else 'it'} once its items are used, or bound it."
+        return Cause(evidence, advice, now.object_holder or None)
     evidence = f"Python's objects account for it: {objects} came {added}."
     if now.was_collected:
         return Cause(evidence, f"Find what keeps a `{now.object_type}` alive, with `gc.get_referrers`.")
@@ -158,7 +159,7 @@ def _heap(first: HostSample, last: HostSample) -> str:
 def _kernel_cache(first: HostSample, last: HostSample, batches: Batches, *, is_large: bool) -> Cause:
     heap = f" {_heap(first, last)}." if last.growth("malloc_free_bytes", first) > 0 else ""
     return Cause(
-        "oneDNN compiles and caches kernels for each new input shape, and these steps had "
+        "oneDNN compiles and caches kernels for each new input shape, and these steps had at least "
         f"{batches.shapes:,} shapes. The cache is bounded, but its entries fragment the heap.{heap}",
         "Start Python with both ONEDNN_PRIMITIVE_CACHE_CAPACITY=1 and LRU_CACHE_CAPACITY=1, which costs time "
         "where shapes repeat, or pad inputs to a few shapes.",

@@ -76,7 +76,6 @@ def _growth_in(life: list[HostSample], samples: list[HostSample]) -> _Growth | N
     workers = life[0].workers
     if life[0].worker_steps is None:  # an earlier release stored only the private pages
         return _steady(life[1:], "worker_bytes", "unknown", ahead=0)
-    life = [each for each in life if _age(each) >= min(workers, 4) + 1]  # a worker starts with a burst
     if growth := _steady(life, "worker_allocated_bytes", "allocates", ahead=_PREFETCH * workers):
         return growth
     paged = [each for each in life if each.worker_shared_bytes is not None]
@@ -87,7 +86,7 @@ def _growth_in(life: list[HostSample], samples: list[HostSample]) -> _Growth | N
     copies = np.clip(np.minimum(-np.diff(shared), np.diff(private)), 0, None)
     # One full pass of the collector, in the worker or in its parent, copies much at once.
     lasting = copies.sum() - copies.max()
-    if lasting < _LEAST_BYTES or np.count_nonzero(copies >= _LEAST_BYTES / 16) < 3:
+    if lasting < _LEAST_BYTES:
         return None
     # What a worker allocates comes first from the free lists that it inherited, and copies those pages.
     before = [each for each in samples if each.rss_bytes and each.step <= paged[-1].step]

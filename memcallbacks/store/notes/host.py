@@ -43,7 +43,7 @@ class HostSample(Note):
     worker_pid: int | None = None
     workers: int = 0
     worker_steps: int | None = None  # of their stage, since they were first seen
-    worker_allocated_bytes: int | None = None  # with all that it inherited; the lowest since the last sample
+    worker_allocated_bytes: int | None = None  # with all that it inherited; the lowest of three readings
     worker_shared_bytes: int | None = None  # inherited and not yet copied
     worker_bytes: int | None = None  # private
 

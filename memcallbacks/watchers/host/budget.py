@@ -4,18 +4,18 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_FREE_S, _SHARE = 1.0, 0.002
+_SHARE = 0.002
 
 
 class Budget:
-    """A second of this thread's time, and a small share of the fit's."""
+    """Some seconds of this thread's time, and a small share of the fit's."""
 
-    def __init__(self) -> None:
-        self._began, self._spent = time.monotonic(), 0.0
+    def __init__(self, free_s: float) -> None:
+        self._began, self._spent = time.monotonic(), -free_s
 
     @property
     def is_left(self) -> bool:
-        return self._spent < _FREE_S + _SHARE * (time.monotonic() - self._began)
+        return self._spent < _SHARE * (time.monotonic() - self._began)
 
     @contextmanager
     def spending(self) -> Iterator[None]:

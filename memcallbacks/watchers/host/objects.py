@@ -8,6 +8,7 @@ import gc
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from itertools import islice
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,8 +70,13 @@ class ObjectCounts:
         scale = Scale(with_tensors=with_tensors)
 
         def gain_of(samples: list[Any], gained: int) -> Gain | None:
-            size = gained * scale.mean_bytes(samples) if len(samples) > 1 and scale.work < _MOST_WORK else 0
-            return Gain(name_of(type(samples[0])), gained, size) if size >= ACCOUNTS * growth else None
+            alike = [each for each in samples if type(each) is type(samples[0])]
+            if len(alike) < 2 or scale.work >= _MOST_WORK:
+                return None
+            gained = max(gained * len(alike) // len(samples), 1)
+            size = gained * scale.mean_bytes(alike)
+            # Objects that weigh far more than was allocated lead to something that was there already.
+            return Gain(name_of(type(alike[0])), gained, size) if ACCOUNTS <= size / growth <= 3 else None
 
         for at, gained in items.gains_over(before[1], with_new=False):
             if gain := gain_of(_last_items(container := containers[at], gained), gained):
@@ -99,10 +105,13 @@ def _last_items(container: Any, gained: int) -> list[Any]:
 
 
 def _names_of(container: Any) -> Iterator[str]:
-    """The globals and attributes that are this container."""
+    """The globals and attributes that are this container. Each `get_referrers` scans the heap."""
     for owner in gc.get_referrers(container):
         pairs = list(dict.items(owner)) if type(owner) is dict else attributes_of(owner)
-        named = {name: value for name, value in pairs if type(name) is str}
-        prefix = named.get("__name__") if type(owner) is dict else name_of(type(owner))
-        for name in (name for name, value in named.items() if value is container):
-            yield f"{prefix}.{name}" if type(prefix) is str else name
+        for name in (name for name, value in pairs if value is container and type(name) is str):
+            for each in gc.get_referrers(owner) if type(owner) is dict else [owner]:
+                if is_a(each, ModuleType) and type(owner) is dict:
+                    yield f"{owner.get('__name__')}.{name}"
+                elif not is_a(each, type) and any(value is container for _, value in attributes_of(each)):
+                    yield f"{name_of(type(each))}.{name}"
+            yield name

@@ -32,7 +32,7 @@ class HostWatcher(Watcher):
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
         self._workers = WorkerWatch(fit)
-        self._readings, self._evidence = Budget(), Budget()
+        self._readings, self._evidence = Budget(0.5), Budget(3)
         self._count, self._next_step = 0, 2
         self._epochs, self._next_epoch = 0, 2
         self._climbs_from = self._next_rss = 0

@@ -62,7 +62,7 @@ def _referents(value: Any, most: int) -> list[Any]:
     if is_a(value, np.ndarray):
         return [_base_of(value)]
     # To list a data set's items would copy the pages that forked workers share.
-    if (kind := type(value)) is list or kind is tuple or kind is dict:
-        if len(value) > most:
-            return list(islice(value.values() if kind is dict else value, most))
+    kind = type(value)
+    if (kind is list or kind is tuple or kind is dict) and len(value) > most:
+        return list(islice(value.values() if kind is dict else value, most))
     return gc.get_referents(value)

@@ -4,6 +4,7 @@ import mmap
 import multiprocessing
 import os
 import re
+from collections import deque
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from memcallbacks.watchers.host.budget import Budget
 _TORCHS_NAME = "pt_data_worker"
 _MOST_READ = 4  # of one loader's workers
 _EVERY_STEP_UNTIL = 256
+_FEWEST_FAULTS = 256  # a worker that has had fewer has copied next to nothing
 
 
 class _Life:
@@ -25,8 +27,8 @@ class _Life:
 
     def __init__(self, pids: list[int], *, is_sampled: bool) -> None:
         self.pids, self.is_sampled = pids, is_sampled
-        self.steps, self.next_sample = 0, 1
-        self.lowest: int | None = None  # since the last sample: a batch that is being made comes and goes
+        self.steps = self.next_sample = self.faults = 0
+        self.sizes: deque[int] = deque(maxlen=3)  # the lowest counts, as a batch in the making comes and goes
         self.unsaid: HostSample | None = None
 
     def allocated_bytes(self) -> int | None:
@@ -44,10 +46,10 @@ class WorkerWatch:
 
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
-        self._budget = Budget()
+        self._budget = Budget(1)
         self._lives: dict[str, _Life] = {}
         self._life_counts: dict[str, int] = {}
-        # The stage in which each child was first seen. Lightning may start training's ahead of the sanity check.
+        # Where each child was first seen. Lightning may start training's before its sanity check.
         self._stages: dict[int, str] = dict.fromkeys(_children(), "train")
         self._count = self._next_search = 0
 
@@ -83,27 +85,31 @@ class WorkerWatch:
             return True
         if (size := life.allocated_bytes()) is None:
             return False
-        if life.is_sampled:
-            life.lowest = min(life.lowest or size, size)
+        life.sizes.append(size)
+        if life.is_sampled and life.steps > min(len(life.pids), _MOST_READ):  # each starts with a burst
             life.unsaid = HostSample(
                 fit=self._fit.number,
                 step=row["step"],
                 worker_pid=life.pids[0],
                 workers=len(life.pids),
                 worker_steps=life.steps,
-                worker_allocated_bytes=life.lowest,
+                worker_allocated_bytes=min(life.sizes),
             )
             if life.steps >= life.next_sample:
-                life.next_sample = life.steps + 1 + life.steps // 5
-                self._fit.writer.note(self._with_pages(life.unsaid, life.pids[0]))
-                life.lowest = life.unsaid = None
+                life.next_sample = life.steps + 1 + life.steps // (5 if life.steps < 32 else 2)
+                self._fit.writer.note(self._with_pages(life.unsaid, life))
+                life.unsaid = None
         return True
 
-    def _with_pages(self, sample: HostSample, pid: int) -> HostSample:
+    def _with_pages(self, sample: HostSample, life: _Life) -> HostSample:
         """Add what a worker still shares with its parent. The kernel walks every page to answer."""
         if self._budget.is_left:
             with self._budget.spending(), suppress(OSError, KeyError):
-                rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+                folder = Path(f"/proc/{life.pids[0]}")
+                faults = int((folder / "stat").read_bytes().rpartition(b")")[2].split()[7])
+                if faults < life.faults + _FEWEST_FAULTS:
+                    return sample
+                life.faults, rollup = faults, (folder / "smaps_rollup").read_text()
                 sizes = {name: int(size) * 1024 for name, size in re.findall(r"(\w+): +(\d+) kB", rollup)}
                 return replace(
                     sample, worker_bytes=sizes["Private_Dirty"], worker_shared_bytes=sizes["Shared_Dirty"]
