@@ -53,6 +53,7 @@ def unheld_host(series: StepSeries) -> Iterator[Finding]:
     steps, levels = steps.where(slice(rise.start, None)), levels[rise.start :]
     batches = Batches.of(series, steps.number(0), steps.number(-1))
     during = [each for each in samples if each.step >= steps.number(0)]
+    during = during if len(during) >= 3 else samples[-3:]
     cause = cause_of(samples, during, rise.size, batches, is_steady=bool(steady))
     if cause is None or batches.growth >= rise.size:
         return
@@ -130,7 +131,8 @@ def _open_figures(series: StepSeries, samples: list[HostSample]) -> Finding | No
     numbers, counts = np.array([(each.step, each.figures or 0) for each in samples]).T
     start, end = len(counts) - 1 - int(counts[::-1].argmin()), int(counts.argmax())
     gained, rises = int(counts[-1] - counts[start]), np.diff(np.maximum.accumulate(counts[start:])) > 0
-    if gained < _FEWEST_FIGURES or rises.sum() < 3 or end <= start or gained * weights[-1] < MIB:
+    has_stopped = numbers[end] <= (numbers[start] + numbers[-1]) / 2
+    if gained < _FEWEST_FIGURES or rises.sum() < 3 or has_stopped or gained * weights[-1] < MIB:
         return None
     steps = series.stages[series.stage]
     first, last = np.searchsorted(steps["step"], numbers[[start, end]], side="right") - 1

@@ -40,9 +40,9 @@ class _Growth(NamedTuple):
 
 
 def in_workers(series: StepSeries) -> Iterator[Finding]:
-    samples = [
-        each for each in only(HostSample, series.notes) if each.fit == series.fit and series.has_process
-    ]
+    if not series.has_process:
+        return
+    samples = [each for each in only(HostSample, series.notes) if each.fit == series.fit]
     lives: dict[int, list[HostSample]] = {}
     for each in samples:
         if each.worker_pid:
@@ -79,14 +79,14 @@ def _growth_in(life: list[HostSample], samples: list[HostSample]) -> _Growth | N
     if growth := _steady(life, "worker_allocated_bytes", "allocates", ahead=_PREFETCH * workers):
         return growth
     paged = [each for each in life if each.worker_shared_bytes is not None]
-    if len(paged) < 3:
+    if len(paged) < 4:
         return None
     # A mapped file's pages can be private too, and a page that no longer is shared may have been freed.
     shared, private = _column(paged, "worker_shared_bytes"), _column(paged, "worker_bytes")
     copies = np.clip(np.minimum(-np.diff(shared), np.diff(private)), 0, None)
-    # One full pass of the collector, in the worker or in its parent, copies much at once.
-    lasting = copies.sum() - copies.max()
-    if lasting < _LEAST_BYTES:
+    # A full pass of the collector copies much at once, and so does the parent's first update of its weights.
+    *_, third, second, largest = np.sort(copies)
+    if copies.sum() - largest < _LEAST_BYTES or third < second / 4:
         return None
     # What a worker allocates comes first from the free lists that it inherited, and copies those pages.
     before = [each for each in samples if each.rss_bytes and each.step <= paged[-1].step]

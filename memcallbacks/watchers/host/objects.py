@@ -7,7 +7,8 @@ items of a container that has grown. To list them all would write to the pages t
 import gc
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, compress, islice, repeat, starmap
+from operator import is_not
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -54,15 +55,13 @@ class ObjectCounts:
 
     def count(self, growth: int, *, with_tensors: bool) -> Gain | None:
         """The gain since the last count that accounts for `growth` bytes, if any. It scans the whole heap."""
-        objects = np.fromiter(gc.get_objects(), object)
+        objects = _heap_without_tuples()
         kinds = _addresses(np.fromiter(map(type, objects), object, len(objects)))
         containers = objects[np.isin(kinds, _CONTAINERS)]
         lengths = np.fromiter(map(len, containers), np.intp, len(containers))
         containers, lengths = containers[lengths > 1], lengths[lengths > 1]
-        types, items = (
-            _Counts(*np.unique(kinds, return_counts=True)),
-            _Counts(_addresses(containers), lengths),
-        )
+        types = _Counts(*np.unique(kinds, return_counts=True))
+        items = _Counts(_addresses(containers), lengths)
         before, self._last = self._last, (types, items)
         if before is None:
             return None
@@ -85,13 +84,21 @@ class ObjectCounts:
         scale.work = 0
         # The parts of an object lead back to it and weigh as much, so the rarest type is asked first.
         for at, gained in reversed(types.gains_over(before[0], with_new=True)):
-            samples = list(
-                objects[np.flatnonzero(kinds == types.addresses[at])[-min(gained + 1, _SAMPLES) :]]
-            )
+            places = np.flatnonzero(kinds == types.addresses[at])
+            samples = list(objects[places[-min(gained + 1, _SAMPLES) :]])
             # A few of all dicts say nothing of the new ones.
             if not is_built_in(type(samples[0])) and (gain := gain_of(samples, gained)):
                 return gain
         return None
+
+
+def _heap_without_tuples() -> np.ndarray:
+    """In one call of C code. A thread that is building a tuple would fail if we held it while it ran."""
+    heap: list[Any] = []
+    fill = filter(None, map(heap.extend, starmap(gc.get_objects, [()])))
+    others = compress(heap, map(is_not, map(type, heap), repeat(tuple)))
+    clear = filter(None, starmap(heap.clear, [()]))
+    return np.fromiter(chain(fill, others, clear), object)
 
 
 def _addresses(objects: np.ndarray) -> np.ndarray:

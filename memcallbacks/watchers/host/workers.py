@@ -33,10 +33,9 @@ class _Life:
 
     def allocated_bytes(self) -> int | None:
         """A worker's mean anonymous memory, which is cheap to read. None once they have ended."""
+        pids = self.pids[: _MOST_READ if self.is_sampled else 1]
         with suppress(OSError, psutil.Error):
-            if all(
-                sizes := [_anonymous_bytes(pid) for pid in self.pids[: _MOST_READ if self.is_sampled else 1]]
-            ):
+            if all(sizes := list(map(_anonymous_bytes, pids))):
                 return sum(sizes) // len(sizes)
         return None
 
