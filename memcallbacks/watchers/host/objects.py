@@ -95,9 +95,9 @@ class ObjectCounts:
 def _heap_without_tuples() -> np.ndarray:
     """In one call of C code. A thread that is building a tuple would fail if we held it while it ran."""
     heap: list[Any] = []
-    fill = filter(None, map(heap.extend, starmap(gc.get_objects, [()])))
+    fill: Iterator[Any] = filter(None, map(heap.extend, starmap(gc.get_objects, [()])))
     others = compress(heap, map(is_not, map(type, heap), repeat(tuple)))
-    clear = filter(None, starmap(heap.clear, [()]))
+    clear: Iterator[Any] = filter(None, starmap(heap.clear, [()]))
     return np.fromiter(chain(fill, others, clear), object)
 
 
