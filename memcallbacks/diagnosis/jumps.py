@@ -1,17 +1,23 @@
 """Levels that rise and stay up, and the slower steps that may follow."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from memcallbacks.diagnosis.causes import around, larger_batches, state_bytes
 from memcallbacks.diagnosis.finding import Finding
+from memcallbacks.diagnosis.leaks import unheld_climb
 from memcallbacks.diagnosis.series import WARM_UP, StepColumns, StepSeries
-from memcallbacks.units import MIB, format_bytes
+from memcallbacks.units import MIB, format_bytes, lineage
 
 _CLEARLY = 1.2
 _WINDOW = 8  # the fewest steps that show a level, or a pace
 _EARLIER = 64  # the steps before a jump that it must stand above
+_FULL = 0.8  # of a device
+_EXPLAINED = 8  # the largest jumps of a level, whose traces are read
+_STATE = ["parameter", "buffer", "gradient", "optimizer", "communication"]
 _LEVELS = {
     "allocated_bytes": ("Tensor memory between steps", 0.05, MIB),
     "peak_bytes": ("The steps' peak", 0.1, MIB),
@@ -19,41 +25,127 @@ _LEVELS = {
 }
 
 
+class _Jump(NamedTuple):
+    """A lasting rise of a column of `steps`, at an index of theirs."""
+
+    column: str
+    steps: StepColumns
+    at: int
+    size: float
+
+    @property
+    def step(self) -> int:
+        return self.steps.number(self.at)
+
+
 def jumps(series: StepSeries) -> Iterator[Finding]:
-    for column, (title, share, least) in _LEVELS.items():
+    """The largest jump that nothing explains; or else, for information, the largest one."""
+    seen: list[_Jump] = []
+    harmless: Finding | None = None
+    for column, (_, share, least) in _LEVELS.items():
         steps = series.steady.knowing(column)
         if column == "rss_bytes":
             steps = steps.where((steps["traced"] != 1) & series.has_process)
-        lasting = _lasting_jumps(steps[column], share, least)
-        found = [jump for jump in lasting if _is_theirs(series, steps, jump[0], column)]
-        if not found:
-            continue
-        index, size = max(found, key=lambda jump: jump[1])
-        step = steps.number(index)
-        grown = _what_grew(series, step) if column != "rss_bytes" else None
-        if grown is not None and grown.get("optimizer", 0) >= size / 2 and grown["had_optimizer"] == 0:
-            return  # gradient accumulation put off the optimizer's first step
-        before = steps[column][index] - size
-        message = f"{title} jumps by {format_bytes(size)} at step {step}, "
-        message += f"from {format_bytes(before)}, and stays up."
-        if len(found) > 1:
-            at = ", ".join(str(steps.number(index)) for index, _ in found[:6]) + ", ..." * (len(found) > 6)
-            message += f" It has {len(found)} such jumps, at steps {at}."
-        if grown is not None and (most := grown.drop("had_optimizer")).max() >= size / 2:
-            message += f" Most of it is in the category `{most.idxmax()}`."
-        place, source = ("", None)
-        if column == "peak_bytes":
-            place, source = series.place_of_peak(steps.where(slice(index, None)))
-        advice = (
-            f"See what changes at step {step}: layers that are unfrozen, larger batches, a cache or a copy "
-            f"of the model. Track with `trace=[{step - 1}, {step}]` and compare `tensors(step=...)` of both."
-        )
-        message += place
-        yield series.finding(
-            "jump", "warning", message, advice, size, step=step, source=source, subject=column
-        )
-        yield from _slower_after(series, step, size)
-        return  # the later levels include the earlier ones
+        found = [_Jump(column, steps, *each) for each in _lasting_jumps(steps[column], share, least)]
+        found = [jump for jump in found if _is_theirs(series, steps, jump.at, column)]
+        if found and not seen and unheld_climb(series):
+            return  # they are the stairs of a leak
+        # The later levels include the earlier ones.
+        new = [jump for jump in found if all(abs(jump.step - other.step) > 1 for other in seen)]
+        seen += found
+        for jump in sorted(new, key=lambda jump: -jump.size)[:_EXPLAINED]:
+            grown = _what_grew(series, jump.step)
+            if (
+                grown is not None
+                and grown.get("optimizer", 0) >= jump.size / 2
+                and not grown["had_optimizer"]
+            ):
+                continue  # gradient accumulation put off the optimizer's first step
+            if cause := _cause(series, jump, grown):
+                harmless = harmless or _finding(series, jump, found, grown, cause)
+                continue
+            yield _finding(series, jump, found, grown, None)
+            yield from _slower_after(series, jump.step, jump.size)
+            return
+    if harmless:
+        yield harmless
+
+
+def _finding(
+    series: StepSeries, jump: _Jump, found: list[_Jump], grown: pd.Series | None, cause: str | None
+) -> Finding:
+    column, steps, index, size = jump
+    step = jump.step
+    message = f"{_LEVELS[column][0]} jumps by {format_bytes(size)} at step {step}, "
+    message += f"from {format_bytes(steps[column][index] - size)}, and stays up."
+    if len(found) > 1:
+        at = ", ".join(str(each.step) for each in found[:6]) + ", ..." * (len(found) > 6)
+        message += f" It has {len(found)} such jumps, at steps {at}."
+    if (
+        column != "rss_bytes"
+        and grown is not None
+        and (most := grown.drop("had_optimizer")).max() >= size / 2
+    ):
+        message += f" Most of it is in the category `{most.idxmax()}`."
+    place, source = ("", None)
+    if column == "peak_bytes":
+        place, source = series.place_of_peak(steps.where(slice(index, None)))
+    advice = (
+        f"See what changes at step {step}: layers that are unfrozen, larger batches, a cache or a copy "
+        f"of the model. Track with `trace=[{step - 1}, {step}]` and compare `tensors(step=...)` of both."
+    )
+    if cause:
+        message += f" {cause}"
+        advice = "This is no leak. To know whether a run fits, try the steps after its last jump."
+    severity = "info" if cause else "warning"
+    return series.finding(
+        "jump", severity, message + place, advice, size, step=step, source=source, subject=column
+    )
+
+
+def _cause(series: StepSeries, jump: _Jump, grown: pd.Series | None) -> str | None:
+    """A sentence on why a jump is to be expected, if the run shows that."""
+    steps, index = jump.steps, jump.at
+    before, after = (
+        steps.where(slice(max(index - _WINDOW, 0), index)),
+        steps.where(slice(index, index + _WINDOW)),
+    )
+    state = np.ptp(state_bytes(series, np.array([before.number(-2), after.number(-1)])))
+    # A layer that is unfrozen also keeps activations, and so do all after it.
+    if state >= (jump.size / 2 if jump.column == "allocated_bytes" else 1):
+        return "The model's own state grows then, as when layers are unfrozen or made late."
+    if grown is not None and grown.reindex(_STATE).sum() >= jump.size / 2:
+        return "The model's own state grows then, as when layers are unfrozen or made late."
+    if larger := larger_batches(series, before, after):
+        return larger[1]
+    for growth in series.growths:
+        if growth.total_bytes >= jump.size / 2 and (growth.first_step or 0) <= jump.step:
+            return f"`{growth.holder}` has gained as much, and was not seen to grow without bound."
+    if _is_a_copy(series, jump):
+        return "It is the size of a copy of the weights, as a moving average or a best checkpoint is."
+    if _is_left_by_evaluation(series, jump):
+        return "It is what the first evaluation has left."
+    return None
+
+
+def _is_a_copy(series: StepSeries, jump: _Jump) -> bool:
+    """Whether a jump has the size of the parameters of the model, or of one of its main parts."""
+    early, late = around(series, jump.step - 1, jump.step)
+    if (traced := early or late) is None:
+        return False
+    weights = traced.storages[traced.storages["category"].isin(["parameter", "buffer"])]
+    parts = weights["module"].fillna("").map(lambda module: lineage(module)[:2][-1])
+    sizes = [weights["size_bytes"].sum(), *weights.groupby(parts)["size_bytes"].sum()]
+    return any(abs(jump.size - size) <= 0.05 * size and size >= sizes[0] / 4 for size in sizes)
+
+
+def _is_left_by_evaluation(series: StepSeries, jump: _Jump) -> bool:
+    """Whether the level was up already in the first pass of another stage, which came just before."""
+    last, level = jump.steps.number(jump.at - 1), jump.steps["allocated_bytes"][jump.at - 1]
+    for name, steps in series.stages.items():
+        if name != series.stage and last < steps.number(0) < jump.step:
+            return bool(steps["allocated_bytes"][steps["step"] < jump.step][-1] >= level + jump.size / 2)
+    return False
 
 
 def _lasting_jumps(levels: np.ndarray, share: float, least: float) -> list[tuple[int, float]]:
@@ -85,12 +177,10 @@ def _is_theirs(series: StepSeries, steps: StepColumns, index: int, column: str) 
 
 def _what_grew(series: StepSeries, step: int) -> pd.Series | None:
     """The change in what each category leaves at a step's end, between the traces around `step`."""
-    traced = series.traced(series.stages[series.stage])
-    before = [each for each in traced if each.step < step]
-    around = before[-1:] + traced[len(before) :][:1]
-    if len(around) < 2:
+    early, late = around(series, step - 1, step)
+    if early is None or late is None:
         return None
-    left = (each.storages[each.storages["freed_op"].isna()] for each in around)
+    left = (each.storages[each.storages["freed_op"].isna()] for each in (early, late))
     sizes = [storages.groupby("category")["size_bytes"].sum().astype(float) for storages in left]
     grown = sizes[1].sub(sizes[0], fill_value=0)
     grown["had_optimizer"] = sizes[0].get("optimizer", 0)
@@ -149,9 +239,14 @@ def reserved_growth(series: StepSeries) -> Iterator[Finding]:
     if size < max(64 * MIB, 0.2 * start) or needed - steps["peak_bytes"][:early].max() > size / 4:
         return
     step = steps.number((reserved > start).argmax())
+    peaks = series.of_all_stages("peak_bytes")[WARM_UP:]
+    # Each new shape leaves blocks in the cache. They do no harm while the device has room.
+    has_room = reserved[-1] < _FULL * steps["device_total_bytes"][-1] and not steps["alloc_retries"].any()
+    is_expected = has_room and np.nanmax(peaks) > np.nanmin(peaks) * 1.01
+    has_risen = np.median(steps["peak_bytes"][-early:]) > steps["peak_bytes"][:early].max() * 1.01
     yield series.finding(
         "fragmentation",
-        "warning",
+        "info" if is_expected or has_risen else "warning",
         f"Reserved memory grows by {format_bytes(size)} from step {step}, to {format_bytes(reserved[-1])}, "
         f"while tensors never need more than {format_bytes(needed)}: "
         "the cached blocks do not fit later requests.",

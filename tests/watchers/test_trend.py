@@ -1,21 +1,21 @@
 """The verdict on a list whose length is given for each step."""
 
-from collections import Counter
-
 import pytest
 
-from memcallbacks.watchers.leaks.trend import Point, Trend, WalkTime
+from memcallbacks.watchers.leaks.clock import Clock
+from memcallbacks.watchers.leaks.rhythm import Point
+from memcallbacks.watchers.leaks.trend import Trend
 from memcallbacks.watchers.leaks.walk import VariableSize
 from tests.support import MIB
 
 
 def judged(lengths, item_bytes=MIB, allocates=True, **facts):
-    trend = None
+    trend, clock = None, Clock()
     for step, length in enumerate(lengths):
         size = length * item_bytes
-        time = WalkTime(
-            step, 0, Counter(train=step + 1), Counter(train=1), size * allocates, 0, frozenset({"cpu"})
-        )
+        row = {"step": step, "epoch": 0, "stage": "train", "device": "cpu", "rss_bytes": 0}
+        clock.tick(row)
+        time = clock.now([row | {"allocated_bytes": size * allocates}], after_pass=False)
         held = VariableSize(
             "kept", "", "container", length, tensors=length, tensor_bytes=size, device="cpu", **facts
         )

@@ -7,7 +7,7 @@ from memcallbacks.options import Stage
 from memcallbacks.store.notes.base import Note
 
 Verdict = Literal["leak", "accumulation", "bounded"]
-Form = Literal["container", "graph", "tensor", "cycle"]
+Form = Literal["container", "graph", "tensor", "cycle", "state"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +17,8 @@ class Growth(Note):
     An "accumulation" is let go at times, and what is "bounded" cannot go on growing, or did not. A "graph"
     is one tensor whose graph reaches ever further back, a "tensor" is one that is made ever longer, and a
     "cycle" is garbage. Rates are per step of `stage`, or of any stage if that is None.
+
+    A "state" is no variable, but the size of the parameters, gradients and optimizer state at `first_step`.
     """
 
     kind = "holder"
@@ -27,6 +29,9 @@ class Growth(Note):
     fit: int | None = None
     stage: Stage | None = None
     first_step: int | None = None
+    first_epoch: int | None = None
+    steps_per_gain: float = 1
+    epochs_per_gain: float | None = None  # only if it grows by the epoch
     device: str | None = None
     tensors: int = 0
     graphs: int = 0
@@ -45,6 +50,7 @@ class Growth(Note):
     module: str | None = None
     steps_left: int | None = None
     fills: str | None = None  # the device that is full by then
+    ranks: int = 1  # that share it
 
     @property
     def is_leak(self) -> bool:

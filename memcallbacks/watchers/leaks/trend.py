@@ -1,45 +1,26 @@
 """Follows one variable from walk to walk, and judges it: a leak, an accumulation, bounded, or nothing."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
 
 from memcallbacks.capture.readings import difference
 from memcallbacks.events.decoder import StorageRow
 from memcallbacks.options import Stage
 from memcallbacks.store.notes import Form, Growth, Verdict
 from memcallbacks.units import KIB, MIB
+from memcallbacks.watchers.leaks.clock import Moment, WalkTime
+from memcallbacks.watchers.leaks.rhythm import Point, Rhythm
 from memcallbacks.watchers.leaks.walk import VariableSize
 
 _RISES = {"container": 3, "graph": 3, "tensor": 5, "cycle": 2}
 _CONCATENATIONS = ("aten::cat", "aten::concat", "aten::concatenate", "aten::vstack", "aten::hstack")
 _FEWEST_STEPS = 4
 _PLAIN_CHAIN = 16  # a graph of this many steps needs no second look
+_PLAIN_GAINS = 32
+_FEW_KEYS = 256
+_POINTS_KEPT = 64
 _AMOUNTS = ("tensors", "graphs", "tensor_bytes", "host_bytes")
-
-
-class WalkTime(NamedTuple):
-    """When a walk was taken, and the levels then. A pass is one unbroken run of a stage's steps."""
-
-    step: int
-    epoch: int
-    steps: Counter[Stage]
-    passes: Counter[Stage]
-    allocated: int | None
-    rss: int | None
-    devices: frozenset[str]  # those that `allocated` is the sum over
-
-    def is_the_job(self, stage: Stage | None) -> bool:
-        """Whether a stage is what the fit is for: training, or an evaluation that is all there is."""
-        return stage in (None, "train") or (len(self.passes) == 1 and stage != "predict")
-
-
-class Point(NamedTuple):
-    """A variable's size at one walk."""
-
-    time: WalkTime
-    held: VariableSize
 
 
 class Trend:
@@ -57,13 +38,30 @@ class Trend:
         self._is_fresh = is_new and (point.held.form != "tensor" or point.held.graphs > 0)
 
     def _begin(self, point: Point) -> None:
-        self.first = self.risen = self.last = point
+        self.last = point
+        self._points = [point]  # the first, and those at which it had risen
+        self._earlier: Point | None = None  # the first sight of the size that it had rested at
+        self._rested: set[Stage] = set()  # the stages whose steps were seen to add nothing
+        self._began: Moment | None = None
         self.rises = 0
         self.is_there = True
         self._is_fresh = False
         self._stages: set[Stage] | None = None  # those that ran whenever it rose
         self._level_rates: deque[tuple[float, float]] = deque(maxlen=5)
         self.origin = point.held.origin or self.origin
+        self._find_rhythm()
+
+    def _find_rhythm(self) -> None:
+        stage = next(iter(self._stages)) if self._stages and len(self._stages) == 1 else None
+        self.rhythm = Rhythm(self._points, stage, self._rested)
+
+    @property
+    def first(self) -> Point:
+        return self._points[0]
+
+    @property
+    def risen(self) -> Point:
+        return self._points[-1]
 
     @property
     def form(self) -> Form:
@@ -71,15 +69,15 @@ class Trend:
 
     @property
     def stage(self) -> Stage | None:
-        return next(iter(self._stages)) if self._stages and len(self._stages) == 1 else None
+        return self.rhythm.stage
 
     def _clock(self, time: WalkTime) -> int:
-        return time.steps[self.stage] if self.stage else time.steps.total()
+        return time.count(self.stage)
 
     @property
     def steps(self) -> int:
         """The number of steps of its own stage over which it has grown."""
-        return self._clock(self.risen.time) - self._clock(self.first.time)
+        return self.rhythm.steps
 
     @property
     def span(self) -> int:
@@ -95,16 +93,33 @@ class Trend:
         return self.risen.time.epoch > self.first.time.epoch
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it has gained so often, and so steadily, that it is no cache that fills."""
+        gains = self.span / max(self.steps, 1) * self.rhythm.gains if self.stage else self.rhythm.gains
+        return gains >= _PLAIN_GAINS and not self._slows_to(0.8)
+
+    @property
     def is_open(self) -> bool:
         """Whether another walk soon would help to judge it."""
         if self.growth and (self.growth.verdict == "bounded" or self._clearings or self.form == "cycle"):
             return False
+        idle = self._clock(self.last.time) - self._clock(self.risen.time)
+        is_resting = self.rhythm.is_slow or self._has_stalled() or (idle > 2 and not self.rhythm.gains)
         if self.form == "tensor":
-            return self.rises >= 2 and not self._clearings and not self._has_stalled()
+            return self.rises >= 2 and not self._clearings and not is_resting
         if not self.is_there or not self.rises:
             return self._is_fresh and self._clearings < 3
-        may_grow = not self._has_stalled() and self._clearings < 3
+        may_grow = not is_resting and self._clearings < 3
         return may_grow and (not self.steps or self._matters(self._measured()))
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether it has grown by much, and may well do so again after a long rest."""
+        if not self.rises or not self.is_there or self._clearings or self.form == "cycle":
+            return False
+        is_large = self.risen.held.tensor_bytes + self.risen.held.host_bytes >= MIB
+        waited = self.last.time.epochs_done - self.risen.time.epochs_done
+        return is_large and not self._has_stalled() and (self.rhythm.is_slow or waited < _FEWEST_STEPS)
 
     def follow(self, point: Point) -> None:
         now, before = point.held, self.last.held
@@ -123,8 +138,11 @@ class Trend:
         ran = set(point.time.steps - self.last.time.steps)
         if now.extent > self.risen.held.extent:
             self._rise(point, ran)
-        elif self._stages and self._stages - ran:
-            self._stages -= ran
+        else:
+            self._rested |= ran
+            if self._stages and self._stages - ran:
+                self._stages -= ran
+        self._find_rhythm()
         self.last, self.origin = point, now.origin or self.origin
         self._is_fresh &= not ran
         self._judge()
@@ -135,15 +153,22 @@ class Trend:
         return point.held.extent > refilled
 
     def _rise(self, point: Point, ran: set[Stage]) -> None:
+        then, now = self.risen.time, point.time
         if not self.rises and self.last is not self.first:
-            self.first = point  # it began at some time since the last walk, so rates count from now
+            # It began at some time since the last walk, so rates count from now.
+            self._earlier, then = self._points.pop(), now
+        elif self.rises and now.step == then.step:  # two hooks have added to it
+            self._points.pop()
         if ran:
             self._stages = ran if self._stages is None else self._stages & ran
-        then, now = self.risen.time, point.time
-        if steps := self._clock(now) - self._clock(then):
+        self._points.append(point)
+        if len(self._points) > _POINTS_KEPT:
+            del self._points[_POINTS_KEPT // 2]
+        self._find_rhythm()
+        if (steps := self._clock(now) - self._clock(then)) and now.position is not None:
             gains = difference(now.allocated, then.allocated) or 0, difference(now.rss, then.rss) or 0
             self._level_rates.append((gains[0] / steps, gains[1] / steps))
-        self.rises, self.risen = self.rises + 1, point
+        self.rises += 1
 
     def end(self, time: WalkTime, *, is_queue: bool = False, at_epoch_end: bool = False) -> None:
         """End this life, as the variable has let go of what it held."""
@@ -164,6 +189,9 @@ class Trend:
         held = self.last.held
         if self.form == "graph" and held.graphs >= _PLAIN_CHAIN and not self.growth and not self._clearings:
             self.growth = replace(self._measured(), verdict="leak", graphs_per_step=1)
+        if self.form == "container" and self.rises and self.is_there and not self.growth:
+            growth = self._measured()  # too few gains to judge, which may still explain a jump
+            self.growth = growth if growth.total_bytes >= MIB and not self._is_borrowed() else None
 
     def _settle(self, growth: Growth) -> None:
         """Take a new verdict. Of several accumulations, or heaps of garbage, the largest counts."""
@@ -173,7 +201,7 @@ class Trend:
             self.growth = growth
 
     def _judge(self) -> None:
-        if self.rises < _RISES[self.form]:
+        if self.rises < _RISES["container" if self.rhythm.is_by_epoch else self.form]:
             return
         if not self._matters(growth := self._measured()):
             if self.form != "cycle" and self.growth and self.growth.is_leak:  # it no longer looks so
@@ -181,11 +209,14 @@ class Trend:
             return
         if self.form == "cycle":
             return self._settle(replace(growth, verdict="leak"))
-        if self.steps < _FEWEST_STEPS or (self.form == "tensor" and self._clearings and not self.growth):
+        is_young = self.steps < _FEWEST_STEPS and not self.rhythm.is_by_epoch
+        if is_young or (self.form == "tensor" and self._clearings and not self.growth):
             return
         if self._clearings and self.steps <= 2 * self._longest:
             verdict: Verdict = self.growth.verdict if self.growth else "accumulation"
-        elif self.last.held.is_bounded or self._has_stalled():
+        elif (
+            self.last.held.is_bounded or self._has_stalled() or self.rhythm.is_erratic or self._slows_to(0.5)
+        ):
             verdict = "bounded"
         else:
             verdict = "accumulation" if self._is_one_evaluation() else "leak"
@@ -198,9 +229,15 @@ class Trend:
         return self.risen.time.passes[self.stage] == self.first.time.passes[self.stage]
 
     def _has_stalled(self) -> bool:
-        gains = self.rises if self.form == "tensor" else self.risen.held.extent - self.first.held.extent
-        idle = self._clock(self.last.time) - self._clock(self.risen.time)
-        return gains > 0 and idle > max(2 * self.steps / gains, 2)
+        rhythm = self.rhythm
+        period = rhythm.length / self.rises if self.form == "tensor" and self.rises else rhythm.period
+        idle = rhythm.at(self.last.time) - rhythm.at(self.risen.time)
+        return rhythm.gains > 0 and idle >= 2 * period + (not rhythm.is_by_epoch)
+
+    def _slows_to(self, share: float) -> bool:
+        """Whether a small container gains ever less, as a cache does when few keys are left to come."""
+        is_small = self.form == "container" and self.last.held.extent <= _FEW_KEYS
+        return is_small and self.rhythm.late_share(self.last.time) < share
 
     def _matters(self, growth: Growth) -> bool:
         """Whether this growth is worth reporting. One scalar a step is a metric history, not a leak."""
@@ -208,32 +245,40 @@ class Trend:
             return growth.tensor_bytes >= 64 * KIB and growth.tensor_bytes_per_step > 64
         if self.form == "tensor" and not self._is_concatenated():
             return False
+        if self.rhythm.is_slow and growth.total_bytes < MIB and growth.graphs < _PLAIN_GAINS:
+            return False
+        steps = growth.steps_per_gain
         has_many = growth.tensors >= 10_000 and growth.tensors_per_step > 0
-        has_tensors = growth.tensor_bytes_per_step > 64 or has_many
-        has_host = growth.host_bytes_per_step >= 4 * KIB
+        has_tensors = growth.tensor_bytes_per_step * steps > 64 or has_many
+        has_host = growth.host_bytes_per_step * steps >= 4 * KIB
         has_host &= growth.host_bytes >= MIB or self.steps < _FEWEST_STEPS
         return (has_tensors and not self._is_borrowed()) or has_host or growth.graphs_per_step > 0
 
     def _is_borrowed(self) -> bool:
         """Whether its tensors were there before, such as a dataset's, and so take no more memory."""
-        (then, first), (now, held) = self.first, self.risen
-        if self.origin or held.is_foreign or held.device not in now.devices & then.devices:
+        (then, first), held = self.first, self.risen.held
+        if self.origin or held.is_foreign or held.device not in self.risen.time.devices & then.devices:
             return False
-        return (difference(now.allocated, then.allocated) or 0) < (held.tensor_bytes - first.tensor_bytes) / 4
+        # The last step of a fit may have freed its gradients, so one low level says little.
+        return all(
+            (difference(now.allocated, then.allocated) or 0) < (held.tensor_bytes - first.tensor_bytes) / 4
+            for now, held in self._points[1:][-2:] or self._points
+        )
 
     def _is_concatenated(self) -> bool:
-        """Whether a tensor grew by concatenation, and not because batches are sorted by size."""
-        made_so = self.origin.op in _CONCATENATIONS if self.origin else "." in self.last.held.name
-        return made_so and self.risen.held.extent >= 2 * self.first.held.extent
+        """Whether a tensor grew by concatenation, and not because batches get larger."""
+        (then, first), (now, held) = self.first, self.risen
+        made_so = self.origin.op in _CONCATENATIONS if self.origin else "." in held.name
+        batches = now.batch_size / then.batch_size if now.batch_size and then.batch_size else 1
+        return made_so and held.extent >= max(2, 1.5 * batches) * first.extent
 
     def _rate(self, amount: str) -> float:
         gain = getattr(self.risen.held, amount) - getattr(self.first.held, amount)
         return max(gain / self.steps, 0) if self.steps else 0
 
     def _measured(self) -> Growth:
-        (time, held), origin = self.risen, self.origin
-        per_step = (held.extent - self.first.held.extent) / max(self.span, 1)
-        began = time.step + 1 - held.extent / per_step if per_step else time.step + 1 - held.graphs
+        held, origin, rhythm = self.risen.held, self.origin, self.rhythm
+        self._began = began = rhythm.began(self._earlier) or self._began
         amounts = {name: round(getattr(held, name)) for name in _AMOUNTS}
         rates = {f"{name}_per_step": self._rate(name) for name in _AMOUNTS}
         allocated, rss = (_steady(pair[side] for pair in self._level_rates) for side in (0, 1))
@@ -244,7 +289,10 @@ class Trend:
             scope=held.scope,
             form=held.form,
             stage=self.stage,
-            first_step=max(round(began), time.step + 1 - time.steps.total()),
+            first_step=began and began.step,
+            first_epoch=began and began.epoch,
+            steps_per_gain=rhythm.steps / rhythm.gains if rhythm.gains else 1,
+            epochs_per_gain=rhythm.period if rhythm.is_by_epoch else None,
             device=held.device,
             view_bytes=held.view_bytes,
             storage_bytes=held.storage_bytes,

@@ -2,48 +2,35 @@
 
 A graph that leaks moves no counter, so small walks come whatever the counters say, further and further
 apart. A counter that keeps rising calls for a deep one, and a variable that has grown is revisited soon.
+What grows seldom is looked at as each epoch begins, and when a level takes a step up.
 """
 
 import linecache
 import re
-from collections import Counter
+import sys
 from dataclasses import replace
 
 from memcallbacks.events.decoder import Decoded
-from memcallbacks.options import Stage
 from memcallbacks.store.notes import Growth
 from memcallbacks.store.schema import EpochRow, StepRow
 from memcallbacks.units import KIB, MIB
 from memcallbacks.watchers.base import Fit, Watcher
 from memcallbacks.watchers.leaks.alarm import Alarm
+from memcallbacks.watchers.leaks.clock import Clock, allocated_in
 from memcallbacks.watchers.leaks.graphs import StepMarks
-from memcallbacks.watchers.leaks.trend import Point, Trend, WalkTime
+from memcallbacks.watchers.leaks.highs import NewHighs
+from memcallbacks.watchers.leaks.rhythm import Point
+from memcallbacks.watchers.leaks.state import ModelState
+from memcallbacks.watchers.leaks.trend import Trend
 from memcallbacks.watchers.leaks.walk import CYCLE, VariableWalk
+from memcallbacks.watchers.oom.exception import find_oom
 
 _FIRST_WALKS, _THEN_EVERY = frozenset({1, 2, 4, 8, 16, 64, 256}), 1024  # in steps of one stage
 _SMALL, _DEEP = 1000, 40_000  # objects that a walk visits, at a few microseconds each
 _FREE_WORK, _WORK_PER_STEP = 300_000, 10  # what all walks for cause may visit
-_SURE_AFTER = 32  # steps of growth
+_FREE_EPOCHS, _STEPS_PER_EPOCH_WALK = 16, 256
 
 Key = tuple[str, str]  # a variable's name and scope
-
-
-class _NewHighs:
-    """Counts the new highs of a level, and asks for twice as many each time that it has had enough."""
-
-    def __init__(self, least: int) -> None:
-        self.highs: dict[str, int] = {}
-        self._least, self._count, self._enough = least, 0, 4
-
-    def is_due(self, stage: str, level: int | None) -> bool:
-        if level is None or level < self.highs.setdefault(stage, level) + self._least:
-            return False
-        self.highs[stage] = level
-        self._count += 1
-        if self._count < self._enough:
-            return False
-        self._count, self._enough = 0, min(2 * self._enough, 1024)
-        return True
 
 
 class LeakWatcher(Watcher):
@@ -51,20 +38,17 @@ class LeakWatcher(Watcher):
 
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
-        self._rows: list[StepRow] = []
-        self._steps: Counter[Stage] = Counter()
-        self._passes: Counter[Stage] = Counter()
-        self._count = self._work = 0
-        self._pass: tuple[str, int] | None = None
+        self._rows: list[StepRow] = []  # of the last step that did not run out of memory
+        self._clock, self._marks, self._state = Clock(), StepMarks(), ModelState(fit)
+        self._work = self._epoch_walks = 0
         self._marks_epochs = False
-        self._marks = StepMarks()
-        self._tensors, self._rss = _NewHighs(1), _NewHighs(MIB)
-        self._climbed_from: tuple[int, int] | None = None
+        self._tensors, self._rss = NewHighs(1), NewHighs(MIB)
         self._trends: dict[Key, Trend] = {}
         self._alarm = Alarm(fit)
         self._sources: dict[Key, str | None] = {}  # of those that a trace was asked for
         self._next_walk: int | None = None
         self._is_deep = self._wants_origin = False
+        self._older_error = id(sys.exc_info()[1])  # a whole fit may run in an `except` block
 
     def epoch_began(self) -> None:
         self._marks_epochs = True
@@ -72,28 +56,64 @@ class LeakWatcher(Watcher):
     def step_ended(self, rows: list[StepRow], decoded: Decoded | None) -> None:
         if not rows:
             return
-        self._rows, row = rows, rows[0]
-        stage: Stage = "val" if row["stage"] == "sanity" else row["stage"]
-        self._count += 1
-        self._steps[stage] = count = self._steps[stage] + 1
-        if opens_pass := self._pass != (stage, row["epoch"]):
-            self._pass = (stage, row["epoch"])
-            self._passes[stage] += 1
+        clock, row = self._clock, rows[0]
+        clock.tick(row)
         self._marks.end_step()
+        error = sys.exc_info()[1]
+        self._alarm.ran_out = error is not None and id(error) != self._older_error and bool(find_oom(error))
+        if self._alarm.ran_out:  # all that the step has made is still there
+            return
+        self._rows, count, level = rows, clock.steps[clock.stage], allocated_in(rows)
+        self._tensors.follow(clock.stage, level)
+        self._rss.follow(clock.stage, None if decoded else row["rss_bytes"])
 
         is_routine = count in _FIRST_WALKS or count % _THEN_EVERY == 0
-        tensors_climb = self._tensors.is_due(stage, self._allocated())
-        climbs = self._rss.is_due(stage, None if decoded else row["rss_bytes"]) or tensors_climb
-        is_due = self._next_walk is not None and (opens_pass or self._count >= self._next_walk)
-        if (climbs or is_due or (decoded and self._wants_origin)) and self._can_afford():
-            self._is_deep |= climbs
-            self._walk(decoded, tensors_climb=tensors_climb)
-        elif is_routine:
+        climbs = self._tensors.climbs or self._rss.climbs
+        if is_routine or climbs or self._tensors.stair:
+            self._measure_state()
+        stairs = self._stairs()
+        opens_epoch = clock.epochs > 1 and clock.steps_into_epoch == 0
+        is_awaited = opens_epoch and any(trend.is_awaited for trend in self._trends.values())
+        is_due = self._next_walk is not None and (clock.position == 0 or clock.count >= self._next_walk)
+        if (
+            stairs or climbs or is_awaited or is_due or (decoded and self._wants_origin)
+        ) and self._can_afford():
+            self._is_deep |= climbs or is_awaited or bool(stairs)
+            work = self._work
+            if self._walk(decoded, tensors_climb=self._tensors.climbs):
+                for highs in stairs:
+                    highs.found_cause()
+            elif stairs:  # walks in vain have a limit of their own
+                self._work = work
+        elif is_routine or (opens_epoch and self._allows_epoch_walk()):
             self._walk(decoded)
-        if tensors_climb and not self._is_explained():
-            self._follow_unheld()
+        if self._tensors.climbs and not self._is_explained():
+            self._alarm.follow_unheld(clock.now(rows, after_pass=False), self._state.size, rows)
+        self._alarm.last_level = level
         if is_routine:  # an old high must not hide a new climb for ever
-            self._tensors.highs[stage] = self._allocated() or 0
+            self._tensors.highs[clock.stage] = level or 0
+
+    def _measure_state(self) -> None:
+        """Measure the models' state, and take what it has gained off the stair that it has made."""
+        before = self._state.size
+        self._state.measure(self._rows[0]["step"], self._clock.count)
+        for highs in (self._tensors, self._rss):
+            highs.take_off(self._state.size - before)
+
+    def _stairs(self) -> list[NewHighs]:
+        """The levels that have taken a step up, which is worth a walk."""
+        clock = self._clock
+        if not (self._tensors.stair or self._rss.stair) or (
+            clock.steps[clock.stage] <= 3 and clock.epochs < 2
+        ):
+            return []
+        opens_epoch = clock.steps_into_epoch < 2  # an epoch's first step is traced, which hides its RSS
+        return [highs for highs in (self._tensors, self._rss) if highs.tries_stair(opens_epoch, clock.count)]
+
+    def _allows_epoch_walk(self) -> bool:
+        is_allowed = self._epoch_walks < _FREE_EPOCHS + self._clock.count // _STEPS_PER_EPOCH_WALK
+        self._epoch_walks += is_allowed
+        return is_allowed
 
     def epoch_ended(self, rows: list[EpochRow]) -> None:
         if self._next_walk is not None and self._can_afford():
@@ -108,20 +128,14 @@ class LeakWatcher(Watcher):
             self._walk(None)
 
     def close(self) -> None:
-        if self._count > 3:
+        if self._clock.count > 3 and self._rows:
+            self._measure_state()
+            self._is_deep |= any(trend.is_awaited for trend in self._trends.values())
             self._walk(None, at_epoch_end=True, is_last=True)
         self._trends.clear()
 
-    def _allocated(self) -> int | None:
-        total = 0
-        for row in self._rows:
-            if row["allocated_bytes"] is None:
-                return None
-            total += row["allocated_bytes"]
-        return total
-
     def _can_afford(self) -> bool:
-        return self._work < _FREE_WORK + _WORK_PER_STEP * self._count
+        return self._work < _FREE_WORK + _WORK_PER_STEP * self._clock.count
 
     def _is_explained(self) -> bool:
         return any(trend.growth and trend.growth.tensor_bytes_per_step for trend in self._trends.values())
@@ -133,7 +147,8 @@ class LeakWatcher(Watcher):
         tensors_climb: bool = False,
         at_epoch_end: bool = False,
         is_last: bool = False,
-    ) -> None:
+    ) -> bool:
+        """Walk, judge and report. Returns whether a variable has grown since the last walk."""
         has_cycles = any(trend.form == "cycle" for trend in self._trends.values())
         walk = VariableWalk(
             self._fit.tracked.named_modules(),
@@ -145,24 +160,20 @@ class LeakWatcher(Watcher):
         self._work += walk.work
         self.used_memory = not is_last
         self._follow(walk, at_epoch_end, is_last)
+        has_grown = False
         for key, trend in self._trends.items():
             if is_last:
                 trend.conclude()
             if trend.growth and not self._is_part_of_a_leak(trend):
                 self._report(key, trend, trend.growth, decoded, is_last)
+            has_grown |= (
+                trend.form == "container" and trend.rises > 0 and trend.risen.held is walk.sizes.get(key)
+            )
         self._plan(is_last)
+        return has_grown
 
     def _follow(self, walk: VariableWalk, at_epoch_end: bool, is_last: bool) -> None:
-        row = self._rows[0]
-        time = WalkTime(
-            row["step"],
-            row["epoch"],
-            self._steps.copy(),
-            self._passes.copy(),
-            self._allocated(),
-            row["rss_bytes"],
-            frozenset(each["device"] for each in self._rows if each["allocated_bytes"] is not None),
-        )
+        time = self._clock.now(self._rows, after_pass=at_epoch_end)
         for key, trend in list(self._trends.items()):
             if key in walk.sizes or (key[1] == CYCLE and CYCLE not in walk.scopes):
                 continue
@@ -172,13 +183,16 @@ class LeakWatcher(Watcher):
             has_returned = is_last and key[1] not in walk.scopes and time.is_the_job(trend.stage)
             if trend.is_there and not is_alive and not has_returned:
                 trend.end(time, at_epoch_end=at_epoch_end)
-            if not trend.growth and (is_alive or not trend.is_open):
+            is_out_of_reach = is_alive and not self._is_deep
+            if not trend.growth and not is_out_of_reach and (is_alive or not trend.is_open):
                 del self._trends[key]
         for key, held in walk.sizes.items():
-            if key in self._trends:
+            if held.form == "container" and self._state.includes(held):
+                self._trends.pop(key, None)
+            elif key in self._trends:
                 self._trends[key].follow(Point(time, held))
             else:
-                self._trends[key] = Trend(Point(time, held), is_new=self._count > 2)
+                self._trends[key] = Trend(Point(time, held), is_new=self._clock.count > 2)
 
     def _is_part_of_a_leak(self, trend: Trend) -> bool:
         held = trend.last.held.parent
@@ -206,24 +220,14 @@ class LeakWatcher(Watcher):
 
     def _is_sure(self, trend: Trend) -> bool:
         """Whether a verdict is safe to warn of. Until an epoch has ended, its end may clear the variable."""
-        return trend.span >= _SURE_AFTER and (trend.outlived_an_epoch or not self._marks_epochs)
-
-    def _follow_unheld(self) -> None:
-        """Ask for a trace when tensor memory climbs and no variable explains it."""
-        level = self._allocated() or 0
-        if self._climbed_from is None or level <= self._climbed_from[1]:
-            self._climbed_from = (self._count, level)
-            return
-        steps, size = self._count - self._climbed_from[0], level - self._climbed_from[1]
-        if size >= MIB:
-            self._fit.schedule.request(1, self._rows[0]["step"])
-            if steps >= _SURE_AFTER:
-                self._alarm.report_unheld(size, steps, self._rows)
+        return trend.is_plain and (trend.outlived_an_epoch or not self._marks_epochs)
 
     def _plan(self, is_last: bool) -> None:
         watched = {key: trend for key, trend in self._trends.items() if trend.is_open}
         undecided = [trend for trend in watched.values() if not (trend.growth and self._is_sure(trend))]
-        self._next_walk = min((self._count + trend.steps_to_next_walk for trend in undecided), default=None)
+        self._next_walk = min(
+            (self._clock.count + each.steps_to_next_walk for each in undecided), default=None
+        )
         self._is_deep &= bool(watched)
         growths = {
             key: trend.growth for key, trend in self._trends.items() if trend.growth and not trend.origin

@@ -1,0 +1,50 @@
+"""Follows the size of the models' own state, which unfreezing and lazy modules add to."""
+
+from collections import Counter
+
+from memcallbacks.capture.tensors.storages import parts_of
+from memcallbacks.capture.torch_private import device_name
+from memcallbacks.store.notes import Growth
+from memcallbacks.units import KIB
+from memcallbacks.watchers.base import Fit
+from memcallbacks.watchers.leaks.walk import VariableSize
+
+_FREE_WORK, _WORK_PER_STEP = 100_000, 2  # in tensors
+
+
+class ModelState:
+    """Notes each new high of the parameters, gradients and optimizer state. A buffer may be a leak."""
+
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
+        self._highs: Counter[str] = Counter()
+        self._storages: set[int] = set()  # their ids
+        self._work = 0
+
+    @property
+    def size(self) -> int:
+        return self._highs.total()
+
+    def measure(self, step: int, steps_so_far: int) -> None:
+        if self._work > _FREE_WORK + _WORK_PER_STEP * steps_so_far:
+            return
+        named = (each for each in self._fit.tracked.named_tensors() if each.category != "buffer")
+        parts = [part for each in named for part in parts_of(each.tensor)]
+        blocks = {(device_name(part.owner.device), part.address): part.size for part in parts}
+        self._storages = {id(part.owner) for part in parts}
+        self._work += len(parts)
+        sizes: Counter[str] = Counter()
+        for (device, _), size in blocks.items():
+            sizes[device] += size
+        for device, size in sizes.items():
+            if size >= self._highs[device] + 16 * KIB:
+                self._highs[device] = size
+                self._fit.writer.note(
+                    Growth(
+                        form="state", fit=self._fit.number, first_step=step, device=device, tensor_bytes=size
+                    )
+                )
+
+    def includes(self, held: VariableSize) -> bool:
+        """Whether a container is a part of it, as the `state` of fastai's optimizer is."""
+        return held.oldest is not None and id(held.oldest()) in self._storages
