@@ -5,7 +5,7 @@ from collections import Counter
 from memcallbacks.units import KIB
 
 _LEAST_STAIR = 64 * KIB
-_MISSES, _STEPS_PER_MISS = 2, 2000
+_MISSES, _STEPS_PER_MISS = 3, 2000
 
 
 class NewHighs:

@@ -40,6 +40,8 @@ class Rhythm:
         is_once_a_pass = stage and 0 < self._items <= last.time.passes[stage] - first.time.passes[stage]
         self.stage = None if self.is_by_epoch or (is_once_a_pass and stage != "train") else stage
         self.steps = last.time.count(self.stage) - first.time.count(self.stage)
+        if self.is_by_epoch:  # an epoch's end stands for the first step of the next
+            self.steps += (last.time.position is None) - (first.time.position is None)
         self.length = epochs if self.is_by_epoch else self.steps
         self.gains = min(self._items, self.length)
         if self.gains and (self.stage in rested if self.stage else rested):

@@ -113,6 +113,11 @@ class Trend:
         return may_grow and (not self.steps or self._matters(self._measured()))
 
     @property
+    def has_gained(self) -> bool:
+        """Whether it is a container that has grown, or has turned up, and never let go."""
+        return self.form == "container" and not self._clearings and (self.rises > 0 or self._is_fresh)
+
+    @property
     def is_awaited(self) -> bool:
         """Whether it has grown by much, and may well do so again after a long rest."""
         if not self.rises or not self.is_there or self._clearings or self.form == "cycle":
@@ -157,7 +162,10 @@ class Trend:
         if not self.rises and self.last is not self.first:
             # It began at some time since the last walk, so rates count from now.
             self._earlier, then = self._points.pop(), now
-        elif self.rises and now.step == then.step:  # two hooks have added to it
+        elif self.rises and (now.step, now.epochs_done) == (
+            then.step,
+            then.epochs_done,
+        ):  # two hooks have added to it
             self._points.pop()
         if ran:
             self._stages = ran if self._stages is None else self._stages & ran

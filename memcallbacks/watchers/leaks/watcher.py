@@ -148,7 +148,7 @@ class LeakWatcher(Watcher):
         at_epoch_end: bool = False,
         is_last: bool = False,
     ) -> bool:
-        """Walk, judge and report. Returns whether a variable has grown since the last walk."""
+        """Walk, judge and report. Returns whether a container has gained since the last walk."""
         has_cycles = any(trend.form == "cycle" for trend in self._trends.values())
         walk = VariableWalk(
             self._fit.tracked.named_modules(),
@@ -160,17 +160,14 @@ class LeakWatcher(Watcher):
         self._work += walk.work
         self.used_memory = not is_last
         self._follow(walk, at_epoch_end, is_last)
-        has_grown = False
         for key, trend in self._trends.items():
             if is_last:
                 trend.conclude()
             if trend.growth and not self._is_part_of_a_leak(trend):
                 self._report(key, trend, trend.growth, decoded, is_last)
-            has_grown |= (
-                trend.form == "container" and trend.rises > 0 and trend.risen.held is walk.sizes.get(key)
-            )
         self._plan(is_last)
-        return has_grown
+        grown = (trend for key, trend in self._trends.items() if trend.risen.held is walk.sizes.get(key))
+        return any(trend.has_gained for trend in grown)
 
     def _follow(self, walk: VariableWalk, at_epoch_end: bool, is_last: bool) -> None:
         time = self._clock.now(self._rows, after_pass=at_epoch_end)
