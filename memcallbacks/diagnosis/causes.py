@@ -6,7 +6,7 @@ import numpy as np
 
 from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.diagnosis.series import StepColumns, StepSeries
-from memcallbacks.store.notes import Growth, only
+from memcallbacks.store.notes import Growth, Oom, only
 
 _ELEMENT_BYTES = 4
 
@@ -23,6 +23,11 @@ def state_bytes(series: StepSeries, steps: np.ndarray) -> np.ndarray:
     return np.array([each.tensor_bytes for each in ours], dtype=float)[np.maximum(latest, 0)]
 
 
+def ran_out(series: StepSeries, steps: StepColumns) -> np.ndarray:
+    """Which steps ran out of memory. All that they had made is in the level that they end at."""
+    return np.isin(steps["step"], [error.step for error in only(Oom, series.notes) if error.step is not None])
+
+
 def passing(steps: StepColumns) -> np.ndarray:
     """What each step needs above the level that it ends at."""
     return steps["peak_bytes"] - steps["allocated_bytes"]
@@ -36,13 +41,16 @@ def larger_batches(series: StepSeries, before: StepColumns, after: StepColumns) 
         if _stands_above(*sizes) and (gain := np.median(sizes[1]) - np.median(sizes[0])) > 0:
             typical = (" x ".join(map(str, sorted(each, key=prod)[len(each) // 2])) for each in (then, now))
             return gain * _ELEMENT_BYTES, "The batches are larger: from {} to {}.".format(*typical)
-    early, late = around(series, before.number(-1), after.number(0))
+    early, late = around(series, before.number(-1), max(after.number(0), before.number(-1) + 1))
     if not early or not late or not _stands_above(passing(before), passing(after)):
         return None
     if list(early.ops["op"]) != list(late.ops["op"]):
         return None
     gain = late.ops["alloc_bytes"].sum() - early.ops["alloc_bytes"].sum()
     is_larger = gain > 0.02 * early.ops["alloc_bytes"].sum()
+    gain *= max(
+        (after.number(-1) - before.number(0)) / (late.step - early.step), 1
+    )  # the traces are of a part
     return (gain, "The steps run the same operators on larger tensors.") if is_larger else None
 
 

@@ -91,7 +91,7 @@ def _outlook(growth: Growth) -> str:
 
 def every(period: float, unit: str) -> str:
     """How often something comes: "a step", "an epoch" or "every 5 epochs"."""
-    number = f"{period:,.0f}" if period >= 10 else f"{period:.2g}"
+    number = f"{period:,.0f}" if abs(period - round(period)) <= period / 10 else f"{period:.1f}"
     return f"every {number} {unit}s" if number != "1" else f"an {unit}" if unit == "epoch" else f"a {unit}"
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from memcallbacks.diagnosis.causes import around, larger_batches, state_bytes
+from memcallbacks.diagnosis.causes import around, larger_batches, ran_out, state_bytes
 from memcallbacks.diagnosis.finding import Finding
 from memcallbacks.diagnosis.leaks import unheld_climb
 from memcallbacks.diagnosis.series import WARM_UP, StepColumns, StepSeries
@@ -43,7 +43,7 @@ def jumps(series: StepSeries) -> Iterator[Finding]:
     seen: list[_Jump] = []
     harmless: Finding | None = None
     for column, (_, share, least) in _LEVELS.items():
-        steps = series.steady.knowing(column)
+        steps = series.steady.where(~ran_out(series, series.steady)).knowing(column)
         if column == "rss_bytes":
             steps = steps.where((steps["traced"] != 1) & series.has_process)
         found = [_Jump(column, steps, *each) for each in _lasting_jumps(steps[column], share, least)]

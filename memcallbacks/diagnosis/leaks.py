@@ -1,10 +1,11 @@
 """Memory that keeps rising: by the variable that holds it where one was found, else from levels alone."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
-from memcallbacks.diagnosis.causes import larger_batches, passing, state_bytes
+from memcallbacks.diagnosis.causes import larger_batches, passing, ran_out, state_bytes
 from memcallbacks.diagnosis.climbs import EVEN_SHARE as EVEN_SHARE
 from memcallbacks.diagnosis.climbs import Climb, climb_of
 from memcallbacks.diagnosis.climbs import rise_of as rise_of
@@ -46,9 +47,7 @@ def unheld_climb(series: StepSeries) -> tuple[StepColumns, Climb] | None:
     if not len(series.steady) or any(growth.form == "cycle" for growth in series.growths):
         return None
     steps = series.stages[series.stage]
-    # What a step has made is still there when it runs out of memory.
-    failed = [error.step for error in only(Oom, series.notes) if error.step is not None]
-    is_known = ~np.isnan(steps["allocated_bytes"]) & ~np.isin(steps["step"], failed)
+    is_known = ~np.isnan(steps["allocated_bytes"]) & ~ran_out(series, steps)
     # The profiler misses the frees of other threads, which then look like a leak.
     if series.device == "cpu" and any(fit.engine == "profiler" for fit in only(Opened, series.notes)):
         is_known &= steps["peak_exact"] == 1
@@ -56,27 +55,34 @@ def unheld_climb(series: StepSeries) -> tuple[StepColumns, Climb] | None:
         return None
     levels = steps["allocated_bytes"] - state_bytes(series, steps["step"])
     warm_up = int((steps["step"] < series.steady.number(0)).sum())
-    climb = climb_of(levels, np.flatnonzero(is_known), np.nan_to_num(steps["epoch"]), warm_up)
+    read = partial(
+        climb_of, times=np.flatnonzero(is_known), epochs=np.nan_to_num(steps["epoch"]), warm_up=warm_up
+    )
+    climb = read(levels)
+    if climb and _follows_batches(series, steps.where(slice(max(climb.first - 3, 0), None)), climb.size):
+        climb = read(_at_one_batch_size(levels, passing(steps)))
     named = sum(growth.total_bytes for growth in series.growths if growth.device == series.device)
-    if climb is None or named >= climb.size / 3:
-        return None
-    since_then = slice(max(climb.first - 3, 0), None)
-    is_harmless = _follows_batches(series, steps.where(since_then), levels[since_then], climb)
-    return None if is_harmless else (steps, climb)
+    return (steps, climb) if climb and named < climb.size / 3 else None
 
 
-def _follows_batches(series: StepSeries, steps: StepColumns, levels: np.ndarray, climb: Climb) -> bool:
-    """Whether the level only rose because batches got larger, and so leave more behind."""
-    above, third = passing(steps), max(len(steps) // 3, 1)
-    early, late = np.median(above[:third]), np.median(above[-third:])
-    # Where the steps' need shows the batch's size, two steps that need the same have one size.
-    are_alike = (np.diff(above) == 0) & (above[1:] > early)
-    if np.diff(levels)[are_alike].sum() >= climb.size / 4:
-        return False
-    if late - early > climb.size:
+def _follows_batches(series: StepSeries, steps: StepColumns, size: float) -> bool:
+    """Whether batches got so much larger that they may leave `size` more behind."""
+    third = max(len(steps) // 3, 1)
+    early, late = steps.where(slice(third)), steps.where(slice(-third, None))
+    if np.median(passing(late)) - np.median(passing(early)) > size:
         return True
-    larger = larger_batches(series, steps.where(slice(third)), steps.where(slice(-third, None)))
-    return larger is not None and _BATCH_COPIES * larger[0] >= climb.size
+    larger = larger_batches(series, early, late)
+    return larger is not None and _BATCH_COPIES * larger[0] >= size
+
+
+def _at_one_batch_size(levels: np.ndarray, needs: np.ndarray) -> np.ndarray:
+    """The levels without their rises from one size of batch to the next, as far as steps show the size."""
+    rises, is_alike = np.diff(levels), np.diff(needs) == 0
+    # The optimizer's need may hide that of small batches.
+    shown = rises[is_alike & (needs[1:] > np.quantile(needs, 0.1))]
+    if len(shown) < len(rises) / 4 or shown.sum() <= 0:
+        return np.zeros(len(levels))
+    return np.cumsum([0, *np.where(is_alike, rises, np.median(shown))])
 
 
 def unheld_tensors(series: StepSeries) -> Iterator[Finding]:

@@ -53,11 +53,11 @@ def loader(batches):
     return DataLoader([torch.randn(WIDTH, WIDTH) for _ in range(batches)], batch_size=None)
 
 
-def fit(module, *callbacks, memory=None):
+def fit(module, *callbacks, memory=None, epochs=3):
     memory = memory or MemoryTrackerCallback(verbose=False)
     trainer = L.Trainer(
         callbacks=[*callbacks, memory],
-        max_epochs=3,
+        max_epochs=epochs,
         accelerator="cpu",
         logger=False,
         enable_checkpointing=False,
@@ -112,6 +112,21 @@ def test_a_running_total_in_a_callback():
     with pytest.warns(MemcallbacksWarning, match="leaking"):
         leak = found(fit(Module(), Totals())[0], "leak")
     assert leak.holder.endswith(".total")
+
+
+class Snapshots(L.Callback):
+    def __init__(self):
+        self.kept = []
+
+    def on_train_epoch_end(self, trainer, module):
+        self.kept.append(torch.ones(4 * WIDTH, 4 * WIDTH))
+
+
+def test_a_snapshot_that_a_callback_keeps_in_each_epoch():
+    with pytest.warns(MemcallbacksWarning, match="one 4.0 MiB tensor an epoch"):
+        leak = found(fit(Module(), Snapshots(), epochs=4)[0], "leak")
+    assert leak.holder.endswith(".kept")
+    assert "since step 15 (epoch 0)" in leak.message  # after 2 sanity, 8 training and 6 validation steps
 
 
 def test_out_of_memory_under_lightning(capsys):

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from typing import NamedTuple
 
-from memcallbacks.capture import ranks
+from memcallbacks.capture.ranks import count as rank_count
 from memcallbacks.diagnosis.holders import advice_for, message_for, outlook
 from memcallbacks.store.notes import LEAK, Growth
 from memcallbacks.store.schema import StepRow
@@ -87,7 +87,7 @@ def _ranks_on_this_host() -> int:
     """How many ranks share the host's memory, or 1 if the launcher does not say."""
     told = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE") or ""
     is_one_host = os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost")
-    return min(int(told), ranks.count()) if told.isdecimal() else ranks.count() if is_one_host else 1
+    return min(int(told), rank_count()) if told.isdecimal() else rank_count() if is_one_host else 1
 
 
 def _room(device: str, rows: list[StepRow]) -> int | None:

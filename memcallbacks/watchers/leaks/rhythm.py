@@ -88,8 +88,8 @@ class Rhythm:
         if not self.is_by_epoch:
             return now.nth_step(self.stage, max(start, 1))
         moment = now.start_of(start)
-        positions = [point.time.position for point in self._points if point.time.epoch == self.at(point.time)]
-        if moment and len(positions) >= len(self._points) - 1 and (position := min(positions) or 0) > 1:
+        positions = [time.position or 0 for time, _ in self._points if time.epoch == self.at(time)]
+        if moment and len(positions) >= len(self._points) - 1 and (position := min(positions)) > 1:
             return moment._replace(step=moment.step + position)  # it gains at some batch of each epoch
         is_after_a_step = moment and moment.step > now.step + 1 - now.count(None)
         return Moment(moment.step - 1, start - 1) if moment and is_after_a_step else moment

@@ -121,6 +121,7 @@ class LeakWatcher(Watcher):
 
     def failed(self, error: BaseException, step: StepRow | None) -> None:
         """Measure the leaks anew, for the report of an out-of-memory error."""
+        self._alarm.ran_out |= step is not None and find_oom(error) is not None
         if (
             any(trend.growth and trend.growth.is_leak for trend in self._trends.values())
             and self._can_afford()
