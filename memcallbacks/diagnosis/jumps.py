@@ -96,7 +96,7 @@ def _finding(
     )
     if cause:
         message += f" {cause}"
-        advice = "This is no leak. To know whether a run fits, try the steps after its last jump."
+        advice = "If that is meant, change nothing. Judge whether a run fits by the steps after the jump."
     severity = "info" if cause else "warning"
     return series.finding(
         "jump", severity, message + place, advice, size, step=step, source=source, subject=column
@@ -112,9 +112,8 @@ def _cause(series: StepSeries, jump: _Jump, grown: pd.Series | None) -> str | No
     )
     state = np.ptp(state_bytes(series, np.array([before.number(-2), after.number(-1)])))
     # A layer that is unfrozen also keeps activations, and so do all after it.
-    if state >= (jump.size / 2 if jump.column == "allocated_bytes" else 1):
-        return "The model's own state grows then, as when layers are unfrozen or made late."
-    if grown is not None and grown.reindex(_STATE).sum() >= jump.size / 2:
+    is_state = state >= (jump.size / 2 if jump.column == "allocated_bytes" else 1)
+    if is_state or (grown is not None and grown.reindex(_STATE).sum() >= jump.size / 2):
         return "The model's own state grows then, as when layers are unfrozen or made late."
     if larger := larger_batches(series, before, after):
         return larger[1]

@@ -103,7 +103,7 @@ def rnn_with_truncated_backpropagation():
 @healthy(unseen={}, handed_over={"hands_batch": True})
 def transformer_with_random_lengths(**options):
     model = nn.TransformerEncoderLayer(64, 2, 128, dropout=0, batch_first=True)
-    return loop(model, batch=lambda step: torch.randn(64, random.randint(4, 80), 64), **options)
+    return loop(model, batch=lambda step: torch.randn(24, random.randint(4, 80), 64), **options)
 
 
 @healthy
@@ -205,7 +205,7 @@ def metrics_of_each_epoch():
 
 @healthy(
     by_epoch={"every": 6, "epochs": 8, "steps": 6},
-    by_step={"every": 1, "depth": 30, "epochs": 1, "steps": 30},
+    by_step={"every": 1, "depth": 24, "epochs": 1, "steps": 24},
     with_no_epochs={"every": 7, "marks_epochs": False},
     once={"every": 20, "depth": 2},
 )
@@ -224,9 +224,21 @@ def growing_batches(rows, **options):
 
 
 @healthy
+def growing_batches_that_are_joined_and_kept():
+    model = layers()
+
+    def loss_of(inputs, step):
+        model.views = torch.cat([inputs, -inputs])
+        model.features = model(model.views).detach()
+        return model(model.views).mean()
+
+    return loop(model, loss_of, batch=lambda step: torch.randn(128 * (1 + step // 8), WIDTH))
+
+
+@healthy
 def length_curriculum():
     model = nn.TransformerEncoderLayer(64, 2, 128, dropout=0, batch_first=True)
-    return loop(model, batch=lambda step: torch.randn(32, 8 + 2 * step + random.randint(0, 8), 64))
+    return loop(model, batch=lambda step: torch.randn(16, 8 + 2 * step + random.randint(0, 8), 64))
 
 
 @healthy

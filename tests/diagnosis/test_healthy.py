@@ -8,7 +8,11 @@ import torch
 from tests.diagnosis.healthy import RUNS
 from tests.support import MIB
 
-ON_BOTH_ENGINES = ["unfreezing by_step", "growing_batches by_epoch", "progressive_resizing_inside_the_step"]
+ON_BOTH_ENGINES = [
+    "unfreezing with_no_epochs",
+    "growing_batches by_epoch",
+    "progressive_resizing_inside_the_step",
+]
 
 
 def check(name):

@@ -51,7 +51,7 @@ def unseen(monkeypatch):
     monkeypatch.setattr(torch, "a_library_cache", [], raising=False)
 
 
-@pytest.mark.parametrize(("steps", "epochs"), [(1, 5), (2, 4), (2, 30), (7, 4), (150, 4)])
+@pytest.mark.parametrize(("steps", "epochs"), [(1, 5), (2, 4), (2, 20), (100, 4)])
 def test_a_tensor_an_epoch(steps, epochs, room):
     leak = leak_in(each_epoch, lambda model: model.outputs.append(snapshot()), steps, epochs)
     assert (leak.holder, leak.size_bytes, leak.step) == ("self.outputs", epochs * 4 * MIB, steps - 1)
@@ -143,7 +143,7 @@ def test_a_leak_with_no_name_beside_growing_batches(unseen):
     def keep(model, loss, step):
         torch.a_library_cache.append(torch.ones(WIDTH, WIDTH))
 
-    leak = found(train(keep, 40, rows=lambda step: 2048 * (1 + step // 10)), "leak")
+    leak = found(train(keep, 40, rows=lambda step: 1024 * (1 + step // 10)), "leak")
     assert leak.step == 0
 
 

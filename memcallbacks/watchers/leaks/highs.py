@@ -2,20 +2,18 @@
 
 from collections import Counter
 
-from memcallbacks.units import KIB
-
-_LEAST_STAIR = 64 * KIB
 _MISSES, _STEPS_PER_MISS = 3, 2000
 
 
 class NewHighs:
     """The new highs of a level in each stage. Many make a climb, and a sudden one makes a stair."""
 
-    def __init__(self, least: int) -> None:
+    def __init__(self, least: int, least_stair: int) -> None:
         self.highs: dict[str, int] = {}
         self.climbs = False  # it has had enough of them, and asks for twice as many the next time
         self.stair = 0  # its height
-        self._least, self._count, self._enough = least, 0, 4
+        self._least, self._least_stair = least, least_stair
+        self._count, self._enough = 0, 4
         self._gains: Counter[str] = Counter()
         self._misses: Counter[bool] = Counter()
 
@@ -27,7 +25,7 @@ class NewHighs:
         if gain < self._least:
             self._gains[stage] = 0
             return
-        if gain >= max(_LEAST_STAIR, 4 * self._gains[stage]):
+        if gain >= max(self._least_stair, 4 * self._gains[stage]):
             self.stair = gain
         self.highs[stage], self._gains[stage] = level, gain
         self._count += 1
@@ -36,7 +34,7 @@ class NewHighs:
 
     def take_off(self, size: int) -> None:
         """So much of the stair is explained."""
-        if self.stair - size < max(_LEAST_STAIR, self.stair // 8):
+        if self.stair - size < max(self._least_stair, self.stair // 8):
             self.stair = 0
 
     def tries_stair(self, opens_epoch: bool, steps: int) -> bool:

@@ -18,7 +18,7 @@ class ModelState:
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
         self._highs: Counter[str] = Counter()
-        self._storages: set[int] = set()  # their ids
+        self._of_optimizers: dict[int, int] = {}  # the sizes of storages, by their ids
         self._work = 0
 
     @property
@@ -29,9 +29,9 @@ class ModelState:
         if self._work > _FREE_WORK + _WORK_PER_STEP * steps_so_far:
             return
         named = (each for each in self._fit.tracked.named_tensors() if each.category != "buffer")
-        parts = [part for each in named for part in parts_of(each.tensor)]
-        blocks = {(device_name(part.owner.device), part.address): part.size for part in parts}
-        self._storages = {id(part.owner) for part in parts}
+        parts = [(each.category, part) for each in named for part in parts_of(each.tensor)]
+        blocks = {(device_name(part.owner.device), part.address): part.size for _, part in parts}
+        self._of_optimizers = {id(part.owner): part.size for kind, part in parts if kind == "optimizer"}
         self._work += len(parts)
         sizes: Counter[str] = Counter()
         for (device, _), size in blocks.items():
@@ -46,5 +46,6 @@ class ModelState:
                 )
 
     def includes(self, held: VariableSize) -> bool:
-        """Whether a container is a part of it, as the `state` of fastai's optimizer is."""
-        return held.oldest is not None and id(held.oldest()) in self._storages
+        """Whether a container is an optimizer's state, as fastai's keeps it."""
+        begins_so = held.oldest is not None and id(held.oldest()) in self._of_optimizers
+        return begins_so and held.tensor_bytes <= 2 * sum(self._of_optimizers.values())

@@ -42,7 +42,7 @@ class LeakWatcher(Watcher):
         self._clock, self._marks, self._state = Clock(), StepMarks(), ModelState(fit)
         self._work = self._epoch_walks = 0
         self._marks_epochs = False
-        self._tensors, self._rss = NewHighs(1), NewHighs(MIB)
+        self._tensors, self._rss = NewHighs(1, 256 * KIB), NewHighs(MIB, 16 * MIB)
         self._trends: dict[Key, Trend] = {}
         self._alarm = Alarm(fit)
         self._sources: dict[Key, str | None] = {}  # of those that a trace was asked for
@@ -75,9 +75,8 @@ class LeakWatcher(Watcher):
         opens_epoch = clock.epochs > 1 and clock.steps_into_epoch == 0
         is_awaited = opens_epoch and any(trend.is_awaited for trend in self._trends.values())
         is_due = self._next_walk is not None and (clock.position == 0 or clock.count >= self._next_walk)
-        if (
-            stairs or climbs or is_awaited or is_due or (decoded and self._wants_origin)
-        ) and self._can_afford():
+        has_cause = stairs or climbs or is_awaited or is_due or (decoded and self._wants_origin)
+        if has_cause and self._can_afford():
             self._is_deep |= climbs or is_awaited or bool(stairs)
             work = self._work
             if self._walk(decoded, tensors_climb=self._tensors.climbs):
@@ -103,9 +102,7 @@ class LeakWatcher(Watcher):
     def _stairs(self) -> list[NewHighs]:
         """The levels that have taken a step up, which is worth a walk."""
         clock = self._clock
-        if not (self._tensors.stair or self._rss.stair) or (
-            clock.steps[clock.stage] <= 3 and clock.epochs < 2
-        ):
+        if clock.steps[clock.stage] <= 3 and clock.epochs < 2:  # the warm-up
             return []
         opens_epoch = clock.steps_into_epoch < 2  # an epoch's first step is traced, which hides its RSS
         return [highs for highs in (self._tensors, self._rss) if highs.tries_stair(opens_epoch, clock.count)]
@@ -184,11 +181,13 @@ class LeakWatcher(Watcher):
             is_out_of_reach = is_alive and not self._is_deep
             if not trend.growth and not is_out_of_reach and (is_alive or not trend.is_open):
                 del self._trends[key]
+        known = self._trends.keys() & walk.sizes.keys()
+        enlargement = max((self._trends[key].enlargement(walk.sizes[key]) for key in known), default=1)
         for key, held in walk.sizes.items():
             if held.form == "container" and self._state.includes(held):
                 self._trends.pop(key, None)
             elif key in self._trends:
-                self._trends[key].follow(Point(time, held))
+                self._trends[key].follow(Point(time, held), enlargement)
             else:
                 self._trends[key] = Trend(Point(time, held), is_new=self._clock.count > 2)
 
