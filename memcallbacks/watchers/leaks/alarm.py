@@ -30,15 +30,15 @@ class Alarm:
 
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
-        self.ran_out = False  # in the last step, so that nothing tells how much room there is
+        self.has_failed = False  # in the last step, so that nothing tells how much room there is
         self._noted: dict[tuple[str, str], tuple[Growth, bool]] = {}
         self._climbed_from: _Climb | None = None
         self.last_level: int | None = None  # of tensors, a step before the last
 
     def report(self, growth: Growth, rows: list[StepRow], steps: int, *, is_sure: bool) -> None:
-        is_news = (growth, self.ran_out) != self._noted.get((growth.holder, growth.scope))
-        self._noted[growth.holder, growth.scope] = growth, self.ran_out
-        if growth.is_leak and growth.form != "cycle" and not self.ran_out:
+        is_news = (growth, self.has_failed) != self._noted.get((growth.holder, growth.scope))
+        self._noted[growth.holder, growth.scope] = growth, self.has_failed
+        if growth.is_leak and growth.form != "cycle" and not self.has_failed:
             growth = _with_outlook(growth, rows)
         if is_news:
             self._fit.writer.note(growth)

@@ -23,12 +23,12 @@ from memcallbacks.watchers.leaks.rhythm import Point
 from memcallbacks.watchers.leaks.state import ModelState
 from memcallbacks.watchers.leaks.trend import Trend
 from memcallbacks.watchers.leaks.walk import CYCLE, VariableWalk
-from memcallbacks.watchers.oom.exception import find_oom
 
 _FIRST_WALKS, _THEN_EVERY = frozenset({1, 2, 4, 8, 16, 64, 256}), 1024  # in steps of one stage
 _SMALL, _DEEP = 1000, 40_000  # objects that a walk visits, at a few microseconds each
 _FREE_WORK, _WORK_PER_STEP = 300_000, 10  # what all walks for cause may visit
 _FREE_EPOCHS, _STEPS_PER_EPOCH_WALK = 16, 256
+_FAILURES = (RuntimeError, MemoryError)  # as when memory runs out
 
 Key = tuple[str, str]  # a variable's name and scope
 
@@ -38,7 +38,7 @@ class LeakWatcher(Watcher):
 
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
-        self._rows: list[StepRow] = []  # of the last step that did not run out of memory
+        self._rows: list[StepRow] = []  # of the last step that did not fail
         self._clock, self._marks, self._state = Clock(), StepMarks(), ModelState(fit)
         self._work = self._epoch_walks = 0
         self._marks_epochs = False
@@ -48,10 +48,13 @@ class LeakWatcher(Watcher):
         self._sources: dict[Key, str | None] = {}  # of those that a trace was asked for
         self._next_walk: int | None = None
         self._is_deep = self._wants_origin = False
-        self._older_error = id(sys.exc_info()[1])  # a whole fit may run in an `except` block
+        self._older_error = 0
 
     def epoch_began(self) -> None:
         self._marks_epochs = True
+
+    def step_began(self, step: StepRow) -> None:
+        self._older_error = id(sys.exc_info()[1])  # a step may run in an `except` block
 
     def step_ended(self, rows: list[StepRow], decoded: Decoded | None) -> None:
         if not rows:
@@ -60,8 +63,8 @@ class LeakWatcher(Watcher):
         clock.tick(row)
         self._marks.end_step()
         error = sys.exc_info()[1]
-        self._alarm.ran_out = error is not None and id(error) != self._older_error and bool(find_oom(error))
-        if self._alarm.ran_out:  # all that the step has made is still there
+        self._alarm.has_failed = isinstance(error, _FAILURES) and id(error) != self._older_error
+        if self._alarm.has_failed:  # all that the step has made is still there
             return
         self._rows, count, level = rows, clock.steps[clock.stage], allocated_in(rows)
         self._tensors.follow(clock.stage, level)
@@ -118,7 +121,7 @@ class LeakWatcher(Watcher):
 
     def failed(self, error: BaseException, step: StepRow | None) -> None:
         """Measure the leaks anew, for the report of an out-of-memory error."""
-        self._alarm.ran_out |= step is not None and find_oom(error) is not None
+        self._alarm.has_failed |= step is not None and isinstance(error, _FAILURES)
         if (
             any(trend.growth and trend.growth.is_leak for trend in self._trends.values())
             and self._can_afford()
