@@ -8,21 +8,23 @@ import pyarrow.compute as pc
 
 from memcallbacks.analysis.selection import STEP_COLUMNS, highest, traced_among
 from memcallbacks.analysis.traced_step import TracedStep, known
+from memcallbacks.events.callers import Caller
 from memcallbacks.store.notes import NO_WORKSPACE, Message, only
 from memcallbacks.store.run_data import Filter, RunData
-from memcallbacks.store.schema import PEAK_SITE
+from memcallbacks.store.schema import GAP_PEAK_SITE, PEAK_SITE
 from memcallbacks.units import format_bytes, short_source
 
-_OF_GAP = ("gap_peak_bytes", "gap_peak_op", "gap_peak_source")
+_OF_GAP = ("gap_peak_bytes", *GAP_PEAK_SITE)
 
 
 @dataclass(frozen=True)
 class Peak:
     """The highest level of allocated bytes. It prints as one sentence.
 
-    `phase`, `module`, `op` and `source` are None where they are unknown. If the step was not traced,
-    `highest_traced` is the peak of the highest one that was. With `between_steps`, `step` is the nearest one.
-    It is `exact` only if no part of the run could have been higher.
+    `phase`, `module`, `op` and `source` are None where they are unknown. `function` and `callback` name the
+    code of a peak that is no part of the model's own work. If the step was not traced, `highest_traced` is
+    the peak of the highest one that was. With `between_steps`, `step` is the nearest one. It is `exact` only
+    if no part of the run could have been higher.
     """
 
     peak_bytes: int | None = None
@@ -39,6 +41,8 @@ class Peak:
     between_steps: bool = False
     highest_traced: "Peak | None" = None
     rank_count: int = 1
+    function: str | None = None
+    callback: str | None = None
 
     def __str__(self) -> str:
         if self.peak_bytes is None:
@@ -66,7 +70,9 @@ class Peak:
         call = " of ".join(filter(None, [self.op, self.module]))
         line = self.source and f"at {short_source(self.source)}"
         place = " ".join(filter(None, [call and f"in {call}", line]))
-        return f", {phase}, {place}" if self.phase and not self.between_steps else f", {place}"
+        place += Caller(self.function, self.callback).clause()
+        has_phase = self.phase and not self.between_steps and not self.callback
+        return f", {phase}, {place}" if has_phase else f", {place}"
 
 
 def peak(run: RunData, where: Filter) -> Peak:
@@ -84,7 +90,12 @@ def peak(run: RunData, where: Filter) -> Peak:
         traced = None
     highest_traced = replace(peak_of(traced), rank_count=rank_count) if traced else None
     if highest_traced and highest_traced.peak_bytes == best.peak_bytes:
-        best = highest_traced
+        is_same = best.source == highest_traced.source
+        best = (
+            replace(highest_traced, function=best.function, callback=best.callback)
+            if is_same
+            else highest_traced
+        )
     else:
         best = replace(best, highest_traced=highest_traced, rank_count=rank_count)
     return replace(best, exact=best.exact and _saw_everything(run, where, best.device, spans))
@@ -131,6 +142,6 @@ def _highest_row(table: pd.DataFrame, *, between_steps: bool) -> Peak | None:
         return None
     row = top.sort_values("step", kind="stable").iloc[0]
     step = None if pd.isna(row["step"]) else int(row["step"])
-    site = (known(row[name]) for name in (*PEAK_SITE, "stage"))
-    found = Peak(int(row["peak_bytes"]), int(row["global_rank"]), row["device"], step, *site)
+    site = {name.removeprefix("peak_"): known(row[name]) for name in (*PEAK_SITE, "stage")}
+    found = Peak(int(row["peak_bytes"]), int(row["global_rank"]), row["device"], step, **site)
     return replace(found, exact=bool(known(row["peak_exact"])), between_steps=between_steps)

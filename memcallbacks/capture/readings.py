@@ -4,11 +4,19 @@ import time
 from math import inf
 from typing import NamedTuple, Protocol
 
+from memcallbacks.events.callers import Caller
 from memcallbacks.events.model import Site
 
 PROCESS = "process"
 
 Key = tuple[str, str]  # a device or PROCESS, and a quantity such as "allocated" or "rss"
+
+
+class PeakSite(NamedTuple):
+    """Where a level rose to its peak, and whose work that was."""
+
+    site: Site = Site()
+    caller: Caller = Caller()
 
 
 class Reading(NamedTuple):
@@ -20,7 +28,7 @@ class Reading(NamedTuple):
     level: int | None
     peak: int | None = None
     exact: bool = True
-    site: Site | None = None
+    site: PeakSite | None = None
 
 
 UNKNOWN = Reading(None, None, False)
@@ -68,7 +76,7 @@ class Interval:
         self.first = self.last = start
         self.peaks: dict[Key, int] = {}
         self.peak_steps: dict[Key, int] = {}
-        self.sites: dict[Key, Site | None] = {}
+        self.sites: dict[Key, PeakSite | None] = {}
         self.inexact: set[Key] = set()
         self.time_s = time.time()
         self.duration_s: float | None = None

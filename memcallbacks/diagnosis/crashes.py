@@ -6,6 +6,7 @@ import numpy as np
 
 from memcallbacks.diagnosis.finding import Finding
 from memcallbacks.diagnosis.oom import explain, headline, split_errors
+from memcallbacks.diagnosis.oom_cause import Evidence
 from memcallbacks.store.notes import Note
 from memcallbacks.store.run_data import RunData
 from memcallbacks.units import MIB, counted, format_bytes, short_source
@@ -19,10 +20,12 @@ def out_of_memory(run: RunData, rank: int, notes: list[Note]) -> Iterator[Findin
         if error:
             report = explain(error, rank, notes)
             went_on = f" Training went on after {counted(len(caught), 'such error')}."
+            batch = Evidence(error).large_batch
+            evidence = f" One batch is at fault: {batch.size}. {batch.shapes}" if batch else ""
             yield Finding(
                 kind,
                 severity,
-                headline(report) + ("" if error is fatal else went_on),
+                headline(report) + evidence + ("" if error is fatal else went_on),
                 report.advice[0],
                 source=report.source,
                 size_bytes=report.requested_bytes,

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from memcallbacks.diagnosis.causes import larger_batches, passing, ran_out, state_bytes
+from memcallbacks.diagnosis.rise_causes import larger_batches, passing, ran_out, state_bytes
 from memcallbacks.diagnosis.climbs import EVEN_SHARE as EVEN_SHARE
 from memcallbacks.diagnosis.climbs import Climb, climb_of
 from memcallbacks.diagnosis.climbs import rise_of as rise_of

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypedDict, Union, get_args, get_origin, get_typ
 
 import pyarrow as pa
 
+from memcallbacks.events.callers import Caller
 from memcallbacks.events.decoder import Decoded, OpRow, StorageRow
 from memcallbacks.events.model import Phase, Site
 from memcallbacks.options import Stage
@@ -61,6 +62,10 @@ class StepRow(TypedDict, total=False):
     gap_peak_source: str | None
     same_as_step: int | None
     rows_missing: bool
+    peak_function: str | None
+    peak_callback: str | None
+    gap_peak_function: str | None
+    gap_peak_callback: str | None
 
 
 class EpochRow(TypedDict, total=False):
@@ -96,6 +101,8 @@ class EpochRow(TypedDict, total=False):
     peak_module: str | None
     peak_op: str | None
     peak_source: str | None
+    peak_function: str | None
+    peak_callback: str | None
 
 
 class RegionRow(TypedDict, total=False):
@@ -148,7 +155,8 @@ _OF_STEP = ("step", "epoch", "global_rank")
 SCHEMAS = {name: _schema(row, _OF_STEP if name in TRACES else ()) for name, row in (LOGS | TRACES).items()}
 
 
-PEAK_SITE = [f"peak_{name}" for name in Site._fields]
+PEAK_SITE = [f"peak_{name}" for name in (*Site._fields, *Caller._fields)]
+GAP_PEAK_SITE = [f"gap_peak_{name}" for name in ("op", "source", *Caller._fields)]
 
 
 def set_peak_site(row: StepRow | EpochRow, site: Site) -> None:

@@ -1,8 +1,7 @@
 """Turns the readings of a step, an epoch or a region into the rows that are stored, one per device."""
 
 from memcallbacks.capture.counters.process import HEAP, RSS
-from memcallbacks.capture.readings import PROCESS, Interval, Key, difference
-from memcallbacks.events.model import Site
+from memcallbacks.capture.readings import PROCESS, Interval, Key, PeakSite, difference
 from memcallbacks.store.schema import EpochRow, RegionRow, StepRow, set_peak_site
 
 
@@ -12,8 +11,9 @@ def step_row(identity: StepRow, step: Interval, gap: Interval, device: str) -> S
     row["time_s"] = step.time_s
     row["rss_peak_exact"] = step.is_exact(RSS)
     row["gap_peak_bytes"] = gap.peaks.get((device, "allocated"))
-    if site := gap.sites.get((device, "allocated")):
-        row["gap_peak_op"], row["gap_peak_source"] = site.op, site.source
+    if found := gap.sites.get((device, "allocated")):
+        row["gap_peak_op"], row["gap_peak_source"] = found.site.op, found.site.source
+        row["gap_peak_function"], row["gap_peak_callback"] = found.caller
     if device != "cpu":
         row["alloc_retries"] = _delta(step, (device, "alloc_retries"))
         row["pinned_bytes"] = step.end((PROCESS, "pinned"))
@@ -54,7 +54,9 @@ def _add_allocated(row: StepRow | EpochRow | RegionRow, interval: Interval, devi
 
 def _add_all_levels(row: StepRow | EpochRow, interval: Interval, device: str) -> None:
     _add_allocated(row, interval, device)
-    set_peak_site(row, interval.sites.get((device, "allocated")) or Site())
+    site, caller = interval.sites.get((device, "allocated")) or PeakSite()
+    set_peak_site(row, site)
+    row["peak_function"], row["peak_callback"] = caller
     has_cache = device != "cpu"  # without one, the three levels are the same
     active = _levels(interval, (device, "active" if has_cache else "allocated"))
     reserved = _levels(interval, (device, "reserved")) if has_cache else active

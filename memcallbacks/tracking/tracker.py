@@ -24,6 +24,7 @@ from memcallbacks.store.schema import EpochRow
 from memcallbacks.tracking.metrics import MetricLogger
 from memcallbacks.tracking.timeline import Region, Timeline
 from memcallbacks.watchers.base import Fit, Watcher
+from memcallbacks.watchers.graphs import GraphWatcher
 from memcallbacks.watchers.holders.watcher import HolderWatcher
 from memcallbacks.watchers.host import HostWatcher
 from memcallbacks.watchers.leaks.watcher import LeakWatcher
@@ -39,7 +40,7 @@ T = TypeVar("T")
 
 def _watchers(fit: Fit, *, is_silent: bool) -> list[Watcher]:
     watchers = [LeakWatcher(fit), HolderWatcher(fit), HostWatcher(fit), SetupWatcher(fit)]
-    watchers.append(OutOfMemoryWatcher(fit, prints=not is_silent))
+    watchers += [GraphWatcher(fit), OutOfMemoryWatcher(fit, prints=not is_silent)]
     if fit.engine == "profiler":  # it cannot go back to a step that has ended
         watchers.append(PeakWatcher(fit))
     return [*watchers, NvtxRanges(fit)] if fit.options.nvtx else watchers

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from memcallbacks import MemcallbacksWarning, MemoryTracker
+from memcallbacks.units import format_bytes
 from tests.gpu.tracking import DEVICE, by_category, empty, stack
 from tests.support import MIB
 
@@ -144,7 +145,10 @@ def test_the_optimizers_temporaries(leave_room, workspace_bytes, trace, foreach,
     assert report.phase == "optimizer"
     assert units(report) == {"parameter": 3, "gradient": 3, "optimizer": 6, "temporary": temporaries}
     assert by_category(report.breakdown).get("workspace", 0) <= workspace_bytes
-    assert "foreach=False" in report.advice[0]
+    assert "fused=True" in report.advice[0]
+    assert ("foreach=False" in str(report)) == foreach
+    assert "smaller batch" not in str(report)
+    assert report.free_bytes < report.requested_bytes  # of the share that the process is allowed
 
 
 @traced_or_not
@@ -179,6 +183,67 @@ def test_validation(leave_room, trace, builds_graph):
     assert (report.stage, report.phase, report.module) == ("val", "forward", "1")
     assert units(report) == {"parameter": 1, "input": 1, "activation": 1}
     assert ("torch.no_grad()" in report.advice[0]) == builds_graph
+
+
+@traced_or_not
+def test_advice_leaves_out_what_is_in_use_or_cannot_apply(leave_room, trace):
+    model, batch = stack(1).bfloat16(), torch.ones(1, UNIT // 512, 256, device=DEVICE, dtype=torch.bfloat16)
+    leave_room(UNIT + SPARE)
+    (tip,) = run_out(lambda: model(batch), model, batch=batch, trace=trace).advice
+    assert "the batch has only one" in tip
+    assert "smaller batch" not in tip
+    assert "mixed precision" not in tip
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_no_batch_is_small_enough_where_the_optimizers_state_will_not_fit(leave_room, dtype):
+    model, batch = stack(4, WIDTH).to(dtype), square().to(dtype)
+    optimizer, weights = torch.optim.AdamW(model.parameters()), 4 * WIDTH * WIDTH * dtype.itemsize
+    leave_room(weights // 2)
+    report = run_out(lambda: model(batch), model, optimizer, batch=batch)
+    assert report.phase == "forward"
+    assert f"need {format_bytes(4 * weights)}" in str(report)
+    assert "model itself is too large" in report.advice[0]
+    assert ("16-bit" in report.advice[0]) == (dtype == torch.float32)
+    assert "batch" not in " ".join(report.advice)
+
+
+@pytest.mark.parametrize(("last", "cause"), [(4, "fragmentation"), (12, "use")])
+def test_fragmentation_is_at_fault_only_if_the_whole_step_would_fit(leave_room, last, cause):
+    """A step needs two units for each row of its batch, and the cache has sixteen in pieces of one."""
+
+    def step(rows):
+        with tracker.step(batch=torch.ones(rows)):
+            blocks = [empty(2 * UNIT) for _ in range(rows)]
+            blocks.clear()
+
+    leave_room(32 * UNIT + SPARE)
+    tracker = MemoryTracker(devices=[DEVICE])
+    with pytest.raises(torch.OutOfMemoryError), tracker:
+        empty(32 * UNIT)
+        kept = [empty(UNIT) for _ in range(16)]
+        for rows in (2, 3, 4):
+            step(rows)
+        kept.clear()
+        kept += [empty(UNIT) for _ in range(32)][::2]
+        step(last)
+    report = tracker.results.oom
+    assert report.reserved_bytes - report.allocated_bytes >= 15 * UNIT
+    assert report.cause == cause
+
+
+def test_what_an_evaluation_has_gathered_is_not_blamed_on_its_batch(leave_room):
+    model, batch, kept = stack(1), torch.ones(UNIT // 1024, 256, device=DEVICE), []
+    leave_room(4 * UNIT + SPARE)
+    tracker = MemoryTracker(model, devices=[DEVICE])
+    with pytest.raises(torch.OutOfMemoryError), tracker, torch.no_grad():
+        for _ in range(5):
+            with tracker.step("val", batch=batch):
+                kept.append(model(batch))
+    report = tracker.results.oom
+    assert f"accumulation of {format_bytes(len(kept) * UNIT)}" in str(report)
+    assert "Reduce each step's outputs" in report.advice[0]
+    assert "smaller batch" not in str(report)
 
 
 def test_a_leak_is_named_with_all_that_it_holds_and_no_forecast(leave_room, capsys):

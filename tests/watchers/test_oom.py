@@ -3,6 +3,7 @@
 import errno
 import gc
 import mmap
+import re
 import signal
 import sys
 import weakref
@@ -16,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import memcallbacks
 from memcallbacks import MemoryTracker
 from tests.support import MIB, run_python
-from tests.training import found, line_of
+from tests.training import found, line_of, train
 
 GIB = 1024 * MIB
 TOO_MANY = 2**60
@@ -235,6 +236,58 @@ def test_an_error_between_steps_has_no_step():
     assert "# too much" in line_of(report.source)
 
 
+@pytest.mark.parametrize("in_loader", [True, False])
+def test_pinned_memory_is_the_hosts(in_loader):
+    opening = "Caught RuntimeError in pin memory thread for device 0. " * in_loader
+    error = RuntimeError(f"{opening}CUDA error: out of memory")
+    if in_loader:
+        report = raise_in_a_step(error)
+    else:
+        with pytest.raises(RuntimeError), MemoryTracker(trace="none") as tracker, tracker.step():
+            raise error  # in place of `batch.pin_memory()`, which needs a device
+        report = tracker.results.oom
+    assert (report.device, report.cause) == ("cpu", "use")
+    assert "Pin less" in report.advice[0]
+
+
+def test_small_weights_are_not_blamed_and_a_spike_calls_for_no_smaller_batch(engine):
+    with pytest.raises(RuntimeError, match="allocate"):
+        train(lambda model, loss, step: step == 6 and run_out(), dirpath="run")
+    report = memcallbacks.load("run").oom
+    assert report.function == "run_out"
+    assert not re.search("weights|optimizer|batch", " ".join(report.advice))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+def test_a_long_sample_under_a_real_limit_is_named_and_the_figures_agree():
+    script = """
+        import resource, psutil, torch
+        from memcallbacks import MemoryTracker
+
+        model = torch.nn.Linear(64, 64)
+        with MemoryTracker(model, dirpath="run", engine="native") as tracker:
+            for length in (100, 120, 110, 90, 130, 2200):
+                batch = torch.ones(4, length, 64)
+                if length > 1000:
+                    limit = psutil.Process().memory_info().vms + 330 * 2**20
+                    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+                with tracker.step():
+                    values = model(batch)
+                    for _ in range(6):
+                        values = (values @ values.mT).softmax(-1) @ values
+                    values.sum().backward()
+    """
+    run_python(script, check=False)
+    run = memcallbacks.load("run")
+    report = run.oom
+    assert "this batch is 4 x 2,200, 20 times the median" in found(run, "oom").message
+    assert re.search("batch.*2200", str(report))
+    assert "truncate" in report.advice[0]
+    assert report.allocated_bytes == report.breakdown["size_bytes"].sum() == run.peak().peak_bytes
+    assert report.free_bytes < report.requested_bytes == 4 * 2200 * 2200 * 4
+    assert report.capacity_bytes == report.rss_bytes + report.free_bytes
+
+
 def cuda_message(asked, free, allocated, cached):
     return (
         f"CUDA out of memory. Tried to allocate {asked:.2f} GiB. GPU 1 has a total capacity of 16.00 GiB "
@@ -247,6 +300,7 @@ def cuda_message(asked, free, allocated, cached):
     ("cause", "asked", "free", "allocated", "cached"),
     [
         ("use", 1, 0.25, 15, 0.25),
+        ("use", 0.25, 0.125, 14.5, 1),  # the rest of the step would not fit either
         ("fragmentation", 1, 0.25, 11, 4),
         ("outside", 1, 0.25, 3, 0.25),
         ("request", 40, 14, 1, 0.25),
@@ -257,7 +311,7 @@ def test_the_cause_from_a_cuda_message_raised_by_hand(cause, asked, free, alloca
     assert (report.cause, report.device, report.capacity_bytes) == (cause, "cuda:1", 16 * GIB)
     assert (report.requested_bytes, report.free_bytes) == (asked * GIB, free * GIB)
     assert (report.allocated_bytes, report.reserved_bytes) == (allocated * GIB, (allocated + cached) * GIB)
-    assert ("expandable_segments" in str(report)) == (cause == "fragmentation")
+    assert ("expandable_segments" in report.advice[0]) == (cause == "fragmentation")
 
 
 def test_an_mps_message_raised_by_hand():

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from memcallbacks.capture.native import _recorder
+from memcallbacks.capture.readings import PeakSite
 from memcallbacks.capture.tensors.models import Names, TrackedModels
 from memcallbacks.capture.torch_private import CUSTOM_OPS, custom_op_kernels
 from memcallbacks.events import user_code
+from memcallbacks.events.callers import Frame, caller_of
 from memcallbacks.events.calls import ALLOC
 from memcallbacks.events.functions import MARKED_FUNCTIONS, mark_of
 from memcallbacks.events.model import Context, Kind, Site
@@ -40,7 +42,7 @@ class Stacks:
         self._tracked, self._user_path = tracked, user_path
         self._names = tracked.names().modules
         self._stacks: dict[int, Stack] = {}
-        self._sites: dict[tuple[int, int, int], Site] = {}
+        self._sites: dict[tuple[int, int, int], PeakSite] = {}
         self._texts = {0: ""}
 
     def review(self) -> Iterable[int]:
@@ -101,20 +103,25 @@ class Stacks:
             custom_op = custom_op._replace(name=kernels.get((path, name)))
         return Stack(Context(module, source, phase, category), maker, custom_op, unknown_modules, optimizers)
 
-    def site(self, place: tuple[int, int, int], *, knows_ops: bool) -> Site:
+    def site(self, place: tuple[int, int, int], *, knows_ops: bool) -> PeakSite:
         """Where a peak fell, in a step that need not be decoded for that."""
         if (site := self._sites.get(place)) is None:
             op, stack, in_forward = self.text(place[0]), self[place[1]], place[2]
             if stack.custom_op and stack.custom_op.name:
                 op, stack = stack.custom_op.name, self[stack.custom_op.caller]
             module, source, phase, _ = _whole(stack)
-            site = self._sites[place] = Site(
-                phase or ("forward" if in_forward else "other"),
-                module,
-                op or (ALLOC if knows_ops else None),
-                source,
-            )
+            caller = caller_of(self._frames(place[1]), is_placed=phase not in (None, "", "other"))
+            phase = phase or ("forward" if in_forward else "other")
+            site = PeakSite(Site(phase, module, op or (ALLOC if knows_ops else None), source), caller)
+            self._sites[place] = site
         return site
+
+    def _frames(self, number: int) -> list[Frame]:
+        frames = []
+        while number:
+            number, file, function, line, *_ = _recorder.frame(number)
+            frames.append(Frame(self.text(file), self.text(function), line))
+        return frames[::-1]
 
 
 def _whole(stack: Stack) -> Context:

@@ -19,12 +19,12 @@ from memcallbacks.store.notes.base import (
     Status,
     only,
 )
+from memcallbacks.store.notes.graphs import NeedlessGraph
 from memcallbacks.store.notes.growth import Form, Growth, Verdict
 from memcallbacks.store.notes.holding import Holding
 from memcallbacks.store.notes.host import HostSample
 from memcallbacks.store.notes.oom import LiveStorage, Oom, OomFacts
 from memcallbacks.store.notes.setup import Setup
 
-KINDS = {
-    each.kind: each for each in (Opened, Closed, Setup, Message, HostSample, Growth, Holding, Oom)
-}
+_ALL = (Opened, Closed, Setup, Message, HostSample, Growth, Holding, NeedlessGraph, Oom)
+KINDS = {each.kind: each for each in _ALL}

@@ -19,6 +19,8 @@ class OomFacts:
     module: str | None = None
     op: str | None = None
     source: str | None = None
+    function: str | None = None
+    callback: str | None = None
     requested_bytes: int | None = None
     allocated_bytes: int | None = None
     reserved_bytes: int | None = None
@@ -55,3 +57,21 @@ class Oom(OomFacts, Note):
     stated_cause: Literal["request", "outside"] | None = None  # what the kind of error points to
     breakdown: dict[Category, int] = field(default_factory=dict)
     tensors: list[LiveStorage] = field(default_factory=list)
+    is_capped: bool = False  # the capacity is a limit on this process, below what there is
+    is_pinned: bool = False  # it was the host's pinned memory that ran out
+
+    # From the earlier steps of its stage
+    batch_shape: tuple[int, ...] | None = None
+    median_batch_shape: tuple[int, ...] | None = None  # only if no batch as large as this one has run
+    expected_peak_bytes: int | None = None  # for a batch of this size
+    gathered_bytes: int | None = None  # how far the level has risen since an evaluation began
+
+    # What is in use already
+    had_no_grad: bool = False  # as the step began
+    is_checkpointed: bool = False
+    is_expandable: bool = False
+    has_half_activations: bool = False
+    untried_options: tuple[str, ...] = ()  # of the optimizer that ran out
+    weight_bits: int | None = None  # of most of the weights
+    trained_bytes: int | None = None
+    state_bytes: int | None = None  # the weights, with the gradients and optimizer state that they will have

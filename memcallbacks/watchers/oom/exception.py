@@ -78,11 +78,14 @@ def _with_index(kind: str | None, text: str) -> str | None:
 
 
 def _figures(text: str) -> dict[str, Any]:
-    facts = {}
+    facts: dict[str, Any] = {}
     for name, pattern in [*_FIGURES.items(), ("capacity_bytes", _ALLOWED)]:
         if match := re.search(pattern, text):
             size = next(filter(None, match.groups()))
             facts[name] = parse_size(re.sub(r"([KMGT])B", r"\1iB", size))  # MPS writes GB and means GiB
     if (cached := facts.pop("cached_bytes", None)) is not None and "allocated_bytes" in facts:
         facts["reserved_bytes"] = facts["allocated_bytes"] + cached
+    if "reserved_bytes" in facts and "free_bytes" in facts and re.search(_ALLOWED, text):
+        room = max(facts["capacity_bytes"] - facts["reserved_bytes"], 0)
+        facts |= {"free_bytes": min(facts["free_bytes"], room), "is_capped": room < facts["free_bytes"]}
     return facts

@@ -1,8 +1,10 @@
 """Reads an exception's traceback: where it was raised, and which tensors its frames still hold."""
 
+import linecache
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from traceback import walk_tb
+from traceback import walk_stack, walk_tb
 from typing import Any, cast
 
 import torch
@@ -10,15 +12,20 @@ from torch import nn
 
 from memcallbacks.capture.frames import locals_of
 from memcallbacks.capture.tensors.nests import tensors_in
-from memcallbacks.capture.tensors.storages import describe
+from memcallbacks.capture.tensors.storages import describe, shapes_of
 from memcallbacks.capture.torch_private import node_of
+from memcallbacks.events.callers import Caller, Frame, callback_at, caller_of
 from memcallbacks.events.functions import phase_of
 from memcallbacks.events.model import Category, Phase, TensorInfo
 from memcallbacks.events.user_code import user_path
+from memcallbacks.watchers.oom.settings import untried_options
 
 Place = tuple[str, int]  # a storage's device and address
 
+HALF = ("float16", "bfloat16")
 _MODULE = "torch/nn/modules/module.py"
+_CHECKPOINT = ("torch/utils/checkpoint.py", "memcallbacks/planning/recompute/")
+_PINS = re.compile(r"pin_memory(\(|\s*=\s*True|\.py$)")
 _DATA_PARALLEL = "torch/nn/parallel/parallel_apply.py"
 # Where fastai's optimizers and torch's SGD keep new state, until it is complete.
 _STATE_IN_THE_MAKING = ("state", "momentum_buffer_list")
@@ -31,7 +38,14 @@ class Site:
     phase: Phase = "other"
     module: str | None = None
     source: str | None = None
+    caller: Caller = field(default_factory=Caller)
     moved_bytes: int | None = None  # the weights of the model that was being moved
+    input_shape: tuple[int, ...] | None = None  # of the largest tensor that the model was called with
+    untried_options: tuple[str, ...] = ()  # of the optimizer that was stepping
+    pins: bool = False  # the line that raised asks for pinned memory
+    is_checkpointed: bool = False
+    has_graph: bool = False  # this and the next are about the tensors that the phase works on
+    has_half: bool = False
     on_other_thread: bool = False  # it was raised there first, by a replica of DataParallel
     variables: dict[Place, str] = field(default_factory=dict)  # what the user's frames call their storages
     roles: dict[Place, Category] = field(default_factory=dict)  # of the storages that the phase works on
@@ -44,11 +58,18 @@ class Site:
 
 def site_of(error: BaseException, module_names: dict[int, str]) -> Site:
     site = Site()
-    in_phase: list[dict[str, Any]] = []  # the variables of each frame since the phase began
+    in_phase: list[dict[str, Any]] = []  # the variables of each frame since the phase or the callback began
     arguments = moved = None
+    in_callback = False
+    # A traceback begins where the error has got to, which may be inside the callback.
+    caller = error.__traceback__.tb_frame.f_back if error.__traceback__ else None
+    outer = walk_stack(caller) if caller else ()
+    stack = [Frame(frame.f_code.co_filename, frame.f_code.co_name, line) for frame, line in outer][::-1]
     for frame, line in walk_tb(error.__traceback__):
         code, variables = frame.f_code, locals_of(frame)
         file = code.co_filename.replace("\\", "/")
+        stack.append(Frame(code.co_filename, code.co_name, line))
+        site.is_checkpointed |= any(part in file for part in _CHECKPOINT)
         phase = "forward" if code.co_name in ("closure", "training_step") else phase_of(file, code.co_name)
         if phase:
             site.phase, site.module, in_phase = cast(Phase, phase), None, []
@@ -60,7 +81,9 @@ def site_of(error: BaseException, module_names: dict[int, str]) -> Site:
                 site.phase = "recompute" if site.phase in ("backward", "recompute") else "forward"
                 arguments = arguments or (variables.get("args"), variables.get("kwargs"))
         site.on_other_thread |= file.endswith(_DATA_PARALLEL)
-        if site.phase != "other":
+        if callback_at(stack) == len(stack) - 1:
+            site.phase, site.module, in_phase, in_callback = "other", None, [], True
+        if site.phase != "other" or in_callback:
             in_phase.append(variables)
         if path := user_path(code.co_filename):
             site.source = f"{path}:{line}"
@@ -68,16 +91,30 @@ def site_of(error: BaseException, module_names: dict[int, str]) -> Site:
                 for place in _places(_tensors(value) if issubclass(type(value), torch.Tensor) else []):
                     site.variables.setdefault(place, name)
 
+    site.caller = caller_of(
+        stack, is_placed=site.module is not None or site.phase in ("backward", "optimizer")
+    )
+    if stack:
+        site.pins = any(
+            map(_PINS.search, (stack[-1].path, linecache.getline(stack[-1].path, stack[-1].line)))
+        )
+    working = _tensors(*(value for each in in_phase for value in each.values()))
+    site.has_graph = any(node_of(tensor) is not None for tensor in working)
+    site.has_half = any(seen.dtype in HALF for tensor in working for seen in describe(0, tensor))
+
     # Of several roles, the last one counts.
-    roles = [(site.working_category, _tensors(*(value for each in in_phase for value in each.values())))]
+    roles = [(site.working_category, working)]
     if site.phase == "forward":
-        roles.append(("input", [tensor for tensor in _tensors(arguments) if node_of(tensor) is None]))
+        inputs = [tensor for tensor in _tensors(arguments) if node_of(tensor) is None]
+        site.input_shape = max(shapes_of(inputs), default=(0, None))[1]
+        roles.append(("input", inputs))
     if site.phase == "optimizer":
         state = [each.get(name) for each in in_phase for name in _STATE_IN_THE_MAKING]
         # A trace learns of an optimizer only when its step is over.
         for each in in_phase:
             if issubclass(type(each.get("self")), torch.optim.Optimizer):
                 state += each["self"].state.values()
+                site.untried_options = untried_options(each["self"])
         roles.append(("optimizer", _tensors(*state)))
     if moved is not None:
         parameters, buffers = list(moved.parameters()), list(moved.buffers())
