@@ -7,7 +7,7 @@ from memcallbacks.events.model import CATEGORIES
 from memcallbacks.store.run_data import to_frame
 from memcallbacks.store.schema import log_table
 
-_INTERNAL = ["epoch", "born_moment", "freed_moment", "requested_bytes"]
+_INTERNAL = ["epoch", "born_moment", "freed_moment", "requested_bytes", "read_ops"]
 
 
 def tensors(step: TracedStep, at: int | str = "peak") -> pd.DataFrame:

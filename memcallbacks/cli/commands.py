@@ -16,7 +16,6 @@ from memcallbacks.cli.watch import watch
 from memcallbacks.reports.formatting import plain_rows
 from memcallbacks.reports.step_tables import known_modules, largest_categories
 from memcallbacks.run import Run, compare, load, overview_of, warn_if_stale
-from memcallbacks.savings import savings
 from memcallbacks.terminal import PrintedText, printable
 
 _STDERR = Console(stderr=True)
@@ -42,7 +41,7 @@ def _facts(run: Run) -> dict[str, Any]:
         "missing_ranks": run.missing_ranks,
         "oom": overview.oom,
         "findings": overview.findings,
-        "savings": savings(overview.run, overview.where) if step else [],
+        "savings": overview.savings,
         "notes": overview.notes,
         "epochs": overview.epochs,
         "breakdown": largest_categories(step) if step else [],

@@ -4,14 +4,16 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from memcallbacks.diagnosis import crashes, host, imbalance, jumps, leaks, leftovers, patterns, savings
+from memcallbacks.diagnosis import crashes, imbalance, leftovers, waste
 from memcallbacks.diagnosis.finding import Finding, ranked, to_table
+from memcallbacks.diagnosis.growth import host, jumps, leaks
+from memcallbacks.diagnosis.peaks import patterns
 from memcallbacks.diagnosis.series import series_of
 from memcallbacks.store.notes import Note
 from memcallbacks.store.run_data import Filter, RunData
 
 _LEAKS = (*leaks.DETECTORS, *host.DETECTORS)
-_OTHERS = (*jumps.DETECTORS, *patterns.DETECTORS, savings.savings, leftovers.leftovers)
+_OTHERS = (*jumps.DETECTORS, *patterns.DETECTORS, waste.wastes, leftovers.leftovers)
 _LAST_FITS = 8  # the other detectors read traces, so they look at these alone
 
 

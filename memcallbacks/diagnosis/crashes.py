@@ -6,7 +6,7 @@ import numpy as np
 
 from memcallbacks.diagnosis.finding import Finding
 from memcallbacks.diagnosis.oom import explain, headline, split_errors
-from memcallbacks.diagnosis.oom_cause import Evidence
+from memcallbacks.diagnosis.oom.evidence import Evidence
 from memcallbacks.store.notes import Note
 from memcallbacks.store.run_data import RunData
 from memcallbacks.units import MIB, counted, format_bytes, short_source
@@ -18,7 +18,7 @@ def out_of_memory(run: RunData, rank: int, notes: list[Note]) -> Iterator[Findin
     caught, fatal = split_errors(run, rank, notes)
     for kind, severity, error in (("oom", "error", fatal), ("oom_caught", "warning", caught and caught[-1])):
         if error:
-            report = explain(error, rank, notes)
+            report = explain(run, error, rank, notes)
             went_on = f" Training went on after {counted(len(caught), 'such error')}."
             batch = Evidence(error).large_batch
             evidence = f" One batch is at fault: {batch.size}. {batch.shapes}" if batch else ""

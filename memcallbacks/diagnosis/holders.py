@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from memcallbacks.diagnosis.libraries import library_advice
 from memcallbacks.store.notes import Growth, Note, only
 from memcallbacks.units import format_bytes, short_source
 
@@ -145,7 +146,8 @@ _ADVICE: tuple[tuple[Callable[[Growth], object], str], ...] = (
 
 
 def advice_for(growth: Growth) -> str:
-    return next(advice for applies, advice in _ADVICE if applies(growth)).format(growth.holder)
+    usual = next(advice for applies, advice in _ADVICE if applies(growth))
+    return library_advice(growth.holder, growth.scope) or usual.format(growth.holder)
 
 
 def growths(notes: list[Note]) -> list[Growth]:

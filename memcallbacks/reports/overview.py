@@ -14,6 +14,7 @@ from memcallbacks.analysis.traced_step import TracedStep
 from memcallbacks.diagnosis import findings
 from memcallbacks.diagnosis.oom import oom
 from memcallbacks.reports.formatting import unit_for
+from memcallbacks.savings import savings, to_table
 from memcallbacks.store.notes import DOUBT, LEAK, LEAK_SEARCH, Message, only
 from memcallbacks.store.run_data import NO_FILTER, Filter, RunData, listing
 from memcallbacks.units import counted, format_bytes
@@ -91,6 +92,11 @@ class Overview:
         if traced is None:
             return None
         return highest(traced_steps(self.run, Filter(traced.global_rank, traced.device), traced.step))
+
+    @cached_property
+    def savings(self) -> pd.DataFrame:
+        """The changes that would lower the peak. There are none if no step was traced."""
+        return savings(self.run, self.where) if self.traced_step else to_table([])
 
     @cached_property
     def extent(self) -> str:

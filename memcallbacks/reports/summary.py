@@ -14,7 +14,7 @@ from memcallbacks.analysis.ops import top_ops
 from memcallbacks.reports.formatting import from_here, plain_rows, shortened
 from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.step_tables import known_modules, largest_categories
-from memcallbacks.savings import BEST, savings
+from memcallbacks.savings import BEST
 from memcallbacks.terminal import PrintedText, printable
 from memcallbacks.units import counted, format_bytes, short_source
 
@@ -24,22 +24,19 @@ WIDTH, HEIGHT = 80, 45
 def summary(overview: Overview) -> PrintedText:
     step = None if overview.oom else overview.traced_step  # the error's account has its own breakdown
     tables = [largest_categories(step), known_modules(step), top_ops([step], len(step.ops))] if step else []
-    changes = savings(overview.run, overview.where) if step else None
     for rows in (6, 5, 4, 3, 2, 1):  # the most that fit on the screen
-        text = "\n\n".join(filter(None, _sections(overview, tables, changes, rows)))
+        text = "\n\n".join(filter(None, _sections(overview, tables, rows)))
         if text.count("\n") < HEIGHT:
             break
     return PrintedText(text)
 
 
-def _sections(
-    overview: Overview, tables: list[pd.DataFrame], changes: pd.DataFrame | None, rows: int
-) -> Iterator[str]:
+def _sections(overview: Overview, tables: list[pd.DataFrame], rows: int) -> Iterator[str]:
     opening = (overview.origin, overview.peak, overview.extent, overview.endings)
     yield "\n".join(_paragraph(text, 4) for text in opening if text)
     if overview.oom:
         yield _out_of_memory(str(overview.oom), 12 + 2 * rows)
-    yield _epochs(overview.epochs, rows)
+    yield _epochs(overview, rows)
     if tables and (step := overview.traced_step):
         categories, modules, ops = tables
         halves = Table.grid(padding=(0, 3))
@@ -47,14 +44,14 @@ def _sections(
         halves.add_row(_breakdown(categories, title, rows), _modules(modules, rows))
         yield _rendered(halves)
         yield _top_ops(ops, rows)
-    if changes is not None and len(changes):
-        yield _savings(changes, overview)
+        yield _savings(overview)
     yield _findings(overview.other_findings, rows)
     yield _listed([_paragraph(f"Note: {note}", 4) for note in overview.notes], (rows + 1) // 2, "note")
     yield _location(overview)
 
 
-def _epochs(epochs: pd.DataFrame, rows: int) -> str:
+def _epochs(overview: Overview, rows: int) -> str:
+    epochs = overview.epochs
     if len(epochs) > 1:
         epochs = epochs[(epochs["stage"] != "sanity").fillna(True)]
     if epochs.empty:
@@ -78,7 +75,8 @@ def _epochs(epochs: pd.DataFrame, rows: int) -> str:
                 "-" if pd.isna(row["stage"]) else row["stage"],
                 *map(_size, row[["start_bytes", "peak_bytes"]]),
                 _size(row["delta_bytes"], signed=True),
-                *map(_size, row[["peak_reserved_bytes", "rss_peak_bytes"]]),
+                _size(row["peak_reserved_bytes"]),
+                "-" if pd.isna(row["rss_peak_bytes"]) else overview.format_rss(row["rss_peak_bytes"]),
             ]
         )
     headers = ["Epoch", "Stage", "Start", "Peak", "Change", "Reserved", "RSS peak"]
@@ -152,7 +150,9 @@ def _common_name(names: Sequence[str]) -> str:
     return ",".join(names) if common == "*" else common
 
 
-def _savings(changes: pd.DataFrame, overview: Overview) -> str:
+def _savings(overview: Overview) -> str:
+    if (changes := overview.savings).empty:
+        return ""
     cells = [
         (
             row.change,

@@ -5,8 +5,8 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import compress
-from operator import not_
+from itertools import chain, compress, repeat, starmap
+from operator import is_not, not_
 from traceback import walk_stack
 from typing import Any, NamedTuple, TypeVar
 
@@ -43,8 +43,20 @@ def _subclass_ids(kinds: Iterable[type]) -> Iterator[int]:
         yield from _subclass_ids(type.__subclasses__(kind))
 
 
+def listed_objects() -> Iterator[Any]:
+    """What the collector lists, but for tuples. Pass it straight to `list` or other C code.
+
+    A thread that is building a tuple raises SystemError if we hold that, so no Python may run while we do.
+    """
+    heap: list[Any] = []
+    fill: Iterator[Any] = filter(None, map(heap.extend, starmap(gc.get_objects, [()])))
+    others = compress(heap, map(is_not, map(type, heap), repeat(tuple)))
+    clear: Iterator[Any] = filter(None, starmap(heap.clear, [()]))
+    return chain(fill, others, clear)
+
+
 def _heap() -> list[Any]:
-    objects = gc.get_objects()
+    objects = list(listed_objects())
     # Python 3.12 freezes some objects itself. A freeze that hides a tensor also hides its class.
     if gc.get_freeze_count() and id(torch.Tensor) not in map(id, objects):
         return with_frozen(objects)

@@ -7,14 +7,14 @@ items of a container that has grown. To list them all would write to the pages t
 import gc
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
-from itertools import chain, compress, islice, repeat, starmap
-from operator import is_not
+from itertools import islice
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from memcallbacks.capture.objects import attributes_of, is_a, is_built_in, name_of
+from memcallbacks.capture.tensors.scan import listed_objects
 from memcallbacks.store.notes.host import ACCOUNTS
 from memcallbacks.watchers.host.weights import Scale
 
@@ -55,7 +55,7 @@ class ObjectCounts:
 
     def count(self, growth: int, *, with_tensors: bool) -> Gain | None:
         """The gain since the last count that accounts for `growth` bytes, if any. It scans the whole heap."""
-        objects = _heap_without_tuples()
+        objects = np.fromiter(listed_objects(), object)
         kinds = _addresses(np.fromiter(map(type, objects), object, len(objects)))
         containers = objects[np.isin(kinds, _CONTAINERS)]
         lengths = np.fromiter(map(len, containers), np.intp, len(containers))
@@ -90,15 +90,6 @@ class ObjectCounts:
             if not is_built_in(type(samples[0])) and (gain := gain_of(samples, gained)):
                 return gain
         return None
-
-
-def _heap_without_tuples() -> np.ndarray:
-    """In one call of C code. A thread that is building a tuple would fail if we held it while it ran."""
-    heap: list[Any] = []
-    fill: Iterator[Any] = filter(None, map(heap.extend, starmap(gc.get_objects, [()])))
-    others = compress(heap, map(is_not, map(type, heap), repeat(tuple)))
-    clear: Iterator[Any] = filter(None, starmap(heap.clear, [()]))
-    return np.fromiter(chain(fill, others, clear), object)
 
 
 def _addresses(objects: np.ndarray) -> np.ndarray:

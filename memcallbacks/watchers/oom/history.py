@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
-from memcallbacks.diagnosis.batches import Shape, TracedShapes, median_shape
+from memcallbacks.diagnosis.peaks.batches import Shape, TracedShapes, median_shape
 from memcallbacks.events.decoder import Decoded
 from memcallbacks.store.notes import Oom
 from memcallbacks.store.schema import StepRow

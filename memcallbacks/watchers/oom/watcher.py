@@ -100,8 +100,8 @@ class OutOfMemoryWatcher(Watcher):
     def _print(self) -> None:
         note, self._unprinted = self._unprinted, None
         if note and self._prints:
-            notes = self._fit.directory.data().notes(self._fit.rank)
-            print(f"memcallbacks:\n{explain(note, self._fit.rank, notes)}", file=sys.stderr)
+            run, rank = self._fit.directory.data(), self._fit.rank
+            print(f"memcallbacks:\n{explain(run, note, rank, run.notes(rank))}", file=sys.stderr)
 
     def _with_levels(self, stated: Oom) -> Oom:
         """What the error's message stated, and else what the last step's row has."""

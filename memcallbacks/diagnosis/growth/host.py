@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from memcallbacks.diagnosis.finding import Finding
-from memcallbacks.diagnosis.host_causes import LEAST_BYTES, Batches, cause_of
-from memcallbacks.diagnosis.leaks import EVEN_SHARE, Rise, rise_of
+from memcallbacks.diagnosis.growth.climbs import EVEN_SHARE, Rise, rise_of
+from memcallbacks.diagnosis.growth.host_causes import LEAST_BYTES, Batches, cause_of
+from memcallbacks.diagnosis.growth.workers import in_workers
 from memcallbacks.diagnosis.series import StepColumns, StepSeries
-from memcallbacks.diagnosis.workers import in_workers
 from memcallbacks.store.notes import HostSample, only
 from memcallbacks.units import MIB, format_bytes
 

@@ -1,16 +1,19 @@
 """Explains an out-of-memory error from the note that was taken as it passed."""
 
+import re
 import textwrap
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import pandas as pd
 
-from memcallbacks.diagnosis.oom_advice import advice_on
-from memcallbacks.diagnosis.oom_cause import Evidence
+from memcallbacks.analysis.selection import traced_steps
+from memcallbacks.diagnosis.oom.advice import advice_on
+from memcallbacks.diagnosis.oom.evidence import Evidence
 from memcallbacks.events.callers import Caller
+from memcallbacks.savings import BEST, Saving, choices, read_step
 from memcallbacks.store.notes import LiveStorage, Note, Oom, OomFacts, only
-from memcallbacks.store.run_data import RunData, to_frame
+from memcallbacks.store.run_data import Filter, RunData, to_frame
 from memcallbacks.store.schema import log_table
 from memcallbacks.units import format_bytes, short_source
 
@@ -44,7 +47,7 @@ class OutOfMemory(OomFacts):
         if len(self.tensors):
             largest = self.tensors.head(_SHOWN_TENSORS).to_dict("records")
             lines += ["Largest tensors:", *map(_tensor_line, largest)]
-        lines += ["What to try:", *(_wrapped(tip, "  - ") for tip in self.advice)]
+        lines += ["What to try:", *map(_tip_lines, self.advice)]
         if self.snapshot:
             lines.append(_wrapped(f"The allocator's snapshot is {self.snapshot}, in this rank's folder."))
         return "\n".join(line for line in lines if line)
@@ -86,6 +89,13 @@ def _wrapped(text: str, bullet: str = "") -> str:
     )
 
 
+def _tip_lines(tip: str) -> str:
+    """A line to paste that ends the tip stands alone, and is never broken."""
+    if match := re.fullmatch(r"(.*:) `([^`]*)`", tip):
+        return f"{_wrapped(match[1], '  - ')}\n      {match[2]}"
+    return _wrapped(tip, "  - ")
+
+
 def _tensor_line(row: dict[Any, Any]) -> str:
     text = {key: value for key, value in row.items() if isinstance(value, str)}
     shape = "" if row["tensor_shape"] is None else f"{text.get('dtype', '')}{list(row['tensor_shape'])}"
@@ -106,7 +116,7 @@ def oom(run: RunData) -> OutOfMemory | None:
     if not found:
         return None
     _, rank, fatal, notes = min(found, key=lambda each: each[:2])
-    return explain(fatal, rank, notes)
+    return explain(run, fatal, rank, notes)
 
 
 def split_errors(run: RunData, rank: int, notes: list[Note]) -> tuple[list[Oom], Oom | None]:
@@ -119,7 +129,7 @@ def split_errors(run: RunData, rank: int, notes: list[Note]) -> tuple[list[Oom],
     return (errors, None) if went_on else (errors[:-1], errors[-1])
 
 
-def explain(error: Oom, rank: int, notes: list[Note]) -> OutOfMemory:
+def explain(run: RunData, error: Oom, rank: int, notes: list[Note]) -> OutOfMemory:
     """The report on an error, which is one of the rank's `notes`."""
     sizes = sorted((pair for pair in error.breakdown.items() if pair[1]), key=lambda pair: -pair[1])
     evidence = Evidence(error)
@@ -127,8 +137,20 @@ def explain(error: Oom, rank: int, notes: list[Note]) -> OutOfMemory:
         **{each.name: getattr(error, each.name) for each in fields(OomFacts)},
         global_rank=rank,
         cause=evidence.cause,
-        advice=tuple(advice_on(evidence, notes)),
+        advice=tuple(advice_on(evidence, notes, _changes(run, rank, evidence))),
         verdict="\n".join(evidence.verdict()),
         breakdown=pd.DataFrame(sizes, columns=["category", "size_bytes"]).astype({"size_bytes": "Int64"}),
         tensors=to_frame(log_table("storages", error.tensors).select(list(LiveStorage.__annotations__))),
     )
+
+
+def _changes(run: RunData, rank: int, evidence: Evidence) -> list[Saving]:
+    """The best changes to the step that failed, if that was traced and its own work is at fault."""
+    error = evidence.error
+    if not evidence.step_change_could_help:
+        return []
+    columns = ["step", "device", "traced"]
+    rows = run.log("steps", rank, columns, error.step).to_pylist()
+    if not any(row["traced"] and row["device"] == error.device for row in rows):
+        return []
+    return choices([read_step(*traced_steps(run, Filter(rank, error.device), error.step))])[:BEST]

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from memcallbacks.diagnosis.rise_causes import around, larger_batches, ran_out, state_bytes
 from memcallbacks.diagnosis.finding import Finding
-from memcallbacks.diagnosis.leaks import unheld_climb
+from memcallbacks.diagnosis.growth.harmless import around, larger_batches, ran_out, state_bytes
+from memcallbacks.diagnosis.growth.leaks import unheld_climb
 from memcallbacks.diagnosis.series import WARM_UP, StepColumns, StepSeries
 from memcallbacks.units import MIB, format_bytes, lineage
 

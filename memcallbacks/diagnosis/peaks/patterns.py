@@ -4,10 +4,24 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memcallbacks.diagnosis.peak_causes import GATHERED_ADVICE, Place, cause_in_step, gathered, how_to_see, row_of
 from memcallbacks.diagnosis.finding import Finding
+from memcallbacks.diagnosis.peaks.causes import (
+    GATHERED_ADVICE,
+    Place,
+    cause_in_step,
+    gathered,
+    how_to_see,
+    row_of,
+)
+from memcallbacks.diagnosis.peaks.spikes import (
+    CLEARLY,
+    WINDOW,
+    exceeds,
+    rare_spikes,
+    regular_spikes,
+    rhythm_of,
+)
 from memcallbacks.diagnosis.series import WARM_UP, StepColumns, StepSeries
-from memcallbacks.diagnosis.spikes import CLEARLY, WINDOW, exceeds, rare_spikes, regular_spikes, rhythm_of
 from memcallbacks.store.notes import NeedlessGraph, Oom, Opened, only
 from memcallbacks.store.schema import GAP_PEAK_SITE, PEAK_SITE
 from memcallbacks.units import format_bytes

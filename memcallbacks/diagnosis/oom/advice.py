@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from memcallbacks.diagnosis.peak_causes import GATHERED_ADVICE, Place
 from memcallbacks.diagnosis.holders import advice_for, growths, message_for
-from memcallbacks.diagnosis.oom_cause import Evidence
+from memcallbacks.diagnosis.leftovers import advice_at
+from memcallbacks.diagnosis.oom.evidence import Evidence
+from memcallbacks.diagnosis.peaks.causes import GATHERED_ADVICE, Place
 from memcallbacks.events.callers import Caller
+from memcallbacks.savings import Saving
 from memcallbacks.store.notes import Note, Oom
 from memcallbacks.units import format_bytes
 
@@ -30,24 +32,37 @@ _NO_TENSORS = (
 _OTHER = "Much of it is no part of the model or the step. Delete those tensors, or move them away."
 
 
-def advice_on(evidence: Evidence, notes: list[Note]) -> list[str]:
+def advice_on(evidence: Evidence, notes: list[Note], changes: list[Saving]) -> list[str]:
+    """`changes` have predicted peaks, and take the place of the usual ways to shrink a step."""
     error = evidence.error
     if error.is_pinned:
         return [_PINNED]
-    leaks = _leak_advice(evidence, notes)
-    tips = [*_allocator_advice(evidence), *leaks, *_specific_advice(evidence, has_leak=bool(leaks))]
+    held = _leak_advice(evidence, notes) + advice_at(error, notes)
+    tips = [*_allocator_advice(evidence), *held, *_specific_advice(evidence, has_holder=bool(held))]
     for part in evidence.parts:
-        if part != "other":
-            tips += generic_advice(evidence, part)
-        elif not (leaks or evidence.has_gathered):
-            tips.append(_OTHER)
+        if part == "other":
+            tips += [] if held or evidence.has_gathered else [_OTHER]
+        elif part == "weights" or not changes:
+            tips += _generic_advice(evidence, part)
+    tips += (_change_advice(change, evidence) for change in changes)
     if evidence.cause == "use" and evidence.has_pieces and not error.is_expandable:
         size = format_bytes(evidence.cached)
         tips.append(f"{_EXPANDABLE} would gain up to {size}, but the step is likely to need more.")
     return list(dict.fromkeys(tips)) or [_last_resort(evidence)]
 
 
-def generic_advice(evidence: Evidence, part: str) -> Iterator[str]:
+def _change_advice(change: Saving, evidence: Evidence) -> str:
+    need, predicted = change.predicted_peak_bytes + change.saving_bytes, change.predicted_peak_bytes
+    lowers = f"lowers the step's need from at least {format_bytes(need)} to {format_bytes(predicted)}"
+    is_short = predicted > (evidence.error.capacity_bytes or predicted)
+    results = "change" if change.changes_results else "stay the same"
+    return (
+        f"`{change.change}` {lowers}{', which is still too much' * is_short}. {change.cost} "
+        f"Results {results}: `{change.how}`"
+    )
+
+
+def _generic_advice(evidence: Evidence, part: str) -> Iterator[str]:
     """The usual ways to shrink one of `Evidence.parts`, without those that are in use or cannot apply."""
     error = evidence.error
     is_half = (error.weight_bits or 32) <= 16
@@ -108,11 +123,11 @@ def _leak_advice(evidence: Evidence, notes: list[Note]) -> list[str]:
     return [f"Stop the leak. {message_for(each)} {advice_for(each)}" for each in large]
 
 
-def _specific_advice(evidence: Evidence, *, has_leak: bool) -> Iterator[str]:
+def _specific_advice(evidence: Evidence, *, has_holder: bool) -> Iterator[str]:
     """Advice on what sets the failed work apart."""
     error = evidence.error
     if evidence.has_gathered:
-        if not has_leak:
+        if not has_holder:
             yield GATHERED_ADVICE
     elif batch := evidence.large_batch:
         yield batch.advice
@@ -133,7 +148,7 @@ def _last_resort(evidence: Evidence) -> str:
     error = evidence.error
     if error.device == "cpu" and error.requested_bytes and (error.rss_bytes or 0) > 2 * evidence.need:
         return _NO_TENSORS
-    return next(generic_advice(evidence, "batch")) if evidence.is_models else _place(error).advice
+    return next(_generic_advice(evidence, "batch")) if evidence.is_models else _place(error).advice
 
 
 def _place(error: Oom) -> Place:

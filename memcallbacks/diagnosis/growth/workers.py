@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from memcallbacks.diagnosis.finding import Finding
-from memcallbacks.diagnosis.host_causes import LEAST_BYTES, Batches
-from memcallbacks.diagnosis.leaks import EVEN_SHARE
+from memcallbacks.diagnosis.growth.climbs import EVEN_SHARE
+from memcallbacks.diagnosis.growth.host_causes import LEAST_BYTES, Batches
 from memcallbacks.diagnosis.series import StepSeries
 from memcallbacks.store.notes import HostSample, only
 from memcallbacks.units import format_bytes

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from memcallbacks.diagnosis.batches import LargeBatch
+from memcallbacks.diagnosis.peaks.batches import LargeBatch
 from memcallbacks.events.callers import Caller
 from memcallbacks.store.notes import Oom
 from memcallbacks.units import MIB, format_bytes

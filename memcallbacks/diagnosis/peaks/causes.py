@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from memcallbacks.diagnosis.batches import LargeBatch, Shape, TracedShapes, median_shape
+from memcallbacks.diagnosis.peaks.batches import LargeBatch, Shape, TracedShapes, median_shape
+from memcallbacks.diagnosis.peaks.spikes import RARE
 from memcallbacks.diagnosis.series import StepColumns, StepSeries
-from memcallbacks.diagnosis.spikes import RARE
 from memcallbacks.events.callers import Caller
 from memcallbacks.store.notes import Opened, only
 from memcallbacks.store.schema import PEAK_SITE

@@ -5,11 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from memcallbacks.diagnosis.rise_causes import larger_batches, passing, ran_out, state_bytes
-from memcallbacks.diagnosis.climbs import EVEN_SHARE as EVEN_SHARE
-from memcallbacks.diagnosis.climbs import Climb, climb_of
-from memcallbacks.diagnosis.climbs import rise_of as rise_of
 from memcallbacks.diagnosis.finding import Finding
+from memcallbacks.diagnosis.growth.climbs import Climb, climb_of
+from memcallbacks.diagnosis.growth.harmless import larger_batches, passing, ran_out, state_bytes
 from memcallbacks.diagnosis.holders import advice_for, every, growths, message_for, outlook, since
 from memcallbacks.diagnosis.series import StepColumns, StepSeries
 from memcallbacks.store.notes import Note, Oom, Opened, only

@@ -22,7 +22,7 @@ _WASTES = {
 }
 
 
-def savings(series: StepSeries) -> Iterator[Finding]:
+def wastes(series: StepSeries) -> Iterator[Finding]:
     if (traced := highest(series.traced(series.stages[series.stage]), steady=True)) is None:
         return
     step = read_step(traced)

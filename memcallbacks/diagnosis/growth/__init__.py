@@ -1,0 +1,1 @@
+"""Memory that rises and stays: leaks, jumps, and growth on the host."""

@@ -1,0 +1,1 @@
+"""Peaks that pass, and what sets each apart."""
