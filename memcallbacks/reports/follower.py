@@ -52,7 +52,8 @@ class Follower:
             self._note_count, self._is_diagnosed = len(notes), False
             self.missing_ranks = run.missing_ranks()
             self.levels = [levels for _, levels in sorted(self._digest.levels.items())]
-            self.peak, self.oom = peak(self._digest, NO_FILTER), oom(self._digest)
+            self.peak = peak(self._digest, NO_FILTER)
+            self.oom = oom(self._digest) and oom(run)  # the digest may lack the failed step's row
             # These make a finding by themselves, which should not wait.
             holders = {(note.holder, note.scope) for note in only(Growth, notes) if note.is_leak}
             events = (set(status.values()), holders, bool(only(Oom, notes)), bool(self.oom))

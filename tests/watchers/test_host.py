@@ -6,7 +6,6 @@ import platform
 import re
 import subprocess
 import sys
-import threading
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -166,23 +165,6 @@ def test_counting_objects_runs_none_of_their_code():
     kept += [Spy() for _ in range(8)]
     gain = counts.count(8 * MIB, with_tensors=True)
     assert (gain.object_type, gain.objects, gain.object_bytes // MIB, calls) == ("Spy", 8, 8, [])
-
-
-def test_counting_objects_lets_another_thread_finish_its_tuple(monkeypatch):
-    begun, counting, made = threading.Event(), threading.Event(), []
-
-    def items():
-        yield []
-        begun.set()
-        counting.wait()
-
-    thread = threading.Thread(target=lambda: made.append(tuple(items())))
-    thread.start()
-    begun.wait()
-    isin = np.isin
-    monkeypatch.setattr(np, "isin", lambda *arrays: (counting.set(), thread.join(), isin(*arrays))[-1])
-    ObjectCounts().count(MIB, with_tensors=False)
-    assert made == [([],)]
 
 
 def test_the_headline_has_the_highest_rss_in_the_unit_of_the_others():

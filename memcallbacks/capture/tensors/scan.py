@@ -10,6 +10,7 @@ from operator import is_not, not_
 from traceback import walk_stack
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 
 from memcallbacks.capture.frames import locals_of
@@ -43,20 +44,20 @@ def _subclass_ids(kinds: Iterable[type]) -> Iterator[int]:
         yield from _subclass_ids(type.__subclasses__(kind))
 
 
-def listed_objects() -> Iterator[Any]:
-    """What the collector lists, but for tuples. Pass it straight to `list` or other C code.
+def listed_objects(generation: int | None = None) -> np.ndarray:
+    """What the collector lists, but for tuples. It is an array since a list would be among its own items.
 
     A thread that is building a tuple raises SystemError if we hold that, so no Python may run while we do.
     """
     heap: list[Any] = []
-    fill: Iterator[Any] = filter(None, map(heap.extend, starmap(gc.get_objects, [()])))
+    fill: Iterator[Any] = filter(None, map(heap.extend, map(gc.get_objects, [generation])))
     others = compress(heap, map(is_not, map(type, heap), repeat(tuple)))
     clear: Iterator[Any] = filter(None, starmap(heap.clear, [()]))
-    return chain(fill, others, clear)
+    return np.fromiter(chain(fill, others, clear), object)
 
 
 def _heap() -> list[Any]:
-    objects = list(listed_objects())
+    objects: list[Any] = listed_objects().tolist()
     # Python 3.12 freezes some objects itself. A freeze that hides a tensor also hides its class.
     if gc.get_freeze_count() and id(torch.Tensor) not in map(id, objects):
         return with_frozen(objects)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from memcallbacks.capture.objects import is_built_in, name_of
+from memcallbacks.capture.tensors.scan import listed_objects
 from memcallbacks.watchers.heap.objects import container_type, referent_reader
 
 CYCLE = "in a reference cycle"  # the scope of garbage
@@ -32,10 +33,12 @@ def tensors_among(dead: list[Any]) -> list[tuple[str, torch.Tensor]]:
 
 def garbage(most: int = _NEWEST_OBJECTS) -> list[Any]:
     """The newest objects that no reference from outside them leads to, as the collector reckons it."""
-    objects = gc.get_objects(0)[-most:]
+    objects: list[Any] = listed_objects(0)[-most:].tolist()
     try:
         for generation in (1, 2):
-            objects += gc.get_objects(generation)[::-1][: most - len(objects)]
+            if len(objects) < most:
+                objects += listed_objects(generation)[::-1][: most - len(objects)].tolist()
+        objects += _tuples_below(objects)
         objects.append([])  # nothing else refers to this one, so its count is what looking costs
         counts = dict(zip(map(id, objects), map(sys.getrefcount, objects), strict=True))
         ours = counts[id(objects[-1])]
@@ -48,6 +51,17 @@ def garbage(most: int = _NEWEST_OBJECTS) -> list[Any]:
         return [each for each in objects if id(each) in held]
     finally:
         objects.clear()  # or it could be in a cycle itself, and keep all of them alive
+
+
+def _tuples_below(objects: list[Any]) -> list[Any]:
+    """The tuples that these refer to, which are whole and so safe to hold."""
+    tuples: dict[int, Any] = {}
+    while objects:
+        held = chain.from_iterable(gc.get_referents(each)[:_MOST_REFERENCES] for each in objects)
+        new = {id(each): each for each in held if type(each) is tuple and id(each) not in tuples}
+        objects = list(filter(gc.is_tracked, new.values()))
+        tuples |= new
+    return list(filter(gc.is_tracked, tuples.values()))
 
 
 def _name(tensor: torch.Tensor, holder_of: dict[int, Any]) -> str:

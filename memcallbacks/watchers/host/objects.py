@@ -55,7 +55,7 @@ class ObjectCounts:
 
     def count(self, growth: int, *, with_tensors: bool) -> Gain | None:
         """The gain since the last count that accounts for `growth` bytes, if any. It scans the whole heap."""
-        objects = np.fromiter(listed_objects(), object)
+        objects = listed_objects()
         kinds = _addresses(np.fromiter(map(type, objects), object, len(objects)))
         containers = objects[np.isin(kinds, _CONTAINERS)]
         lengths = np.fromiter(map(len, containers), np.intp, len(containers))
