@@ -41,11 +41,13 @@ PRINTS = {
     "findings.md": r"activation: .*\(-",
     "gpu.md": r"forward\.linear_1",
     "importing.md": r"Peak: .* in aten::",
+    "leftovers.md": rf"resumed +{4 * 1024 * 1025} +If it is a checkpoint",
     "memory-grows.md": r"outputs\n.*script\.py:\d+\n.*one 256\.0 KiB tensor a step",
     "out-of-memory.md": rf"0 forward 1 .*script\.py:\d+ {4 * (8 + 2**50) * 4}",
     "planning.md": r"Checkpoint plan at module level, for 28\.0 MiB",
     "reference.md": r"524288 +activation .* aten::relu",
     "reports.md": r"Stored in lightning_logs",
+    "savings.md": r"0 +checkpointing(?s:.*)apply_activation_checkpointing\(model",
     "transformers.md": r"memory/train/peak_mib(?s:.*)Stored in out/memory",
 }
 
