@@ -22,6 +22,9 @@ _NUMBERS = """
     peak_exact gap_peak_bytes peak_reserved_bytes rss_bytes alloc_retries device_total_bytes
 """.split()  # noqa: SIM905
 WARM_UP = 3  # the first steps make gradients, optimizer state and library workspaces
+WINDOW = 8  # the fewest steps that show a level, or a pace
+CLEARLY = 1.2  # times another level
+_MOST_SHAPES = 4096
 
 
 class StepColumns:
@@ -100,6 +103,13 @@ class StepSeries:
         steps = steps.where(steps["traced"] == 1).knowing("peak_bytes")
         rows = np.nan_to_num([steps[name] for name in ("step", "start_bytes", "peak_bytes")]).astype(int).T
         return [TracedStep(self.run, self.rank, n, self.device, None, *sizes) for n, *sizes in rows.tolist()]
+
+    def batch_shapes(self, steps: StepColumns) -> list[tuple[int, ...]]:
+        """The known shapes of these steps' batches, in order. Of many steps, it is an even sample."""
+        table = self.run.log("steps", self.rank, ["step", "batch_shape"])
+        sample = steps["step"][:: len(steps) // _MOST_SHAPES + 1]
+        _, rows, _ = np.intersect1d(table["step"].to_numpy(), sample, return_indices=True)
+        return [tuple(shape) for shape in table["batch_shape"].take(rows).to_pylist() if shape]
 
     def place_of_peak(self, steps: StepColumns) -> tuple[str, str | None]:
         """A sentence on where the highest traced one of these steps peaked, and that source line."""

@@ -93,9 +93,7 @@ class Step:
         self.traced, self.setup, self.batch_size = traced, setup, batch_size
         self.accumulation: int | None = None
         self.is_whole = True  # False if it ran out of memory
-        self.ahead: tuple[float, float, int] | None = (
-            None  # then a stretch that it would repeat, and how often
-        )
+        self.ahead: tuple[float, float, int] | None = None  # a stretch left to repeat, and how often
         self.is_compiled = False
         ops = self._read_ops()
         self.ops, self.blocks = list(ops.values()), list(self._read_blocks(ops))

@@ -82,9 +82,8 @@ def _repeated_casts(step: Step) -> dict[Block, list[Block]]:
     for block, weight in step.weight_copies.items() if step.has_flow else ():
         alike = [each for each in block.maker.reads if each.count == weight.count] if block.maker else []
         is_cast = block.category == "activation" and block.dtype not in (None, weight.dtype)
-        if is_cast and [each for each in alike if each.dtype == weight.dtype] == [
-            weight
-        ]:  # of no other input
+        # Another input of that size and type could be what was cast.
+        if is_cast and [each for each in alike if each.dtype == weight.dtype] == [weight]:
             casts[weight].append(block)
     return {weight: blocks for weight, blocks in casts.items() if len(blocks) > 1}
 

@@ -37,6 +37,7 @@ _TRAINERS = {
 # As Hugging Face, timm, MONAI and others call it.
 _SWITCH = re.compile(r"(use_)?(grad(ient)?|activation)_(checkpoint(ing)?|ckpt)|use_checkpoint(ing)?")
 _SHARDING = ("FullyShardedDataParallel", "ZeroRedundancyOptimizer", "ZeROOptimizer")
+_STATES = {"Adam": 2, "AdamW": 2, "RMSprop": 1, "Adagrad": 1, "SGD": 0}
 _MOST_REPEATS = 512  # a class with more is a layer, not a block
 
 Modules = list[tuple[str, nn.Module]]
@@ -129,6 +130,15 @@ def _apart(names: list[str]) -> bool:
     return {ancestor for name in names for ancestor in lineage(name)[:-1]}.isdisjoint(names)
 
 
+def state_copies(optimizer: Any) -> int:
+    """The tensors of state that an optimizer keeps for each trained weight. It is 0 if that is unknown."""
+    kind = type(optimizer)
+    if not module_of(kind).startswith("torch.optim.") or name_of(kind) not in _STATES:
+        return 0
+    options = optimizer.param_groups[0]
+    return _STATES[name_of(kind)] + sum(bool(options.get(key)) for key in ("amsgrad", "momentum", "centered"))
+
+
 def _with_optimizer(setup: Setup, optimizers: list[Any]) -> Setup:
     # Wrappers such as Lightning's derive from the class of the optimizer inside them.
     own = [each for each in optimizers if module_of(type(each)).startswith("torch.optim.")]
@@ -141,12 +151,11 @@ def _with_optimizer(setup: Setup, optimizers: list[Any]) -> Setup:
         for part in (part for parameter in parameters for part in parts_of(parameter)):
             trained[device_name(part.owner.device)] += part.tensor.nbytes
     options = groups[0]
-    copies = {"Adam": 2, "AdamW": 2, "SGD": int(options.get("momentum", 0) != 0)}.get(name, 0)
     is_fused, foreach = options.get("fused") is True, options.get("foreach")
     return replace(
         setup,
         optimizer=name,
-        state_copies=copies + (options.get("amsgrad") is True),
+        state_copies=state_copies(own[0]),
         is_foreach=foreach is True or (foreach is None and not is_fused and "cpu" not in trained),
         is_fused=is_fused,
         trained_bytes=dict(trained),

@@ -35,7 +35,7 @@ def passing(steps: StepColumns) -> np.ndarray:
 
 def larger_batches(series: StepSeries, before: StepColumns, after: StepColumns) -> tuple[float, str] | None:
     """About how many more bytes the later steps work on, and a sentence with the evidence."""
-    then, now = _shapes(series, before), _shapes(series, after)
+    then, now = series.batch_shapes(before), series.batch_shapes(after)
     if then and now:
         sizes = [np.array([prod(shape) for shape in shapes]) for shapes in (then, now)]
         if _stands_above(*sizes) and (gain := np.median(sizes[1]) - np.median(sizes[0])) > 0:
@@ -48,9 +48,8 @@ def larger_batches(series: StepSeries, before: StepColumns, after: StepColumns) 
         return None
     gain = late.ops["alloc_bytes"].sum() - early.ops["alloc_bytes"].sum()
     is_larger = gain > 0.02 * early.ops["alloc_bytes"].sum()
-    gain *= max(
-        (after.number(-1) - before.number(0)) / (late.step - early.step), 1
-    )  # the traces are of a part
+    # The traces span only a part of these steps.
+    gain *= max((after.number(-1) - before.number(0)) / (late.step - early.step), 1)
     return (gain, "The steps run the same operators on larger tensors.") if is_larger else None
 
 
@@ -64,10 +63,3 @@ def around(series: StepSeries, last: int, first: int) -> tuple[TracedStep | None
 def _stands_above(then: np.ndarray, now: np.ndarray) -> bool:
     """Whether values are no lower than before, by more than chance would have it."""
     return bool(np.quantile(now, 0.25) >= np.quantile(then, 0.75))
-
-
-def _shapes(series: StepSeries, steps: StepColumns) -> list[list[int]]:
-    table = series.run.log("steps", series.rank, ["step", "batch_shape"])
-    wanted = steps["step"][:: len(steps) // 256 + 1]
-    rows = np.flatnonzero(np.isin(table["step"].to_numpy(), wanted))
-    return [shape for shape in table["batch_shape"].take(rows).to_pylist() if shape]

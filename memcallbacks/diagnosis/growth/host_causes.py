@@ -12,7 +12,7 @@ from memcallbacks.store.notes.host import ACCOUNTS
 from memcallbacks.units import MIB, counted, format_bytes
 
 LEAST_BYTES = 48 * MIB  # malloc's own drift reaches tens of MiB
-_MANY_SHAPES, _MOST_STEPS = 8, 5000
+_MANY_SHAPES = 8
 _LARGE_SHARE = 0.1  # of the host's memory: from here on, even bounded growth is worth a warning
 _COPIES = 4  # of a batch, or of a step's tensors, that malloc may come to keep room for
 _PROFILERS = {
@@ -49,14 +49,11 @@ class Batches(NamedTuple):
     def of(cls, series: StepSeries, first: int, last: int) -> "Batches":
         steps = series.stages[series.stage]
         steps = steps.where((steps["step"] >= first) & (steps["step"] <= last))
-        steps = steps.where(slice(None, None, len(steps) // _MOST_STEPS + 1))
-        table = series.run.log("steps", series.rank, ["step", "batch_shape"])
-        rows = np.flatnonzero(np.isin(table["step"].to_numpy(), steps["step"]))
-        shapes = [tuple(each) for each in table["batch_shape"].take(rows).to_pylist() if each]
+        shapes = series.batch_shapes(steps)
         passing = steps["peak_bytes"] - steps["allocated_bytes"]
         passing = passing[~np.isnan(passing)]
         sizes = [np.array([8 * math.prod(shape) for shape in shapes]), passing * (series.device == "cpu")]
-        return cls(max(len(set(shapes)), len(set(passing))), _COPIES * max(map(_trend, sizes)))
+        return cls(max(len(set(shapes)), len(np.unique(passing))), _COPIES * max(map(_trend, sizes)))
 
 
 def _trend(sizes: np.ndarray) -> float:

@@ -9,11 +9,9 @@ import pandas as pd
 from memcallbacks.diagnosis.finding import Finding
 from memcallbacks.diagnosis.growth.harmless import around, larger_batches, ran_out, state_bytes
 from memcallbacks.diagnosis.growth.leaks import unheld_climb
-from memcallbacks.diagnosis.series import WARM_UP, StepColumns, StepSeries
+from memcallbacks.diagnosis.series import CLEARLY, WARM_UP, WINDOW, StepColumns, StepSeries
 from memcallbacks.units import MIB, format_bytes, lineage
 
-_CLEARLY = 1.2
-_WINDOW = 8  # the fewest steps that show a level, or a pace
 _EARLIER = 64  # the steps before a jump that it must stand above
 _FULL = 0.8  # of a device
 _EXPLAINED = 8  # the largest jumps of a level, whose traces are read
@@ -107,8 +105,8 @@ def _cause(series: StepSeries, jump: _Jump, grown: pd.Series | None) -> str | No
     """A sentence on why a jump is to be expected, if the run shows that."""
     steps, index = jump.steps, jump.at
     before, after = (
-        steps.where(slice(max(index - _WINDOW, 0), index)),
-        steps.where(slice(index, index + _WINDOW)),
+        steps.where(slice(max(index - WINDOW, 0), index)),
+        steps.where(slice(index, index + WINDOW)),
     )
     state = np.ptp(state_bytes(series, np.array([before.number(-2), after.number(-1)])))
     # A layer that is unfrozen also keeps activations, and so do all after it.
@@ -149,18 +147,18 @@ def _is_left_by_evaluation(series: StepSeries, jump: _Jump) -> bool:
 
 def _lasting_jumps(levels: np.ndarray, share: float, least: float) -> list[tuple[int, float]]:
     """Each index from which all levels stand clearly above those just before, and by how much."""
-    if len(levels) < WARM_UP + _WINDOW:
+    if len(levels) < WARM_UP + WINDOW:
         return []
     after = np.minimum.accumulate(levels[::-1])[::-1][1:]
-    before = pd.Series(levels).rolling(_WINDOW, min_periods=1).median().to_numpy()[:-1]
+    before = pd.Series(levels).rolling(WINDOW, min_periods=1).median().to_numpy()[:-1]
     sudden = np.minimum(after - before, after - levels[:-1])
     found = []
     for index in np.flatnonzero(sudden >= np.maximum(share * before, least))[:1000] + 1:
         size, earlier = sudden[index - 1], levels[max(index - _EARLIER, 0) : index]
-        later = levels[index : index + _WINDOW]
-        if len(earlier) < WARM_UP or len(later) < _WINDOW // 2 + 1:
+        later = levels[index : index + WINDOW]
+        if len(earlier) < WARM_UP or len(later) < WINDOW // 2 + 1:
             continue
-        is_level = np.ptp(np.quantile(earlier[-_WINDOW:], [0.25, 0.75])) < size / 2 > later[-1] - later[0]
+        is_level = np.ptp(np.quantile(earlier[-WINDOW:], [0.25, 0.75])) < size / 2 > later[-1] - later[0]
         if is_level and after[index - 1] - np.quantile(earlier, 0.8) >= size / 2:
             found.append((int(index), float(size)))
     return found
@@ -192,10 +190,10 @@ def _plain_times(steps: StepColumns, chosen: np.ndarray) -> np.ndarray:
 
 
 def _slowdown(slow: np.ndarray, usual: np.ndarray) -> str | None:
-    if min(len(slow), len(usual)) < _WINDOW // 2:
+    if min(len(slow), len(usual)) < WINDOW // 2:
         return None
     now, then = np.median(slow), np.median(usual)
-    if now < _CLEARLY * then or np.quantile(slow, 0.25) <= np.quantile(usual, 0.75):
+    if now < CLEARLY * then or np.quantile(slow, 0.25) <= np.quantile(usual, 0.75):
         return None
     return f"{now * 1e3:.1f} ms against {then * 1e3:.1f} ms ({now / then:.1f}x)"
 
@@ -230,7 +228,7 @@ def retries(series: StepSeries) -> Iterator[Finding]:
 
 def reserved_growth(series: StepSeries) -> Iterator[Finding]:
     steps = series.steady.knowing("reserved_bytes").knowing("peak_bytes")
-    if series.device == "cpu" or len(steps) < 2 * _WINDOW:
+    if series.device == "cpu" or len(steps) < 2 * WINDOW:
         return
     reserved, early = steps["reserved_bytes"], len(steps) // 8
     start, size = reserved[:early].max(), reserved[-early:].min() - reserved[:early].max()

@@ -153,4 +153,7 @@ def _changes(run: RunData, rank: int, evidence: Evidence) -> list[Saving]:
     rows = run.log("steps", rank, columns, error.step).to_pylist()
     if not any(row["traced"] and row["device"] == error.device for row in rows):
         return []
-    return choices([read_step(*traced_steps(run, Filter(rank, error.device), error.step))])[:BEST]
+    try:
+        return choices([read_step(*traced_steps(run, Filter(rank, error.device), error.step))])[:BEST]
+    except MemoryError:  # the report is printed while the host is still full
+        return []

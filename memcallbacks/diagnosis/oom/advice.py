@@ -29,6 +29,7 @@ _NO_TENSORS = (
     "Tensors are the smaller part of this process's memory. See what else it holds, such as a data set, and "
     "what else runs under the same limit."
 )
+_LESS_STATE = "Use an optimizer with less state, or shard it with ZeroRedundancyOptimizer or FSDP."
 _OTHER = "Much of it is no part of the model or the step. Delete those tensors, or move them away."
 
 
@@ -42,8 +43,12 @@ def advice_on(evidence: Evidence, notes: list[Note], changes: list[Saving]) -> l
     for part in evidence.parts:
         if part == "other":
             tips += [] if held or evidence.has_gathered else [_OTHER]
-        elif part == "weights" or not changes:
-            tips += _generic_advice(evidence, part)
+        elif part == "weights":
+            tips.append(_weights_advice(evidence))
+        elif part == "batch":
+            tips += _batch_advice(evidence, has_changes=bool(changes))
+        elif not changes:
+            tips += _optimizer_advice(error, part)
     tips += (_change_advice(change, evidence) for change in changes)
     if evidence.cause == "use" and evidence.has_pieces and not error.is_expandable:
         size = format_bytes(evidence.cached)
@@ -62,42 +67,47 @@ def _change_advice(change: Saving, evidence: Evidence) -> str:
     )
 
 
-def _generic_advice(evidence: Evidence, part: str) -> Iterator[str]:
-    """The usual ways to shrink one of `Evidence.parts`, without those that are in use or cannot apply."""
+def _weights_advice(evidence: Evidence) -> str:
     error = evidence.error
-    is_half = (error.weight_bits or 32) <= 16
-    if part == "weights":
-        weights = max(evidence.size("parameter"), error.moved_bytes or 0)
-        is_trained = error.trained_bytes is None or error.trained_bytes > weights / 4
-        ways = {
-            "use 16-bit weights": not is_half,
-            "train fewer of them, as with LoRA or frozen layers": is_trained
-            and error.stage in (None, "train"),
-            "quantize the frozen ones": not is_trained and error.weight_bits == 16,
-            "shard them with FSDP": True,
-        }
-        is_all = evidence.state_is_too_large or (error.moved_bytes or 0) > evidence.need / 2
-        opening = "The model itself is too large. Its" if is_all else "The"
-        yield f"{opening} weights take {format_bytes(weights)}: {_either(ways)}."
-    elif part == "optimizer":
-        yield "Use an optimizer with less state, or shard it with ZeroRedundancyOptimizer or FSDP."
-    elif part == "update" and error.untried_options:
-        options = " or ".join(f"`{each}`" for each in error.untried_options)
+    weights = max(evidence.size("parameter"), error.moved_bytes or 0)
+    is_trained = error.trained_bytes is None or error.trained_bytes > weights / 4
+    ways = {
+        "use 16-bit weights": (error.weight_bits or 32) > 16,
+        "train fewer of them, as with LoRA or frozen layers": is_trained and error.stage in (None, "train"),
+        "quantize the frozen ones": not is_trained and error.weight_bits == 16,
+        "shard them with FSDP": True,
+    }
+    is_all = evidence.state_is_too_large or (error.moved_bytes or 0) > evidence.need / 2
+    opening = "The model itself is too large. Its" if is_all else "The"
+    return f"{opening} weights take {format_bytes(weights)}: {_either(ways)}."
+
+
+def _optimizer_advice(error: Oom, part: str) -> Iterator[str]:
+    if part == "optimizer":
+        yield _LESS_STATE
+    elif options := " or ".join(f"`{each}`" for each in error.untried_options):
         yield f"Pass {options} to the optimizer, for fewer temporaries."
-    elif part == "batch":
-        trains, is_single = error.stage in (None, "train"), (error.batch_shape or (None,))[0] == 1
-        is_data = evidence.size("input") > evidence.need / 3
-        half_would_fit = evidence.need <= 2 * (error.capacity_bytes or evidence.need)
-        has_saved = trains and not error.is_checkpointed and evidence.is_large(evidence.size("activation"))
-        ways = {
-            "use shorter or smaller samples, as the batch has only one": is_single,
-            "use a smaller batch with gradient accumulation": trains and not is_single,
-            "use a smaller batch in this stage": not trains and not is_single,
-            "keep the rest of the data off the device": is_data,
-            "use mixed precision": half_would_fit and not (is_data or is_half or error.has_half_activations),
-            "recompute activations with `memcallbacks.plan_checkpoints`": has_saved,
-        }
-        text = _either(ways)
+
+
+def _batch_advice(evidence: Evidence, *, has_changes: bool = False) -> Iterator[str]:
+    """The ways to shrink a batch's work that apply, and that no change with a predicted peak stands for."""
+    error = evidence.error
+    trains, is_single = error.stage in (None, "train"), (error.batch_shape or (None,))[0] == 1
+    is_data = evidence.size("input") > evidence.need / 3
+    is_half = (error.weight_bits or 32) <= 16 or error.has_half_activations
+    half_would_fit = evidence.need <= 2 * (error.capacity_bytes or evidence.need)
+    has_saved = trains and not error.is_checkpointed and evidence.is_large(evidence.size("activation"))
+    of_data = {
+        "use shorter or smaller samples, as the batch has only one": is_single,
+        "keep the rest of the data off the device": is_data,
+    }
+    usual = {
+        "use a smaller batch with gradient accumulation": trains and not is_single,
+        "use a smaller batch in this stage": not trains and not is_single,
+        "use mixed precision": half_would_fit and not (is_data or is_half),
+        "recompute activations with `memcallbacks.plan_checkpoints`": has_saved,
+    }
+    if text := _either(of_data if has_changes else usual | of_data):
         yield f"{text[0].upper()}{text[1:]}."
 
 
@@ -148,7 +158,7 @@ def _last_resort(evidence: Evidence) -> str:
     error = evidence.error
     if error.device == "cpu" and error.requested_bytes and (error.rss_bytes or 0) > 2 * evidence.need:
         return _NO_TENSORS
-    return next(_generic_advice(evidence, "batch")) if evidence.is_models else _place(error).advice
+    return next(_batch_advice(evidence)) if evidence.is_models else _place(error).advice
 
 
 def _place(error: Oom) -> Place:

@@ -4,8 +4,6 @@ from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from memcallbacks.diagnosis.peaks.batches import LargeBatch, Shape, TracedShapes, median_shape
 from memcallbacks.diagnosis.peaks.spikes import RARE
@@ -20,7 +18,7 @@ GATHERED_ADVICE = (
     "`preprocess_logits_for_metrics`, or on a GPU set `eval_accumulation_steps`."
 )
 _OUTLIER = 1.25  # times the median batch
-_MOST_SHAPES, _MOST_TRACES = 4096, 4
+_MOST_TRACES = 4
 
 
 class Place(NamedTuple):
@@ -156,10 +154,7 @@ def _large_batch(series: StepSeries, steps: StepColumns, one: StepColumns) -> La
 
 
 def _among_batches(series: StepSeries, steps: StepColumns, shape: Shape) -> LargeBatch | None:
-    table = series.run.log("steps", series.rank, ["step", "batch_shape"])
-    sample = pa.array(steps["step"][:: len(steps) // _MOST_SHAPES + 1].astype(np.int64))
-    chosen = table["batch_shape"].filter(pc.is_in(table["step"], sample))
-    shapes = [tuple(each) for each in chosen.drop_null().to_pylist()] or [shape]
+    shapes = series.batch_shapes(steps) or [shape]
     is_rare = np.mean([prod(each) >= 0.75 * prod(shape) for each in shapes]) <= RARE
     return LargeBatch(shape, median_shape(shapes)) if is_rare else None
 

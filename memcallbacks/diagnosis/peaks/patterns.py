@@ -13,15 +13,8 @@ from memcallbacks.diagnosis.peaks.causes import (
     how_to_see,
     row_of,
 )
-from memcallbacks.diagnosis.peaks.spikes import (
-    CLEARLY,
-    WINDOW,
-    exceeds,
-    rare_spikes,
-    regular_spikes,
-    rhythm_of,
-)
-from memcallbacks.diagnosis.series import WARM_UP, StepColumns, StepSeries
+from memcallbacks.diagnosis.peaks.spikes import exceeds, rare_spikes, regular_spikes, rhythm_of
+from memcallbacks.diagnosis.series import CLEARLY, WARM_UP, WINDOW, StepColumns, StepSeries
 from memcallbacks.store.notes import NeedlessGraph, Oom, Opened, only
 from memcallbacks.store.schema import GAP_PEAK_SITE, PEAK_SITE
 from memcallbacks.units import format_bytes

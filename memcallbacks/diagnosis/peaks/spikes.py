@@ -2,12 +2,10 @@
 
 import numpy as np
 
-from memcallbacks.diagnosis.series import StepColumns
+from memcallbacks.diagnosis.series import CLEARLY, WINDOW, StepColumns
 from memcallbacks.units import MIB
 
 RARE = 1 / 8  # of the steps
-CLEARLY = 1.2
-WINDOW = 8  # the fewest steps that show a level, or a pace
 
 
 def exceeds(level: np.ndarray | float, other: np.ndarray | float, factor: float) -> np.ndarray:

@@ -9,13 +9,8 @@ from memcallbacks.events.model import TensorInfo, Trace
 from memcallbacks.watchers.heap.holders import Holder
 from memcallbacks.watchers.heap.search import Place
 
-_JOINING = (
-    "aten::cat",
-    "aten::concat",
-    "aten::concatenate",
-    "aten::vstack",
-    "aten::new_full",
-)  # that one pads
+# The last is how outputs of different lengths are padded to join them.
+_JOINING = ("aten::cat", "aten::concat", "aten::concatenate", "aten::vstack", "aten::new_full")
 
 
 class Held(NamedTuple):

@@ -9,9 +9,7 @@ import torch
 from memcallbacks.capture.tensors.models import TrackedModels
 from memcallbacks.capture.tensors.storages import describe
 from memcallbacks.store.notes import Oom
-
-# Tensors of state for each trained weight, at least.
-_STATES = {torch.optim.Adam: 2, torch.optim.AdamW: 2, torch.optim.RMSprop: 1, torch.optim.Adagrad: 1}
+from memcallbacks.watchers.setup import state_copies
 
 
 def with_settings(note: Oom, tracked: TrackedModels) -> Oom:
@@ -19,7 +17,7 @@ def with_settings(note: Oom, tracked: TrackedModels) -> Oom:
     note = replace(note, is_expandable="expandable_segments:True" in config.replace(" ", ""))
     optimizers = tracked.optimizers
     states = {
-        id(parameter): next((count for kind, count in _STATES.items() if type(optimizer) is kind), 0)
+        id(parameter): state_copies(optimizer)
         for optimizer in optimizers
         for group in getattr(optimizer, "param_groups", ())
         for parameter in group["params"]
