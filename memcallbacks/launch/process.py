@@ -194,7 +194,14 @@ class Process:
             print(f"Stored in {run.path}" if run.oom else run.summary(), flush=True)
 
     def exit(self) -> None:
-        self.end(getattr(sys, "last_value", None))
+        if (error := getattr(sys, "last_value", None)) is None:
+            self.end(None)
+        else:  # the watchers know a failed step by the exception that is being handled
+            traceback = error.__traceback__
+            try:
+                raise error
+            except BaseException:
+                self.end(error.with_traceback(traceback))
         self.end_set_up()
         distributed: Any = sys.modules.get("torch.distributed")
         if self._has_stopped and distributed and distributed.is_available() and distributed.is_initialized():

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from memcallbacks.analysis.ops import top_ops
+from memcallbacks.diagnosis.oom import abridged
 from memcallbacks.reports.formatting import from_here, plain_rows, shortened
 from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.step_tables import known_modules, largest_categories
@@ -35,7 +36,7 @@ def _sections(overview: Overview, tables: list[pd.DataFrame], rows: int) -> Iter
     opening = (overview.origin, overview.peak, overview.extent, overview.endings)
     yield "\n".join(_paragraph(text, 4) for text in opening if text)
     if overview.oom:
-        yield _out_of_memory(str(overview.oom), 12 + 2 * rows)
+        yield _out_of_memory(abridged(overview.oom, rows - 1), 22 + 2 * rows)
     yield _epochs(overview, rows)
     if tables and (step := overview.traced_step):
         categories, modules, ops = tables

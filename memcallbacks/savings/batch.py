@@ -36,7 +36,7 @@ def smaller_batch(step: Step) -> Change | None:
     )
     # Only in training mode does batch norm count its batches.
     has_batch_norm = any(each.readers and "num_batches" in (each.name or "") for each in step.of("buffer"))
-    cost = "Twice as many passes, which are a little slower."
+    cost = "It takes twice as many passes, and a little more time."
     cost += " Batch norm sees half as many samples." if has_batch_norm else ""
     return Change("smaller_batch", edit, has_batch_norm or size % 2 == 1, cost, how)
 

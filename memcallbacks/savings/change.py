@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from memcallbacks.savings.step import Life, Step
 
+FREE = "It costs nothing."
+
 
 @dataclass(frozen=True)
 class Change:

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import pandas as pd
@@ -19,6 +19,7 @@ from memcallbacks.units import format_bytes, short_source
 
 _WIDTH = 80
 _SHOWN_TENSORS = 6
+_TO_PASTE = re.compile(r": `([^`]*)`$")  # a line of code that ends a tip
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -66,6 +67,13 @@ class OutOfMemory(OomFacts):
         return f"Levels: {', '.join(known)}." if known else ""
 
 
+def abridged(report: OutOfMemory, tensors: int) -> str:
+    """The account for a screen that has more to show: with few tensors, and no line to paste."""
+    advice = tuple(_TO_PASTE.sub(".", tip) for tip in report.advice)
+    text = str(replace(report, advice=advice, tensors=report.tensors.head(tensors), snapshot=None))
+    return text if advice == report.advice else f"{text}\nprint(run.oom) has the line to paste for each."
+
+
 def headline(report: OutOfMemory) -> str:
     rank = f" of rank {report.global_rank}" if report.global_rank else ""
     parts = [f"Out of memory on {report.device or 'an unknown device'}{rank} "]
@@ -91,8 +99,8 @@ def _wrapped(text: str, bullet: str = "") -> str:
 
 def _tip_lines(tip: str) -> str:
     """A line to paste that ends the tip stands alone, and is never broken."""
-    if match := re.fullmatch(r"(.*:) `([^`]*)`", tip):
-        return f"{_wrapped(match[1], '  - ')}\n      {match[2]}"
+    if match := _TO_PASTE.search(tip):
+        return f"{_wrapped(tip[: match.start() + 1], '  - ')}\n      {match[1]}"
     return _wrapped(tip, "  - ")
 
 
@@ -101,7 +109,8 @@ def _tensor_line(row: dict[Any, Any]) -> str:
     shape = "" if row["tensor_shape"] is None else f"{text.get('dtype', '')}{list(row['tensor_shape'])}"
     name = text.get("tensor") or " of ".join(filter(None, [text.get("op"), text.get("module")]))
     source = f"at {short_source(text['source'])}" if "source" in text else ""
-    holder = f"held by `{text['holder']}`" if "holder" in text else ""
+    # Any variable of the failed step leads to all that its graph has saved.
+    holder = f"held by `{text['holder']}`" if "holder" in text and row["category"] != "activation" else ""
     described = " ".join(filter(None, [name, shape, source, holder]))
     return f"  {format_bytes(row['size_bytes']):>10}  {text.get('category', ''):<10}  {described}".rstrip()
 

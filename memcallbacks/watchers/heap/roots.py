@@ -40,7 +40,8 @@ def search_all(
     collecting = gc.isenabled()
     gc.disable()  # the garbage is to be found, and not collected
     try:
-        for roots in (_of_user(modules, frames), _of_interpreter(frames), _of_running_libraries(frames)):
+        interpreters = _of_interpreter(frames, error)
+        for roots in (_of_user(modules, frames), interpreters, _of_running_libraries(frames)):
             search.follow(roots, _BUDGET)
         if is_enough():
             return False
@@ -79,8 +80,9 @@ def _of_user(modules: Modules, frames: list[FrameType]) -> Roots:
     yield from _of(variables.user_scopes(frames))
 
 
-def _of_interpreter(frames: list[FrameType]) -> Roots:
-    for name in ("last_value", "last_exc", "last_traceback"):
+def _of_interpreter(frames: list[FrameType], error: BaseException | None) -> Roots:
+    is_earlier = error is None or error is not vars(sys).get("last_value")
+    for name in ("last_value", "last_exc", "last_traceback") if is_earlier else ():
         yield Path("sys.last_value", "", "traceback", tail=None), vars(sys).get(name)
     for _, names in variables.user_scopes(frames):
         yield Path("Out", "the notebook's history", "output", tail=None), names.get("_oh")
