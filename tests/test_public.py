@@ -62,11 +62,12 @@ PEAK_SITE = "peak_phase peak_module peak_op peak_source"
 OPS = """step epoch op_index phase module op label source alloc_bytes freed_bytes delta_bytes workspace_bytes
     peak_bytes allocated_bytes active_bytes reserved_bytes start_s duration_s compiled"""
 OF_MODULES = "parameter buffer gradient optimizer activation peak forward_peak backward_peak"
-OF_TENSORS = "size_bytes category tensor tensor_shape dtype module"
+OF_TENSORS = "size_bytes category tensor tensor_shape dtype module holder"
 COLUMNS = {
     "steps": f"""{IN_FULL} step batch_idx global_step traced time_s rss_peak_exact gap_peak_bytes
         alloc_retries inactive_split_bytes rounding_bytes pinned_bytes outside_bytes device_used_bytes
-        device_total_bytes batch_shape {PEAK_SITE} gap_peak_op gap_peak_source same_as_step rows_missing""",
+        device_total_bytes batch_shape {PEAK_SITE} gap_peak_op gap_peak_source same_as_step rows_missing
+        peak_function peak_callback gap_peak_function gap_peak_callback""",
     "epochs": f"""{IN_FULL} step_count delta_bytes peak_step start_rss_bytes heap_used_bytes heap_peak_bytes
         driver_peak_bytes device_used_peak_bytes {PEAK_SITE}""",
     "regions": f"{LEVELS} step region depth time_s delta_bytes",
@@ -152,9 +153,8 @@ def test_attributes_of_a_run_and_its_answers(run):
     with pytest.raises(RuntimeError), memcallbacks.MemoryTracker() as tracker:
         torch.empty(2**50)
     levels = "requested_bytes allocated_bytes reserved_bytes free_bytes capacity_bytes rss_bytes"
-    assert not lacking(
-        f"{place} {levels} breakdown tensors cause advice error snapshot", dir(tracker.results.oom)
-    )
+    account = "breakdown tensors cause verdict advice error snapshot function callback"
+    assert not lacking(f"{place} {levels} {account}", dir(tracker.results.oom))
 
 
 def test_attributes_of_plans(run):

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from importlib.machinery import SourceFileLoader
 from traceback import walk_stack
 from types import FrameType, ModuleType
 from typing import Any
@@ -42,7 +43,8 @@ def user_scopes(frames: Iterable[FrameType]) -> Iterator[Scope]:
     modules = (sys.modules.get(name) for name in user_modules(len(sys.modules)))
     namespaces = [*(frame.f_globals for frame in frames), *map(_namespace, filter(_is_module, modules))]
     for namespace in {id(each): each for each in namespaces}.values():
-        file = namespace.get("__file__")
+        loader = namespace.get("__loader__")  # a script loses its `__file__` as it ends
+        file = loader.path if type(loader) is SourceFileLoader else namespace.get("__file__")
         title = f"a global of {short_source(file)}" if type(file) is str else "a global"
         yield title, dict.copy(namespace)
     for frame in reversed(frames):

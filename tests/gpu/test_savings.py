@@ -6,6 +6,8 @@ from torch import nn
 
 from benchmarks.savings import Job, language_job
 from memcallbacks import MemoryTracker
+from memcallbacks.units import format_bytes
+from tests.reports.test_summary import assert_fits_one_screen
 from tests.savings import jobs
 from tests.savings.jobs import check_predictions, run_of
 from tests.support import MIB
@@ -98,3 +100,12 @@ def test_a_step_that_ran_out_is_predicted_as_if_it_had_gone_on(make, room, phase
     change = "smaller_batch" if make is blocks else "fused_optimizer"
     assert 0.85 * whole[change] <= table.at[change, "predicted_peak_bytes"] <= whole[change]
     assert make is blocks or "smaller_batch" not in table.index
+
+    summary = " ".join(run.summary().split())
+    for name, row in table.head(3).iterrows():
+        (tip,) = (tip for tip in run.oom.advice if tip.startswith(f"`{name}`"))
+        assert f"to {format_bytes(row.predicted_peak_bytes)}" in tip
+        assert ("still too much" in tip) == (row.predicted_peak_bytes > run.oom.capacity_bytes)
+        assert f"      {row.how}" in str(run.oom).split("\n")
+        assert tip.partition(": `")[0] in summary
+    assert_fits_one_screen(run.summary())

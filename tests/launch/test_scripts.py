@@ -149,6 +149,27 @@ def test_running_out_of_memory_is_reported(code):
     assert memcallbacks.load("memory_logs").oom.requested_bytes == 4 * 2**50
 
 
+def test_the_error_that_ends_a_script_holds_nothing_and_its_step_is_no_growth():
+    write("""
+        import torch
+
+        model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Tanh(), torch.nn.Upsample(256))
+        optimizer = torch.optim.SGD(model.parameters())
+        resumed = torch.ones(2**22)
+        for step in range(12):
+            model[2].size = 2**40 if step == 11 else 256
+            model(torch.ones(1, 16384 if step == 11 else 64, 256)).sum().backward()
+            optimizer.step()
+    """)
+    printed = run("train.py", status=1).stderr
+    results = memcallbacks.load("memory_logs")
+    assert "`resumed` (a global of train.py) holds 16.0 MiB" in " ".join(printed.split())
+    assert "sys.last_value" not in set(results.tensors()["holder"])
+    assert printed.count("held by") == 1
+    assert "leak" not in set(results.findings()["kind"])
+    assert [tip.split()[0] for tip in results.oom.advice] == ["Cap", "`resumed`"]  # nothing else would help
+
+
 def test_a_fault_of_ours_does_not_break_the_import_of_torch():
     write("import sys\nsys.modules['memcallbacks.launch.signs'] = None\n" + LOOP + "train(2)")
     assert run("train.py", warns="only trainers|nothing was tracked").stdout.count("update") == 2

@@ -38,8 +38,10 @@ def advice_on(evidence: Evidence, notes: list[Note], changes: list[Saving]) -> l
     error = evidence.error
     if error.is_pinned:
         return [_PINNED]
-    held = _leak_advice(evidence, notes) + advice_at(error, notes)
-    tips = [*_allocator_advice(evidence), *held, *_specific_advice(evidence, has_holder=bool(held))]
+    leaks, leftovers = _leak_advice(evidence, notes), advice_at(error, notes)
+    held = leaks + leftovers
+    tips = [*_allocator_advice(evidence), *leaks, *_specific_advice(evidence, has_holder=bool(held))]
+    tips += leftovers
     for part in evidence.parts:
         if part == "other":
             tips += [] if held or evidence.has_gathered else [_OTHER]
@@ -98,7 +100,7 @@ def _batch_advice(evidence: Evidence, *, has_changes: bool = False) -> Iterator[
     half_would_fit = evidence.need <= 2 * (error.capacity_bytes or evidence.need)
     has_saved = trains and not error.is_checkpointed and evidence.is_large(evidence.size("activation"))
     of_data = {
-        "use shorter or smaller samples, as the batch has only one": is_single,
+        "use shorter or smaller samples, as the batch has only one": is_single and not evidence.large_batch,
         "keep the rest of the data off the device": is_data,
     }
     usual = {
