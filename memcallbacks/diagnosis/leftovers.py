@@ -61,15 +61,19 @@ def leftovers(series: StepSeries) -> Iterator[Finding]:
         )
 
 
-def advice_at(error: Oom, notes: list[Note]) -> list[str]:
-    """What to do about each large holder at an out-of-memory error, which is one of the rank's `notes`."""
+def held_at(error: Oom, notes: list[Note]) -> list[Holding]:
+    """The large holders at an out-of-memory error, which is one of the rank's `notes`."""
     wanted = ("error", error.fit, error.next_step)
     held = [each for each in only(Holding, notes) if (each.moment, each.fit, each.step) == wanted]
     held = [each for each in held if str(each.device).startswith(str(error.device))]  # it may say only "cuda"
     level = max(error.allocated_bytes or 0, sum(error.breakdown.values()))
-    return [
-        f"{_message(each)} {_advice(each)}" for each in _worth_telling(held, level, notes, leaks_only=True)
-    ]
+    return _worth_telling(held, level, notes, leaks_only=True)
+
+
+def advice_about(held: Holding, fix: str | None = None) -> str:
+    """What a holder has, and what to do about it. A known `fix` counts for a variable of the user's."""
+    is_own = library_advice(held.holder, held.scope) is None
+    return f"{_message(held)} {fix if fix and is_own else _advice(held)}"
 
 
 def _worth_telling(

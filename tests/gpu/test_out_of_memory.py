@@ -92,7 +92,8 @@ def test_forward(leave_room, trace):
     )
     assert report.op == ("aten::relu" if trace == "all" else None)
     assert units(report) == {"parameter": 4, "input": 1, "activation": 3}  # of two ReLUs, and a third's input
-    assert any("plan_checkpoints" in tip for tip in report.advice)
+    assert ("`checkpointing` lowers" if trace == "all" else "plan_checkpoints") in " ".join(report.advice)
+    assert "`batch`" not in " ".join(report.advice)  # the step needs it
 
 
 @traced_or_not
@@ -106,7 +107,16 @@ def test_a_large_batch_is_not_blamed_on_a_small_model(leave_room, trace):
         16 * UNIT,
     ]
     (tip,) = report.advice
-    assert "smaller batch" in tip
+    assert ("`smaller_batch`" if trace == "all" else "smaller batch") in tip
+    assert "off the device" not in tip
+
+
+def test_a_data_set_on_the_device_is_told_from_its_batch(leave_room):
+    model, images = stack(2), torch.ones(16 * UNIT // 1024, 256, device=DEVICE)
+    leave_room(SPARE)
+    batch = images[: UNIT // 1024]
+    report = run_out(lambda: model(batch), model, batch=batch)
+    assert "Keep the rest of the data off the device." in report.advice
 
 
 @traced_or_not
@@ -146,8 +156,8 @@ def test_the_optimizers_temporaries(leave_room, workspace_bytes, trace, foreach,
     assert units(report) == {"parameter": 3, "gradient": 3, "optimizer": 6, "temporary": temporaries}
     assert by_category(report.breakdown).get("workspace", 0) <= workspace_bytes
     assert "fused=True" in report.advice[0]
-    assert ("foreach=False" in str(report)) == foreach
-    assert "smaller batch" not in str(report)
+    assert ("foreach=False" in str(report)) == (foreach and trace == "none")
+    assert "batch" not in " ".join(report.advice)
     assert report.free_bytes < report.requested_bytes  # of the share that the process is allowed
 
 
@@ -242,6 +252,7 @@ def test_what_an_evaluation_has_gathered_is_not_blamed_on_its_batch(leave_room):
                 kept.append(model(batch))
     report = tracker.results.oom
     assert f"accumulation of {format_bytes(len(kept) * UNIT)}" in str(report)
+    assert report.advice[0].startswith("`kept`")
     assert "Reduce each step's outputs" in report.advice[0]
     assert "smaller batch" not in str(report)
 

@@ -16,9 +16,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import memcallbacks
 from memcallbacks import MemcallbacksWarning, MemoryTracker, MemoryTrackerCallback
-from memcallbacks.diagnosis.leftovers import advice_at
-from memcallbacks.store.folder_data import FolderData
-from memcallbacks.store.notes import Oom, only
 from memcallbacks.watchers.heap import roots
 from memcallbacks.watchers.heap.saved import CAN_READ
 from memcallbacks.watchers.holders import watcher
@@ -385,8 +382,7 @@ def test_running_out_of_memory_names_the_holders_but_not_the_steps_own(engine, t
     with suppress(RuntimeError), MemoryTracker(model, trace=trace) as tracker, tracker.step():
         hidden = model(torch.ones(2048, WIDTH))
         torch.empty(2**60 + len(hidden) + len(resumed), dtype=torch.uint8)
-    notes = FolderData(tracker.results.path).notes(0)
-    (advice,) = advice_at(only(Oom, notes)[0], notes)
+    (advice,) = (tip for tip in tracker.results.oom.advice if " holds " in tip)
     assert advice.startswith("`resumed` (a local of")
     assert "holds 8.0 MiB." in advice
     assert tracker.results.oom.tensors.query("holder == 'resumed'")["size_bytes"].sum() == 8 * WEIGHT

@@ -166,6 +166,4 @@ def _changes(run: RunData, rank: int, evidence: Evidence) -> list[Saving]:
         changes = choices([read_step(*traced_steps(run, Filter(rank, error.device), error.step))])
     except MemoryError:  # the report is printed while the host is still full
         return []
-    if evidence.cause == "request":  # a part of such a request is likely to be far too much as well
-        changes = [each for each in changes if each.predicted_peak_bytes <= (error.capacity_bytes or 0)]
-    return changes[:BEST]
+    return [each for each in changes if evidence.is_eased_at(each.predicted_peak_bytes)][:BEST]

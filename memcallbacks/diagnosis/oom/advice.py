@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import prod
 
 from memcallbacks.diagnosis.holders import advice_for, growths, message_for
-from memcallbacks.diagnosis.leftovers import advice_at
+from memcallbacks.diagnosis.leftovers import advice_about, held_at
 from memcallbacks.diagnosis.oom.evidence import Evidence
 from memcallbacks.diagnosis.peaks.causes import GATHERED_ADVICE, Place
 from memcallbacks.events.callers import Caller
@@ -12,6 +13,7 @@ from memcallbacks.savings import Saving
 from memcallbacks.store.notes import Note, Oom
 from memcallbacks.units import format_bytes
 
+_BATCH_ELEMENT_BYTES = 16  # at most, for each element of its largest tensor
 _CHECK_SHAPES = (
     "Check the shapes at that line: a broadcast, or a size that is squared, makes such requests. "
     "If they are right, work in chunks."
@@ -34,34 +36,49 @@ _OTHER = "Much of it is no part of the model or the step. Delete those tensors, 
 
 
 def advice_on(evidence: Evidence, notes: list[Note], changes: list[Saving]) -> list[str]:
-    """`changes` have predicted peaks, and take the place of the usual ways to shrink a step."""
+    """The most helpful first. `changes` take the place of the usual ways to shrink a step."""
     error = evidence.error
     if error.is_pinned:
         return [_PINNED]
-    leaks, leftovers = _leak_advice(evidence, notes), advice_at(error, notes)
-    held = leaks + leftovers
-    tips = [*_allocator_advice(evidence), *leaks, *_specific_advice(evidence, has_holder=bool(held))]
-    tips += leftovers
+    leaks, held = _leak_advice(evidence, notes), held_at(error, notes)
+    spare = [each for each in held if not each.is_used]
+    tips = [*_allocator_advice(evidence), *leaks]
+    if not evidence.has_gathered:
+        tips += _specific_advice(evidence)
+    elif spare:
+        tips.append(advice_about(spare.pop(0), GATHERED_ADVICE))
+    elif not leaks:
+        tips.append(GATHERED_ADVICE)
+    is_needless = error.builds_graph and not error.had_no_grad and error.stage not in (None, "train")
+    tips += [_NO_GRAD] if is_needless and "batch" in evidence.parts else []
+    tips += map(advice_about, spare)
+    tips += [_weights_advice(evidence)] if evidence.state_is_too_large else []
+    changes = sorted(changes, key=lambda each: (not _fits(each, error), each.changes_results))
+    tips += (_change_advice(change, error) for change in changes)
     for part in evidence.parts:
         if part == "other":
-            tips += [] if held or evidence.has_gathered else [_OTHER]
+            tips += [] if leaks or held or evidence.has_gathered else [_OTHER]
         elif part == "weights":
             tips.append(_weights_advice(evidence))
         elif part == "batch":
             tips += _batch_advice(evidence, has_changes=bool(changes))
         elif not changes:
             tips += _optimizer_advice(error, part)
-    tips += (_change_advice(change, evidence) for change in changes)
+    tips += (advice_about(each) for each in held if each.is_used and evidence.is_large(each.size_bytes))
     if evidence.cause == "use" and evidence.has_pieces and not error.is_expandable:
         size = format_bytes(evidence.cached)
         tips.append(f"{_EXPANDABLE} would gain up to {size}, but the step is likely to need more.")
     return list(dict.fromkeys(tips)) or [_last_resort(evidence)]
 
 
-def _change_advice(change: Saving, evidence: Evidence) -> str:
+def _fits(change: Saving, error: Oom) -> bool:
+    return error.capacity_bytes is None or change.predicted_peak_bytes <= error.capacity_bytes
+
+
+def _change_advice(change: Saving, error: Oom) -> str:
     need, predicted = change.predicted_peak_bytes + change.saving_bytes, change.predicted_peak_bytes
     lowers = f"lowers the step's need from at least {format_bytes(need)} to {format_bytes(predicted)}"
-    is_short = predicted > (evidence.error.capacity_bytes or predicted)
+    is_short = not _fits(change, error)
     results = "change" if change.changes_results else "stay the same"
     return (
         f"`{change.change}` {lowers}{', which is still too much' * is_short}. {change.cost} "
@@ -95,7 +112,8 @@ def _batch_advice(evidence: Evidence, *, has_changes: bool = False) -> Iterator[
     """The ways to shrink a batch's work that apply, and that no change with a predicted peak stands for."""
     error = evidence.error
     trains, is_single = error.stage in (None, "train"), (error.batch_shape or (None,))[0] == 1
-    is_data = evidence.size("input") > evidence.need / 3
+    batch_bytes = _BATCH_ELEMENT_BYTES * prod(error.batch_shape or (0,))
+    is_data = evidence.size("input") > max(evidence.need / 3, batch_bytes)
     is_half = (error.weight_bits or 32) <= 16 or error.has_half_activations
     half_would_fit = evidence.need <= 2 * (error.capacity_bytes or evidence.need)
     has_saved = trains and not error.is_checkpointed and evidence.is_large(evidence.size("activation"))
@@ -135,13 +153,10 @@ def _leak_advice(evidence: Evidence, notes: list[Note]) -> list[str]:
     return [f"Stop the leak. {message_for(each)} {advice_for(each)}" for each in large]
 
 
-def _specific_advice(evidence: Evidence, *, has_holder: bool) -> Iterator[str]:
+def _specific_advice(evidence: Evidence) -> Iterator[str]:
     """Advice on what sets the failed work apart."""
     error = evidence.error
-    if evidence.has_gathered:
-        if not has_holder:
-            yield GATHERED_ADVICE
-    elif batch := evidence.large_batch:
+    if batch := evidence.large_batch:
         yield batch.advice
     elif error.moved_bytes is None:
         if is_spike := evidence.is_aside and evidence.is_large(evidence.working_bytes):
@@ -150,9 +165,6 @@ def _specific_advice(evidence: Evidence, *, has_holder: bool) -> Iterator[str]:
             yield _CHECK_SHAPES
         elif not is_spike and (error.requested_bytes or 0) > (error.allocated_bytes or float("inf")):
             yield _LARGE_REQUEST
-    is_needless = error.builds_graph and not error.had_no_grad and error.stage not in (None, "train")
-    if is_needless and "batch" in evidence.parts:
-        yield _NO_GRAD
 
 
 def _last_resort(evidence: Evidence) -> str:

@@ -151,6 +151,12 @@ class Evidence:
             return False
         return self.cause in ("use", "request") and any(part != "other" for part in self.parts)
 
+    def is_eased_at(self, peak: int) -> bool:
+        """Whether a change with this peak is worth advice, if a request or the state could never fit."""
+        if self.cause == "request":
+            return peak <= (self.error.capacity_bytes or 0)
+        return not self.state_is_too_large or peak < (1 + _LEAST_SHARE) * (self.error.state_bytes or 0)
+
     def verdict(self) -> Iterator[str]:
         """The cause in words, and the evidence for it."""
         error, is_host = self.error, self.error.device == "cpu"
