@@ -155,7 +155,7 @@ def test_a_screen_fits_its_window_and_names_stay_text(ranks):
         rf"^ +{ranks - 1} +cuda:0 +failed +11 +{ranks + 10}.0 MiB +{ranks + 36}.0 MiB", text, re.M
     )
     assert all(part in text for part in ("Peak: ", "step 0", "Out of memory on cuda:0", "[bold]x[/]"))
-    assert re.search(r"and \d more findings", text)
+    assert re.search(r"and \d+ more findings", text)
     hidden = re.search(r"^(\d+) more \(", text, re.M)
     assert len(re.findall(r"^ +\d+ +c", text, re.M)) + int(hidden[1] if hidden else 0) == 2 * ranks
 

@@ -82,7 +82,7 @@ def test_a_wide_name_is_cut_and_no_number_is(made):
 
 def test_a_finding_names_its_rank_and_device(made):
     words = " ".join(made(steps=300, leak=MIB, ranks=2, devices=["cuda:0", "cuda:1"]).summary().split())
-    assert re.search(r"Warning: \(rank [01], cuda:[01]\) Tensor memory grows by 1.0 MiB a step", words)
+    assert re.search(r"Warning: \(rank [01], cuda:[01]\) Tensor memory has grown by 1.0 MiB a step", words)
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "cp1252", "utf-8"])

@@ -14,7 +14,7 @@ GIB = 1024 * MIB
     [
         ("another library", "outside", "nvidia-smi"),
         ("the cache", "outside", "cache holds {:.2f} GiB"),
-        ("tensors", "use", "Delete those tensors"),
+        ("tensors", "use", "`del held`"),
     ],
 )
 def test_the_cause_of_a_librarys_error_is_what_filled_the_card(filled_by, cause, tip):

@@ -252,6 +252,13 @@ def test_a_librarys_cache_is_named(library, code, holder):
     assert "cache_clear" in leftover.advice or "some_library" in leftover.advice
 
 
+def test_live_tensors_in_a_profiled_step_does_not_flood_its_trace(library, on_profiler):
+    library("_masks = {8: torch.ones(2**20)}")
+    run = train(steps=1, inside=lambda step: memcallbacks.live_tensors())
+    assert run.steps()["traced"].all()
+    assert "_masks" in set(memcallbacks.live_tensors()["holder"])
+
+
 def test_a_leak_in_a_librarys_global_is_named(library):
     module = library("_seen = []")
     with pytest.warns(MemcallbacksWarning, match="`_seen`"):
@@ -270,7 +277,8 @@ def test_a_leak_in_a_cached_special_method_is_named():
     with pytest.warns(MemcallbacksWarning, match="lru_cache"):
         run = train(steps=40, between=lambda step: clips[step])
     assert found(run, "leak").holder == "Clips.__getitem__"
-    assert run.tensors()["holder"].eq("Clips.__getitem__").sum() >= 35
+    cached = 39 * MIB // 4  # by the last step, whose peak may have a tenth without a name
+    assert cached - run.peak().peak_bytes / 10 <= held(run)["Clips.__getitem__"] <= cached
 
 
 def test_a_repeat_has_the_holders_of_its_own_time():

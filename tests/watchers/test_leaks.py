@@ -195,8 +195,9 @@ def test_graphs_that_no_backward_frees_count_with_what_they_saved():
 
 
 def test_growth_that_no_variable_holds_is_read_from_the_curve(monkeypatch):
-    monkeypatch.setattr(torch, "a_library_cache", [], raising=False)
-    leak = found(train(lambda model, loss, step: torch.a_library_cache.append(model.hidden), 40), "leak")
+    """No search looks into the standard library."""
+    monkeypatch.setattr(random, "unsearched", [], raising=False)
+    leak = found(train(lambda model, loss, step: random.unsearched.append(model.hidden), 40), "leak")
     assert leak.holder is None
     assert "256.0 KiB a step" in leak.message
     assert "aten::relu" in leak.message
@@ -371,7 +372,7 @@ def test_a_later_fit_that_clears_the_variable_does_not_erase_its_leak():
 
 
 def test_many_later_fits_do_not_erase_a_leak_that_has_no_name(monkeypatch):
-    monkeypatch.setattr(torch, "a_library_cache", [], raising=False)
-    leaking = ("train", 40, lambda: torch.a_library_cache.append(torch.ones(WIDTH, WIDTH)))
+    monkeypatch.setattr(random, "unsearched", [], raising=False)
+    leaking = ("train", 40, lambda: random.unsearched.append(torch.ones(WIDTH, WIDTH)))
     run = fits(MemoryTracker(trace="none"), leaking, *[("val", 1, list)] * 10)
     assert "256.0 KiB a step" in found(run, "leak").message

@@ -1,6 +1,7 @@
 """Leaks that grow once an epoch, begin late, or come beside something harmless."""
 
 import copy
+import random
 import re
 import warnings
 
@@ -48,7 +49,7 @@ def room(monkeypatch):
 @pytest.fixture
 def unseen(monkeypatch):
     """A list that no variable of ours leads to."""
-    monkeypatch.setattr(torch, "a_library_cache", [], raising=False)
+    monkeypatch.setattr(random, "unsearched", [], raising=False)
 
 
 @pytest.mark.parametrize(("steps", "epochs"), [(1, 5), (2, 4), (2, 20), (100, 4)])
@@ -101,7 +102,7 @@ def test_a_loop_that_marks_no_epochs_gets_the_period_in_steps():
     ],
 )
 def test_growth_by_the_epoch_that_no_variable_holds(options, words, unseen):
-    run = each_epoch(lambda model: torch.a_library_cache.append(snapshot()), **options)
+    run = each_epoch(lambda model: random.unsearched.append(snapshot()), **options)
     assert words in found(run, "leak").message
     assert len(alarms(run)) == 1
 
@@ -132,7 +133,7 @@ def test_a_leak_beside_unfreezing(is_named, unseen):
         run = loop(
             model,
             before=lambda step: model[-1 - step // 8].requires_grad_(True),
-            each_epoch=lambda _: (kept if is_named else torch.a_library_cache).append(torch.ones(MIB // 4)),
+            each_epoch=lambda _: (kept if is_named else random.unsearched).append(torch.ones(MIB // 4)),
         )
     leak = found(run, "leak")
     assert leak.holder == ("kept" if is_named else None)
@@ -141,7 +142,7 @@ def test_a_leak_beside_unfreezing(is_named, unseen):
 
 def test_a_leak_with_no_name_beside_growing_batches(unseen):
     def keep(model, loss, step):
-        torch.a_library_cache.append(torch.ones(WIDTH, WIDTH))
+        random.unsearched.append(torch.ones(WIDTH, WIDTH))
 
     leak = found(train(keep, 40, rows=lambda step: 1024 * (1 + step // 10)), "leak")
     assert leak.step == 0

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+from memcallbacks.capture.profiler.recordings import profiler_is_on
 from memcallbacks.events.model import TensorInfo
 from memcallbacks.store.notes.holding import Content
 from memcallbacks.units import MIB
@@ -51,7 +52,8 @@ def holder_names(storages: list[TensorInfo], modules: Modules = ()) -> dict[Plac
 
     def is_enough() -> bool:
         missing = sum(size for place, size in sizes.items() if place not in search.found)
-        return missing < max(sum(sizes.values()) // 50, MIB)
+        # A profiler may record each call, and a search through all libraries makes millions.
+        return profiler_is_on() or missing < max(sum(sizes.values()) // 50, MIB)
 
     with suppress(MemoryError):  # the host may have just run out
         search_all(search, modules, is_enough, sys.exc_info()[1])

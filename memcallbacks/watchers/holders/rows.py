@@ -52,6 +52,7 @@ class RowNames:
 
     def __init__(self) -> None:
         self._freed: dict[Hashable, list[Holder | None]] = {}
+        self._inputs: set[tuple[str, str]] = set()  # the stage and holder of each that has been seen
 
     def add(
         self, decoded: Decoded, stage: str, after: Mapping[Place, Held]
@@ -68,6 +69,8 @@ class RowNames:
             for index, holder in zip(indices, self._freed.get((stage, site), ()), strict=False):
                 holders[index] = holder
         joined = {holder.name for row in rows if row.op in _JOINING and (holder := born.get(id(row)))}
+        # A step that was not planned has not seen what its ops read.
+        has_inputs = any(row.category == "input" for row in rows)
         older = []
         for index, (row, holder) in enumerate(zip(rows, holders, strict=True)):
             if holder and row.tensor is None:
@@ -75,6 +78,10 @@ class RowNames:
                 # Outputs that are being gathered are read like an input, as each batch's are joined to them.
                 is_gathered = row.category == "input" and row.freed_moment and holder.name in joined
                 category = "other" if is_gathered else row.category
+                if category == "input":
+                    self._inputs.add((stage, holder.name))
+                elif category == "other" and not has_inputs and (stage, holder.name) in self._inputs:
+                    category = "input"
                 rows[index] = row._replace(holder=holder.name, tensor_shape=shape, category=category)
                 older += [(rows[index], holder)] if row.born_op is None else []
         return older

@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from memcallbacks import MemoryTracker
+from memcallbacks.watchers.heap.saved import CAN_READ
 
 
 def on_another_thread(work):
@@ -103,4 +104,6 @@ def test_blocks_from_an_earlier_fit_leave_the_level_once_if_they_were_in_it(trac
         with tracker.step():
             graph.detach_()
     before, after, last = rises(tracker.results, "allocated_bytes")
-    assert (before, after, last) == (3000 * len(kept), 0, 0)
+    # A traced fit's search for holders has seen what the graph saved, so that is in the later fit's level.
+    saved = (logits.nbytes + 4) * (trace == "all" and CAN_READ)
+    assert (before, after, last) == (3000 * len(kept), 0, -saved)
