@@ -268,12 +268,13 @@ def worker_reads_an_array():
 
 @program
 def workers_cache():
-    load(lambda index: leak(4 * MIB), num_workers=2)
+    """The epochs are long enough that it matters little how far ahead the workers get."""
+    load(lambda index: leak(4 * MIB), length=64, num_workers=2)
 
 
 @program
 def persistent_workers_cache():
-    load(lambda index: leak(4 * MIB), num_workers=2, persistent_workers=True)
+    load(lambda index: leak(4 * MIB), length=64, num_workers=2, persistent_workers=True)
 
 
 @program

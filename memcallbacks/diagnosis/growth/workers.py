@@ -57,13 +57,14 @@ def in_workers(series: StepSeries) -> Iterator[Finding]:
     if 2 * len(found) < long_lives and worst.size < 2 * LEAST_BYTES:
         return
     step, size = min(each.first.step for each in found), format_bytes(worst.size)
+    rate = format_bytes(worst.size / worst.steps)
     evidence, advice = _CAUSES[worst.cause]
     again = " Each new set of workers starts over." if len(found) > 1 else ""
     yield series.finding(
         "leak",
         "warning",
-        f"A loader worker (one of {worst.last.workers}) grows by {format_bytes(worst.size / worst.steps)} a "
-        f"step from step {step}, {size} within {worst.steps:,.0f} steps.{evidence}{again}",
+        f"A loader worker (one of {worst.last.workers}) grows by about {rate} a step from step {step}, "
+        f"{size} within {worst.steps:,.0f} steps.{evidence}{again}",
         advice,
         worst.size,
         holder="loader workers",
