@@ -43,7 +43,7 @@ def message_for(growth: Growth) -> str:
     total = format_bytes(growth.total_bytes) + graphs
     if growth.is_leak:
         return f"{sentences}{_since(growth)} It holds {total} so far.{_outlook(growth)}"
-    return f"{sentences} It reaches about {total} in one pass."
+    return f"{sentences} It reaches {total} or more in one pass."
 
 
 def _steps_per_gain(growth: Growth) -> float:

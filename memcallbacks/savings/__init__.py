@@ -85,10 +85,13 @@ def to_table(rows: list[Saving]) -> pd.DataFrame:
 
 def read_step(traced: TracedStep) -> Step:
     run, rank = traced.run, traced.global_rank
-    row = run.log("steps", rank, ["step", "fit", "batch_shape"], traced.step).to_pylist()[0]
+    columns = ["step", "device", "fit", "batch_shape", "peak_callback", "peak_source"]
+    rows = run.log("steps", rank, columns, traced.step).to_pylist()
+    row = next((each for each in rows if each["device"] == traced.device), rows[0])
     notes = run.notes(rank)
     setups = [note for note in only(Setup, notes) if note.fit == row["fit"]]
-    step = Step(traced, setups[-1] if setups else Setup(), next(iter(row["batch_shape"] or ()), None))
+    size, aside = next(iter(row["batch_shape"] or ()), None), row["peak_callback"] and row["peak_source"]
+    step = Step(traced, setups[-1] if setups else Setup(), size, aside)
     for error in only(Oom, notes):
         if (error.step, error.device) == (traced.step, traced.device):
             failed.complete(step, error.requested_bytes or 0)

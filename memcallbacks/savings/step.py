@@ -87,16 +87,20 @@ class Block:
 
 
 class Step:
-    """One device's traced step. `batch_size` and `accumulation` are None where the loop did not tell them."""
+    """One device's traced step. `batch_size` and `accumulation` are None where the loop did not tell them.
 
-    def __init__(self, traced: TracedStep, setup: Setup, batch_size: int | None) -> None:
+    `aside` is the line of a callback that sets the peak. No change is known to shrink what that line makes.
+    """
+
+    def __init__(self, traced: TracedStep, setup: Setup, batch_size: int | None, aside: str | None) -> None:
         self.traced, self.setup, self.batch_size = traced, setup, batch_size
         self.accumulation: int | None = None
         self.is_whole = True  # False if it ran out of memory
         self.ahead: tuple[float, float, int] | None = None  # a stretch left to repeat, and how often
         self.is_compiled = False
+        self._fixed: list[Life] = []
         ops = self._read_ops()
-        self.ops, self.blocks = list(ops.values()), list(self._read_blocks(ops))
+        self.ops, self.blocks = list(ops.values()), list(self._read_blocks(ops, aside))
         self.forward = [op for op in self.ops if op.phase == "forward"]
         self.backward = [op for op in self.ops if op.phase == "backward"]
         self.forward_end = self.forward[-1].end if self.forward else 0
@@ -119,10 +123,13 @@ class Step:
             self.is_compiled |= bool(is_compiled)
         return ops
 
-    def _read_blocks(self, ops: dict[int, Op]) -> Iterator[Block]:
+    def _read_blocks(self, ops: dict[int, Op], aside: str | None) -> Iterator[Block]:
         for size, category, born, freed, maker, read, *rest in self._rows("storages", _OF_BLOCK):
             readers = [ops[index] for index in dict.fromkeys(read or ()) if index in ops]
             block = Block(size or 0, category, born or 0, freed or math.inf, ops.get(maker), readers, *rest)
+            if aside and block.maker and (block.maker.source, block.maker.module) == (aside, None):
+                self._fixed.append(Life(block.size, block.born, block.freed))
+                continue
             for reader in readers:
                 reader.reads.append(block)
             if block.maker:
@@ -188,7 +195,7 @@ class Step:
 
     def levels(self, edits: Iterable[Life] = ()) -> Callable[[float, float], int]:
         """A function from a stretch of moments to its highest level, once these edits are made."""
-        lives = [*((block.size, block.born, block.freed) for block in self.blocks), *edits]
+        lives = [*((block.size, block.born, block.freed) for block in self.blocks), *self._fixed, *edits]
         sizes, born, freed = np.array([(self._unnamed, 0, math.inf), *lives]).T
         moments, index = np.unique(np.append(born, freed), return_inverse=True)
         levels = np.bincount(index, np.append(sizes, -sizes)).cumsum()

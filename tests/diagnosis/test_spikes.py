@@ -110,6 +110,18 @@ def test_a_lightning_callback_that_runs_out_is_named(hook, name):
     assert "batch" not in " ".join(report.advice[1:])
 
 
+def test_no_change_to_the_step_is_said_to_shrink_a_callbacks_spike():
+    class Enlarges(L.Callback):
+        def on_validation_batch_end(self, trainer, module, outputs, batch, index):
+            if index == 7:
+                nn.functional.interpolate(batch[0][None, None], size=(2048, 2048))
+
+    memory = MemoryTrackerCallback(verbose=False)
+    fit(Enlarges(), memory)
+    assert memory.results.peak().callback == "Enlarges.on_validation_batch_end"
+    assert memory.results.savings().empty
+
+
 def test_a_librarys_callback_has_its_own_line():
     memory, module = MemoryTrackerCallback(verbose=False), trainers.Regressor()
     module.unused = nn.Linear(512, 512, bias=False)
