@@ -7,7 +7,7 @@ from memcallbacks.diagnosis.finding import Finding
 from memcallbacks.diagnosis.series import StepSeries
 from memcallbacks.savings import checkpointing, optimizers, read_step, waste
 from memcallbacks.savings.convolutions import unfolded_count
-from memcallbacks.savings.step import Step
+from memcallbacks.savings.step import Step, together
 from memcallbacks.units import MIB, format_bytes
 
 _WORTH_SHARE, _WORTH_BYTES = 0.05, MIB
@@ -55,9 +55,9 @@ def _workspaces(series: StepSeries, step: Step) -> Iterator[Finding]:
         return
     levels = step.levels()
     op = max((each.maker for each in spaces if each.maker), key=lambda op: levels(op.start, op.end))
-    own = [block.size for block in op.makes if block.category == "workspace"]
+    own = together(block for block in op.makes if block.category == "workspace")
     advice = "Run it on a part of its input at a time."
-    if step.device_type == "cpu" and 0 < 2 * unfolded_count(op.forward or op) <= max(own):
+    if step.device_type == "cpu" and 0 < 2 * unfolded_count(op.forward or op) <= own:
         advice = (
             "Torch unfolds this input since oneDNN takes no small batch of one, nor bfloat16 on some CPUs. "
             "Use a batch of two in float32, or smaller patches."
@@ -67,7 +67,7 @@ def _workspaces(series: StepSeries, step: Step) -> Iterator[Finding]:
     yield series.finding(
         "workspace",
         "info",
-        f"At the peak, {op.name}{f' of {op.module}' if op.module else ''} takes {format_bytes(sum(own))} of "
+        f"At the peak, {op.name}{f' of {op.module}' if op.module else ''} takes {format_bytes(own)} of "
         f"workspace. Without the operators' workspaces {_outcome(step, saving)}.",
         advice,
         saving,

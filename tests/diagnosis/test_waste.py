@@ -1,5 +1,6 @@
 """Waste in a steady step. Each saving is held against a run without the waste."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -69,6 +70,9 @@ def test_workspaces_that_are_large_only_together():
     unfolded = 27 * inputs.nbytes
     assert unfolded - 2 * inputs.nbytes <= workspace.size_bytes <= unfolded + inputs.nbytes
     assert "batch of two" in workspace.advice
+    # Backward unfolds twice, one after the other.
+    taken = float(re.search(r"takes ([\d.]+) MiB", workspace.message)[1]) * MIB
+    assert unfolded - inputs.nbytes <= taken <= unfolded + inputs.nbytes
     assert peak_and_findings(model, inputs.repeat(2, 1, 1, 1, 1))[0] < workspace.size_bytes
 
 
