@@ -127,7 +127,8 @@ class Step:
         for size, category, born, freed, maker, read, *rest in self._rows("storages", _OF_BLOCK):
             readers = [ops[index] for index in dict.fromkeys(read or ()) if index in ops]
             block = Block(size or 0, category, born or 0, freed or math.inf, ops.get(maker), readers, *rest)
-            if aside and block.maker and (block.maker.source, block.maker.module) == (aside, None):
+            is_theirs = block.maker and (block.maker.source, block.maker.module) == (aside, None)
+            if aside and is_theirs and block.phase in ("forward", "other"):
                 self._fixed.append(Life(block.size, block.born, block.freed))
                 continue
             for reader in readers:
