@@ -254,8 +254,10 @@ def test_a_librarys_cache_is_named(library, code, holder):
 
 def test_live_tensors_in_a_profiled_step_does_not_flood_its_trace(library, on_profiler):
     library("_masks = {8: torch.ones(2**20)}")
+    crowd = [[SimpleNamespace(**{name: [[]] for name in "abcdefgh"}) for _ in range(200)] for _ in range(200)]
     run = train(steps=1, inside=lambda step: memcallbacks.live_tensors())
     assert run.steps()["traced"].all()
+    crowd.clear()
     assert "_masks" in set(memcallbacks.live_tensors()["holder"])
 
 
@@ -267,7 +269,9 @@ def test_a_leak_in_a_librarys_global_is_named(library):
     assert list(run.findings()["holder"].dropna()) == ["_seen"]
 
 
-def test_a_leak_in_a_cached_special_method_is_named():
+def test_a_leak_in_a_cached_special_method_is_named(monkeypatch):
+    monkeypatch.setattr(watcher, "_FREE_WORK", sys.maxsize)  # what other tests have left would use it up
+
     class Clips:
         @lru_cache(maxsize=None)  # noqa: B019, UP033
         def __getitem__(self, index):

@@ -52,11 +52,10 @@ def holder_names(storages: list[TensorInfo], modules: Modules = ()) -> dict[Plac
 
     def is_enough() -> bool:
         missing = sum(size for place, size in sizes.items() if place not in search.found)
-        # A profiler may record each call, and a search through all libraries makes millions.
-        return profiler_is_on() or missing < max(sum(sizes.values()) // 50, MIB)
+        return missing < max(sum(sizes.values()) // 50, MIB)
 
     with suppress(MemoryError):  # the host may have just run out
-        search_all(search, modules, is_enough, sys.exc_info()[1])
+        search_all(search, modules, is_enough, sys.exc_info()[1], is_profiled=profiler_is_on())
     found = ((each.info, holder) for holder in holders_in(search) for each in holder.storages)
     return {(info.device, info.address): holder.name for info, holder in found if info[1:3] in sizes}
 

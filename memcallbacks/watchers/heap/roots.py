@@ -22,6 +22,7 @@ Roots = Iterator[tuple[Path, Any]]
 Modules = Iterable[tuple[str, nn.Module]]
 
 _BUDGET = 60_000  # for each set of roots, in visits of a few microseconds
+_PROFILED_BUDGET = 1_000  # a profiler may record each call, and a whole search makes millions
 _LIBRARY_BUDGET = 200_000  # torch, Lightning and transformers together take 150,000
 _NEWEST_OBJECTS = 150_000  # an earlier fit's garbage is among them
 _NOTEBOOKS_OWN = re.compile(r"_+|_\d+|_oh|Out|exit|quit|get_ipython")
@@ -30,7 +31,12 @@ _STANDARD_HOLDERS = ("collections", "functools", "queue", "weakref")
 
 
 def search_all(
-    search: Search, modules: Modules, is_enough: Callable[[], bool], error: BaseException | None = None
+    search: Search,
+    modules: Modules,
+    is_enough: Callable[[], bool],
+    error: BaseException | None = None,
+    *,
+    is_profiled: bool = False,
 ) -> bool:
     """Follow ever costlier roots until enough is found, and tell whether that took the costly ones.
 
@@ -42,8 +48,8 @@ def search_all(
     try:
         interpreters = _of_interpreter(frames, error)
         for roots in (_of_user(modules, frames), interpreters, _of_running_libraries(frames)):
-            search.follow(roots, _BUDGET)
-        if is_enough():
+            search.follow(roots, _PROFILED_BUDGET if is_profiled else _BUDGET)
+        if is_profiled or is_enough():
             return False
         if search.has_missed():
             _search_garbage(search)
