@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from memcallbacks.savings.step import Life, Step
 
-FREE = "It costs nothing."
+NO_COST = "It costs nothing."
 
 
 @dataclass(frozen=True)

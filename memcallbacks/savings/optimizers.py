@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from memcallbacks.savings.change import FREE, Change, for_framework
+from memcallbacks.savings.change import NO_COST, Change, for_framework
 from memcallbacks.savings.step import HALVES, Block, Life, Step, together
 from memcallbacks.units import format_bytes
 
@@ -41,7 +41,7 @@ def fused_optimizer(step: Step) -> Change | None:
     source = at_once[0].maker.source if at_once and at_once[0].maker else None
     if name in _FUSIBLE and not step.setup.is_fused and temporaries(step):
         how = _constructor(step, f"torch.optim.{name}", ", fused=True", "adamw_torch_fused")
-        return Change("fused_optimizer", _fuse, False, FREE, how, evidence, source)
+        return Change("fused_optimizer", _fuse, False, NO_COST, how, evidence, source)
     if at_once and not step.setup.is_fused:
         how = _constructor(step, f"torch.optim.{name}" if name else "Optimizer", ", foreach=False", "")
         return Change("looped_optimizer", _loop, False, "It is slower on a GPU.", how, evidence, source)
@@ -90,7 +90,7 @@ def early_zero_grad(step: Step) -> Change | None:
     )
     size = format_bytes(sum(block.size for block in old))
     evidence = f"The last step's gradients ({size}) are alive during forward."
-    return Change("early_zero_grad", _zero_early, False, FREE, how, evidence)
+    return Change("early_zero_grad", _zero_early, False, NO_COST, how, evidence)
 
 
 def _old_gradients(step: Step) -> list[Block]:

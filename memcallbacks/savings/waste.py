@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from memcallbacks.savings.change import FREE, Change, model_name
+from memcallbacks.savings.change import NO_COST, Change, model_name
 from memcallbacks.savings.step import Block, Life, Op, Step, together
 from memcallbacks.units import counted, format_bytes, lineage, short_source
 
@@ -22,7 +22,7 @@ def no_grad(step: Step) -> Change | None:
     place = (f"`{module}`" if module else "the model") + (f" at {short_source(source)}" if source else "")
     evidence = f"The graph of {place} saves {format_bytes(together(blocks))}, and backward never uses it."
     how = f"with torch.no_grad():  # around the call of {module or 'the model'}"
-    return Change("no_grad", _without_graph, False, FREE, how, evidence, source)
+    return Change("no_grad", _without_graph, False, NO_COST, how, evidence, source)
 
 
 def _saved_in_vain(step: Step) -> list[Block]:
@@ -72,7 +72,7 @@ def cast_once(step: Step) -> Change | None:
         how = f'with torch.autocast("{step.device_type}", {dtype}, cache_enabled=True):  # around the loop'
     else:
         how = f"{model_name(step)}.get_submodule({weight.module!r}).to({dtype})  # and others that are frozen"
-    cost = "The gradients of its uses are summed in 16 bits." if is_trained else FREE
+    cost = "The gradients of its uses are summed in 16 bits." if is_trained else NO_COST
     return Change("cast_once", _cast_once, is_trained, cost, how, evidence, op.source if op else None)
 
 
