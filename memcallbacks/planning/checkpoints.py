@@ -1,8 +1,7 @@
-"""From a live model to a plan: profile, search, choose."""
+"""From a live model to a plan: check the arguments, profile the step, and search."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,23 +10,14 @@ from torch import nn
 from memcallbacks import progress
 from memcallbacks.capture.objects import has_base
 from memcallbacks.capture.tensors.nests import tensors_in
-from memcallbacks.capture.tensors.wrappers import class_name
-from memcallbacks.errors import BudgetError, PlanError, UsageError, warn
-from memcallbacks.planning.plan import Plan, parameter_digest
+from memcallbacks.errors import PlanError, UsageError, warn
+from memcallbacks.planning.choice import LEVELS, Profile, Search
+from memcallbacks.planning.plan import Plan
 from memcallbacks.planning.probe.passes import ZERO_GRAD, Probe
 from memcallbacks.planning.recompute.patching import check_unplanned
 from memcallbacks.planning.recompute.safety import bare_model
 from memcallbacks.planning.search.extrapolation import extrapolate
-from memcallbacks.planning.search.frontier import Frontier
-from memcallbacks.planning.search.module_candidates import module_problem
-from memcallbacks.planning.search.op_candidates import op_problem
-from memcallbacks.planning.search.problem import Segment
-from memcallbacks.planning.search.step import ModuleCall, StepProfile
-from memcallbacks.units import format_bytes, parse_size
-
-_LEVELS = {"module": module_problem, "op": op_problem}
-_SAFE_SHARE = 0.97  # of the budget is aimed for where a small error could otherwise break it
-_SPARE_BYTES = 256  # for the scalars that a loop keeps besides, such as the last loss
+from memcallbacks.units import parse_size
 
 
 def plan_checkpoints(
@@ -82,7 +72,7 @@ def make_probe(model: nn.Module, loss: Any, optimizer: Any, level: Any, zero_gra
     check_unplanned(model)
     optimizers = _optimizers(optimizer)
     zero_grad = _usual_zero_grad(model, optimizers) if zero_grad is None else zero_grad
-    for option, value, choices in (("level", level, tuple(_LEVELS)), ("zero_grad", zero_grad, ZERO_GRAD)):
+    for option, value, choices in (("level", level, tuple(LEVELS)), ("zero_grad", zero_grad, ZERO_GRAD)):
         if value not in choices:
             raise UsageError(f"{option}={value!r} is not one of {', '.join(map(repr, choices))}.")
     if not callable(loss):
@@ -121,16 +111,6 @@ def _optimizers(given: Any) -> list[Any]:
                 "LBFGS runs many passes in a step. Plan without it, and leave room for its history."
             )
     return list(dict.fromkeys(optimizers))
-
-
-@dataclass
-class Profile:
-    """A probe's result, with how often the step calls each module."""
-
-    probe: Probe
-    step: StepProfile
-    calls: dict[str, int]
-    estimated: bool
 
 
 def profile(probe: Probe, batch: Any, probe_batches: Sequence[Any] | None = None) -> Profile:
@@ -177,70 +157,3 @@ def _kernels_of(batch: Any, probe: Probe) -> Iterator[None]:
 
 def _size_of(batch: Any) -> int:
     return sum(tensor.numel() for _, tensor in tensors_in(batch, ""))
-
-
-class Search:
-    """All the best plans for a profile, from which one is chosen for a budget."""
-
-    def __init__(self, profile: Profile) -> None:
-        self.profile = profile
-        self.problem = _LEVELS[profile.probe.level](profile.step)
-        self.frontier = Frontier(self.problem)
-
-    def plan(self, budget_bytes: int | None) -> Plan:
-        problem, frontier = self.problem, self.frontier
-        baseline = problem.peak(problem.plain())
-        lowest = min(self._peak(frontier.plan(0)), baseline)
-        wanted = lowest if budget_bytes is None else budget_bytes
-        if wanted < lowest:
-            finer = ' level="op" may go lower.' if self.profile.probe.level == "module" else ""
-            raise BudgetError(
-                f"No plan meets the budget of {format_bytes(wanted)}. The lowest peak that can be met is "
-                f"{format_bytes(lowest)} ({lowest} bytes), down from {format_bytes(baseline)}.{finer}",
-                lowest,
-            )
-        # On a GPU a block's size depends on the cache, so there too the prediction is not exact.
-        if self.profile.estimated or self.profile.probe.device.type != "cpu":
-            wanted = max(lowest, int(wanted * _SAFE_SHARE))
-        if wanted >= baseline:
-            return self.describe(problem.plain(), budget_bytes)
-        return self.describe(frontier.cheapest(wanted - _SPARE_BYTES) or frontier.plan(0), budget_bytes)
-
-    def _peak(self, segments: list[Segment]) -> int:
-        return self.problem.peak(segments) + _SPARE_BYTES * any(segment.span for segment in segments)
-
-    def describe(self, segments: list[Segment], budget_bytes: int | None = None) -> Plan:
-        profile, model = self.profile, self.profile.probe.model
-        spans = [segment.span for segment in segments if segment.span]
-        names = {name for span in spans for name, _ in span.calls}
-        if spans:
-            names.add(next(iter(profile.calls)))  # the first module to be called shows where a step begins
-        peak, seconds = self._peak(segments), sum(segment.seconds for segment in segments)
-        peaks = (self.frontier.peaks + _SPARE_BYTES).tolist()
-        points = zip(peaks, self.frontier.seconds.tolist(), strict=True)
-        baseline = self.problem.peak(self.problem.plain())
-        frontier = {p: s for p, s in points if s and p < baseline} | {baseline: 0.0, peak: seconds}
-        return Plan(
-            level=profile.probe.level,
-            budget_bytes=budget_bytes,
-            baseline_peak_bytes=baseline,
-            predicted_peak_bytes=peak,
-            predicted_extra_time_s=seconds,
-            step_time_s=float(profile.step.seconds[-1]),
-            estimated=profile.estimated,
-            approximate=self.frontier.approximate,
-            _spans=tuple(spans),
-            _modules={
-                n: (class_name(model.get_submodule(n)), c) for n, c in profile.calls.items() if n in names
-            },
-            _parameters=parameter_digest(model),
-            _frontier=tuple(sorted(frontier.items())),
-            _refusals=dict(_refusals(profile.step.calls)),
-        )
-
-
-def _refusals(calls: list[ModuleCall]) -> Iterator[tuple[str, str]]:
-    """The innermost calls that were ruled out, with the reasons."""
-    for call in calls:
-        inner = list(_refusals(call.children))
-        yield from inner or ([(call.name, call.refusal)] if call.name and call.refusal else [])
