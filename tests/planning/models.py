@@ -59,6 +59,15 @@ def gpt(rows=4, layers=2, **options):
     return model, lambda batch: model(batch, labels=batch).loss, torch.randint(64, (rows, 64))
 
 
+def llama(**options):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 64}
+    config = LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2, **options)
+    model = LlamaForCausalLM(config).train()
+    return model, lambda batch: model(batch, labels=batch).loss, torch.randint(64, (4, 64))
+
+
 class Cats(nn.Module):
     def __init__(self, repeats):
         super().__init__()

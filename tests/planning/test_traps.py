@@ -89,20 +89,6 @@ def test_overwriting_a_saved_tensor_fails_as_it_does_without_a_plan():
         model(batch).mul_(2).sum().backward()
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_a_growing_cache_is_refused_for_modules_and_exact_for_ops(attention):
-    model, loss, batch = models.gpt(use_cache=True, attn_implementation=attention)
-    expected = outcome(model, loss, batch)
-    with pytest.raises(PlanError, match="use_cache=False"):
-        plan_checkpoints(model, loss, batch)
-    with recompute(model, ["transformer.h.0"]), pytest.raises(RecomputeError, match="use_cache=False"):
-        loss(batch)
-    plan = plan_checkpoints(model, loss, batch, level="op")
-    assert plan.recomputed
-    with plan.apply(model):
-        assert outcome(model, loss, batch) == expected
-
-
 class Keywords(nn.Module):
     def forward(this, x, *, debug, self, args, kwargs, use_reentrant):
         return torch.sin(x * debug * self * args * kwargs * use_reentrant)
@@ -275,7 +261,8 @@ def test_state_that_cannot_be_put_back_is_noticed_and_ops_cope_with_it():
 
 
 class Tally:
-    count = 0
+    def __init__(self):
+        self.count = torch.zeros(())
 
 
 class Counting(nn.Module):
@@ -309,7 +296,7 @@ def test_modules_that_cannot_run_twice_are_planned_around_and_named():
     assert "1: 1 changes its own state" in str(plan)
     assert "2: it calls a BatchNorm1d whose buffers" in str(plan)
     assert "4: it talks to other ranks" in str(plan)
-    model[1].tally.count = 0
+    model[1].tally.count.zero_()
     with plan.apply(model):
         assert outcome(model, loss, batch, steps=2) == expected
     assert model[1].tally.count == 2

@@ -1,8 +1,9 @@
 """Watch one forward pass: its module calls, or its operators. What they note refers to marks."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -12,16 +13,16 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memcallbacks.capture.torch_private import nodes_made
-from memcallbacks.errors import PlanError
 from memcallbacks.planning.probe.marks import Mark, Marker
+from memcallbacks.planning.recompute.fingerprints import Fingerprint
 from memcallbacks.planning.recompute.module_spans import flatten_arguments
 from memcallbacks.planning.recompute.operators import NodeMode, Operation, is_view, storage_key, tensors_in
 from memcallbacks.planning.recompute.patching import CallId, Forward, Interceptor
-from memcallbacks.planning.recompute.safety import ObjectSnapshot, holds_units, refusal_of
+from memcallbacks.planning.recompute.safety import holds_units, refusal_of
+from memcallbacks.planning.recompute.snapshots import Snapshot
+from memcallbacks.planning.recompute.state import ModuleState
 from memcallbacks.planning.recompute.tensors import VersionCheck, is_plain, tensors_among, version_of
 from memcallbacks.planning.search.step import OpCall
-
-_MODULE_INTERNALS = set(vars(nn.Module())) | {"forward"}
 
 
 class Observer(Interceptor):
@@ -39,43 +40,38 @@ class Observer(Interceptor):
 
 
 class Inspector(Observer):
-    """Finds the calls that cannot be run twice. It keeps arguments alive, so its pass is not measured."""
+    """Finds the calls that cannot be run twice. It keeps no tensor alive beyond a call."""
 
     def __init__(self, marker: Marker) -> None:
         super().__init__(marker)
         self.refusals: dict[CallId, str] = {}
         self.overwritten: dict[CallId, list[bool]] = {}
         self._stack: list[tuple[CallId, nn.Module]] = []
-        self._checks: list[Callable[[], None]] = []
+        self._versions: list[tuple[CallId, list[VersionCheck], list[VersionCheck]]] = []  # inputs, own state
 
     def intercept(self, call: CallId, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
         module, leaves = forward.module, flatten_arguments(args, kwargs)[0]
         if reason := refusal_of(module):
             self.refusals[call] = reason
-        inputs = [VersionCheck(leaf, keep=False) for leaf in tensors_among(leaves)]
-        objects = ObjectSnapshot.of(leaves)
-        values = [value for name, value in vars(module).items() if name not in _MODULE_INTERNALS and call[0]]
-        values += module._parameters.values()
-        state: list[VersionCheck | ObjectSnapshot] = [VersionCheck(value) for value in tensors_among(values)]
-        state += ObjectSnapshot.of(value for value in values if type(value) not in (dict, list, set))
-        calls = [call, *(caller for caller, _ in self._stack)]
+        inputs, (own, held) = tensors_among(leaves), _state_of(module, leaves) if call[0] else ([], [])
+        self._versions.append((call, _version_checks(inputs), _version_checks(own)))
+        versions = _version_checks(held)
+        # Only their values show a write through `.data`. A child's parameters are left to its own call.
+        values = (*vars(module).values(), *module._parameters.values()) if call[0] and not reason else ()
+        written = [(tensor, Fingerprint(tensor)) for tensor in tensors_among(values)]
+        fingerprints = [Fingerprint(tensor) for tensor in inputs]
+        del own, held, values
 
-        def check() -> None:
-            self.overwritten[call] = [version.changed() for version in inputs]
-            for snapshot in objects:
-                if snapshot.changed() and snapshot.is_cache():
-                    raise PlanError(f"Cannot recompute {call[0] or 'the model'}: {snapshot.refusal()}.")
-                if snapshot.changed():
-                    self.refusals[call] = snapshot.refusal()
-            if any(part.changed() for part in state):
-                self.refusals.update(dict.fromkeys(calls, f"{call[0]} changes its own state in place"))
-
-        self._checks.append(check)
         self._stack.append((call, module))
         try:
-            with register_module_forward_pre_hook(self._check_owner) if len(calls) == 1 else nullcontext():
+            is_outermost = len(self._stack) == 1
+            with register_module_forward_pre_hook(self._check_owner) if is_outermost else nullcontext():
                 return forward.__wrapped__(*args, **kwargs)
         finally:
+            self.overwritten[call] = [*map(_has_changed, inputs, fingerprints)]
+            if any(check.changed() for check in versions) or any(_has_changed(*each) for each in written):
+                for caller, _ in self._stack:
+                    self.refusals.setdefault(caller, _changes_itself(call))
             self._stack.pop()
 
     def _check_owner(self, module: nn.Module, _: tuple) -> None:
@@ -87,9 +83,34 @@ class Inspector(Observer):
                     self.refusals[caller] = f"it calls a {kind} whose buffers are not its own to put back"
 
     def after_forward(self) -> None:
-        checks, self._checks = self._checks, []
-        for check in checks:
-            check()
+        versions, self._versions = self._versions, []
+        for call, inputs, own in versions:
+            pairs = zip(self.overwritten[call], inputs, strict=True)
+            self.overwritten[call] = [written or check.changed() for written, check in pairs]
+            if any(check.changed() for check in own):
+                self.refusals.setdefault(call, _changes_itself(call))
+
+
+def _state_of(module: nn.Module, leaves: list[Any]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """A call's own tensors, and all that a replay would put back by reference. Buffers are in neither."""
+    state = ModuleState(module, _objects_among(leaves), copy_buffers=False)
+    return state.own, state.tensors
+
+
+def _objects_among(leaves: list[Any]) -> list[Any]:
+    return [leaf for leaf in leaves if not isinstance(leaf, torch.Tensor)]
+
+
+def _version_checks(tensors: list[torch.Tensor]) -> list[VersionCheck]:
+    return [VersionCheck(tensor, keep=False) for tensor in tensors]
+
+
+def _has_changed(tensor: torch.Tensor, before: Fingerprint) -> bool:
+    return not before.matches(Fingerprint(tensor))
+
+
+def _changes_itself(call: CallId) -> str:
+    return f"{call[0]} changes its own state in place"
 
 
 @dataclass
@@ -116,7 +137,7 @@ class CallObserver(Observer):
         self.calls: list[SeenCall] = []
         self._siblings = self.calls
         self._tokens = WeakIdKeyDictionary()
-        self._n_tokens = 0
+        self._new_token = count(1).__next__
 
     def intercept(self, call: CallId, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
         seen, siblings = self._begin(call, forward.module, flatten_arguments(args, kwargs)[0]), self._siblings
@@ -128,28 +149,36 @@ class CallObserver(Observer):
             return result
         finally:
             self._siblings = siblings
-            outputs = tensors_among(tree_leaves(result))
-            with self.marker.pause(outputs) as seen.end:
-                seen.outputs = [self._token(tensor) for tensor in outputs]
-                # A replay starts from the attributes as they were, so it keeps those that the call replaced.
-                replaced = seen.attributes.keys() - self._tensor_attributes(forward.module).keys()
-                seen.copied_bytes += sum(seen.attributes[key] for key in replaced)
-                seen.last_node = nodes_made()
+            self._end(seen, forward.module, tensors_among(tree_leaves(result)))
+
+    def _end(self, seen: SeenCall, module: nn.Module, outputs: list[torch.Tensor]) -> None:
+        held: dict[Any, torch.Tensor] = {}
+
+        def results() -> Iterator[torch.Tensor]:  # lazily, so that the search is not timed
+            held.update(self._held_by(module))
+            yield from outputs
+            # A replay lets go of what it leaves on the module when the call ends, as of an unused output.
+            yield from (tensor for key, tensor in held.items() if key not in seen.attributes)
+
+        with self.marker.pause(results()) as seen.end:
+            left = [self._new_token() for _ in held.keys() - seen.attributes.keys()]
+            seen.outputs = [*map(self._token, outputs), *left]
+            # A replay starts from the attributes as they were, so it keeps those that the call replaced.
+            seen.copied_bytes += sum(size for key, size in seen.attributes.items() if key not in held)
+            seen.last_node = nodes_made()
 
     def _begin(self, call: CallId, module: nn.Module, leaves: list[Any]) -> SeenCall:
         inputs = tensors_among(leaves)
-        hidden = [tensor for snapshot in ObjectSnapshot.of(leaves) for tensor in snapshot.tensors()]
+        hidden = Snapshot(_objects_among(leaves)).tensors
         with self.marker.pause([*inputs, *hidden]) as start:
             tokens = [*map(self._token, inputs), *(None for _ in hidden)]
             copied = sum(self._block_bytes(b) for b in module.buffers() if b.device == self.marker.device)
-            node = nodes_made()
-            return SeenCall(call, start, node, tokens, copied, self._tensor_attributes(module))
+            sizes = {key: tensor.untyped_storage().nbytes() for key, tensor in self._held_by(module).items()}
+            return SeenCall(call, start, nodes_made(), tokens, copied, sizes)
 
-    def _tensor_attributes(self, module: nn.Module) -> dict[Any, int]:
-        values = [value for inner in module.modules() for value in vars(inner).values()]
-        tensors = [value for value in values if issubclass(type(value), torch.Tensor) and is_plain(value)]
-        on_device = [tensor for tensor in tensors if tensor.device == self.marker.device]
-        return {storage_key(tensor): tensor.untyped_storage().nbytes() for tensor in on_device}
+    def _held_by(self, module: nn.Module) -> dict[Any, torch.Tensor]:
+        tensors = filter(is_plain, _state_of(module, [])[1])
+        return {storage_key(tensor): tensor for tensor in tensors if tensor.device == self.marker.device}
 
     def _block_bytes(self, tensor: torch.Tensor) -> int:
         grain = 512 if tensor.is_cuda else 1
@@ -158,7 +187,7 @@ class CallObserver(Observer):
     def _token(self, tensor: torch.Tensor) -> int:
         version, token = self._tokens.get(tensor, (None, 0))
         if version != version_of(tensor):
-            token = self._n_tokens = self._n_tokens + 1
+            token = self._new_token()
             self._tokens[tensor] = version_of(tensor), token
         return token
 

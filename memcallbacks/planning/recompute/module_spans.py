@@ -13,11 +13,12 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memcallbacks.errors import PlanError
+from memcallbacks.planning.recompute.operators import storage_key, storages_of
 from memcallbacks.planning.recompute.patching import CallId, Forward, Recomputer
-from memcallbacks.planning.recompute.safety import ObjectSnapshot, refusal_of, unit_of
+from memcallbacks.planning.recompute.safety import refusal_of, unit_of
 from memcallbacks.planning.recompute.slots import Slot, Tape
-from memcallbacks.planning.recompute.state import KernelState, ModuleState, RandomState, generators_for
-from memcallbacks.planning.recompute.tensors import VersionCheck, is_plain, tensors_among, version_of
+from memcallbacks.planning.recompute.state import KernelState, ModuleState
+from memcallbacks.planning.recompute.tensors import VersionCheck, is_plain, tensors_among, twin_of, version_of
 from memcallbacks.planning.search.problem import ModuleSpan
 
 # Torch 2.6 leaks a custom function's output if a hook raises while it saves. Torch 2.14 does not.
@@ -49,9 +50,10 @@ class ModuleRecomputer(Recomputer[ModuleSpan]):
         tape = progress.tape and progress.tape()
         # Any grouping of calls gives the right gradients, so a pass that strays from the plan is no error.
         if not tape or tape.replayed or tape.next_place != (span, index):
-            if span not in self.proven:
-                self.check(span)  # the model may have been sharded since
-            tape = _ModuleTape(span, self.proven)
+            if span not in self.checked:
+                self.check(span)
+                self.checked.add(span)
+            tape = _ModuleTape(span)
         progress.busy, progress.tape = True, None
         try:
             result = tape.record(forward, args, kwargs)
@@ -92,27 +94,25 @@ class _RecordedCall:
         self, forward: Forward, leaves: list[Any], structure: Any, devices: set[torch.device]
     ) -> None:
         self.forward, self.leaves, self.structure = forward.__wrapped__, leaves, structure
-        self.module = ModuleState(forward.module)
-        devices = devices | self.module.devices
-        generators = generators_for(devices, (*leaves, *self.module.generators))
-        self.random: RandomState | None = RandomState(generators)
+        self.state = ModuleState(forward.module, [leaf for leaf in leaves if type(leaf) is not _Result])
+        self.inputs = [*tensors_among(leaves), *self.state.own]
+        devices = devices | {tensor.device for tensor in self.state.own}
+        self.state.add_globals(devices)
         self.kernels = KernelState(devices)
-        self.version_checks = [VersionCheck(leaf) for leaf in tensors_among(leaves)]
-        self.objects = ObjectSnapshot.of(leaf for leaf in leaves if type(leaf) is not _Result)
+        self._arguments = [VersionCheck(leaf) for leaf in tensors_among(leaves)]
+        self._own = [VersionCheck(tensor) for tensor in self.state.own]
 
     def refusal(self) -> str | None:
-        if any(check.changed() for check in self.version_checks):
+        if any(check.changed() for check in self._arguments):
             return "one of its inputs has been modified by an inplace operation. Plan again for this model"
-        if any(check.changed() for check in self.module.version_checks):
+        if any(check.changed() for check in self._own):
             return "one of its parameters or tensors has been modified by an inplace operation"
-        return next((contents.refusal() for contents in self.objects if contents.changed()), None)
+        return None
 
     def run(self, results: dict[_Result, torch.Tensor]) -> Any:
         leaves = [results[leaf] if type(leaf) is _Result else leaf for leaf in self.leaves]
         args, kwargs, attributes = tree_unflatten(leaves, self.structure)
-        with self.kernels.restored(), self.module.restored(), ExitStack() as stack:
-            if self.random:
-                stack.enter_context(self.random.restored())
+        with self.kernels.restored(), self.state.restored(), ExitStack() as stack:
             for place, values in attributes.items():
                 vars(leaves[place]).update(values)
                 stack.callback(vars(leaves[place]).clear)  # they may lead back to the tensor
@@ -122,11 +122,12 @@ class _RecordedCall:
 class _ModuleTape(Tape[ModuleSpan]):
     """The module calls of one span in one forward pass."""
 
-    def __init__(self, span: ModuleSpan, proven: set[ModuleSpan]) -> None:
-        super().__init__(span, proven)
+    def __init__(self, span: ModuleSpan) -> None:
+        super().__init__(span)
         self.next_place: tuple[ModuleSpan, int] | None = None
         self.slots: list[weakref.ref[Slot]] = []
         self._calls: list[_RecordedCall] = []
+        self._older: set[object] = set()  # storages that the span did not make
         self._stand_ins = WeakIdKeyDictionary()  # tensor: its version, and what a replay gets in its place
 
     def record(self, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -134,19 +135,25 @@ class _ModuleTape(Tape[ModuleSpan]):
         devices = {leaf.device for leaf in tensors_among(leaves)}
         call = _RecordedCall(forward, [self._stand_in(leaf) for leaf in leaves], structure, devices)
         self._calls.append(call)
+        self.audit.watch(call.inputs)
+        self._older |= storages_of(call.inputs) | call.state.copied
+        versions = [*map(version_of, call.state.tensors)]
         with saved_tensors_hooks(self._pack, Slot.unpack):
             result = forward.__wrapped__(*args, **kwargs)
         if reason := call.refusal():
             raise self.refusal(reason)
-        if call.random and not call.random.has_moved():
-            call.random = None  # most calls draw nothing, and putting the state back is slow
+        if versions != [*map(version_of, call.state.tensors)]:
+            raise self.refusal("it changes a tensor in place, which a second run would change again")
         for index, leaf in enumerate(tree_leaves(result)):
             if isinstance(leaf, torch.Tensor):
                 self._stand_ins[leaf] = version_of(leaf), _Result(len(self._calls) - 1, index)
         return result
 
     def _pack(self, tensor: torch.Tensor) -> Slot:
-        slot = Slot(tensor, self if is_plain(tensor) else None)
+        # What is older than the span is there anyway. If it is kept, backward sees it just as without a plan.
+        slot = (
+            Slot(tensor, self, keep=storage_key(tensor) in self._older) if is_plain(tensor) else Slot(tensor)
+        )
         self.slots.append(weakref.ref(slot))
         return slot
 
@@ -156,7 +163,7 @@ class _ModuleTape(Tape[ModuleSpan]):
         version, stand_in = self._stand_ins.get(leaf, (None, None))
         # One stand-in for each tensor: attention layers look at whether `query is key`.
         if version != version_of(leaf):
-            stand_in = leaf.detach().requires_grad_(leaf.requires_grad)
+            stand_in = twin_of(leaf)
             self._stand_ins[leaf] = version_of(leaf), stand_in
         return stand_in
 
@@ -172,16 +179,15 @@ class _ModuleTape(Tape[ModuleSpan]):
         waiting = slots[::-1]
 
         def fill(tensor: torch.Tensor) -> None:
-            slot = waiting.pop() if waiting else None
-            if slot and not slot.fill(tensor):
-                raise self.mismatch()
+            if waiting and (slot := waiting.pop()):
+                slot.fill(tensor)
             if not waiting and sys._getframe(1).f_code is not _LEAKY_SAVER:
                 raise _Done
 
         with suppress(_Done), torch.enable_grad(), saved_tensors_hooks(fill, _never_unpacked):
             _run(calls)
         if waiting:
-            raise self.mismatch()
+            raise self.audit.mismatch()
 
 
 def _never_unpacked(_: None) -> torch.Tensor:

@@ -1,15 +1,15 @@
 """Recomputes spans of operators by running the recorded calls again. No Python of the user's runs twice."""
 
 import weakref
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from memcallbacks.errors import PlanError, warn
 from memcallbacks.planning.recompute.operators import NodeMode, Operation, is_view, storage_key, tensors_in
@@ -17,15 +17,11 @@ from memcallbacks.planning.recompute.patching import CallId, Forward, Recomputer
 from memcallbacks.planning.recompute.safety import holds_units
 from memcallbacks.planning.recompute.slots import Slot, Tape, thread
 from memcallbacks.planning.recompute.state import RandomState, generators_for
-from memcallbacks.planning.recompute.tensors import (
-    VersionCheck,
-    detached,
-    is_plain,
-    tensors_among,
-    unobserved,
-)
+from memcallbacks.planning.recompute.tensors import VersionCheck, is_plain, unobserved
 from memcallbacks.planning.search.op_candidates import ops_that_rebuild
 from memcallbacks.planning.search.problem import OpSpan
+
+_DETACH = torch.ops.aten.detach.default
 
 
 class OpRecomputer(Recomputer[OpSpan]):
@@ -51,8 +47,10 @@ class OpRecomputer(Recomputer[OpSpan]):
     def intercept(self, call: CallId, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
         if self.progress.busy or call not in self.scopes:
             return forward.__wrapped__(*args, **kwargs)
-        _check(forward.name, forward.module)  # the model may have been sharded since
-        mode = _Mode(self.scopes[call], self.proven)
+        if call not in self.checked:
+            _check(forward.name, forward.module)
+            self.checked.add(call)
+        mode = _Mode(self.scopes[call])
         self.progress.busy = True
         try:
             with mode, saved_tensors_hooks(mode.pack, Slot.unpack):
@@ -80,15 +78,15 @@ def _check(name: str, module: nn.Module) -> None:
 class _Mode(NodeMode):
     """Follows the operators of one scope, and hands those of each span to a tape."""
 
-    def __init__(self, spans: dict[int, OpSpan], proven: set[OpSpan]) -> None:
+    def __init__(self, spans: dict[int, OpSpan]) -> None:
         super().__init__()
-        self.pending, self.proven = dict(spans), proven
+        self.pending = dict(spans)
         self.tape: _OpTape | None = None
         self.strayed: OpSpan | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not thread.replaying and func is not torch.ops.aten.detach.default:
+        if not thread.replaying and func is not _DETACH:
             self._follow()
             if self.tape and not is_view(func):
                 operation = Operation(func, args, kwargs)
@@ -113,13 +111,13 @@ class _Mode(NodeMode):
             if self.tape and self.node > self.tape.span.last:
                 self._close()
             if span := self.pending.pop(self.node, None):
-                self.tape = _OpTape(span, self.proven)
+                self.tape = _OpTape(span)
 
     def _close(self) -> None:
         if self.tape and self.tape.expects():
             self._stray(self.tape.span)
         elif self.tape:
-            self.tape.prune()
+            self.tape.close()
             self.tape = None
 
     def _stray(self, span: OpSpan) -> None:
@@ -150,18 +148,18 @@ class _RecordedOp:
     """One operator call, with all that is needed to run it again."""
 
     func: Any
-    leaves: list[Any]
-    structure: Any
-    random: RandomState | None
-    version_checks: list[VersionCheck]
-    reads: list[int]
     writes: list[int]
-    creates: list[int]
-    places: list[int]  # of the new storages, among the tensors that it returns
+    reads: list[int] = field(default_factory=list)
+    creates: list[int] = field(default_factory=list)
+    places: list[int] = field(default_factory=list)  # of the new storages, among the tensors that it returns
+    args: list[Any] = field(default_factory=list)
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    kept: list[torch.Tensor] = field(default_factory=list)  # the arguments that the span did not make
+    version_checks: list[VersionCheck] = field(default_factory=list)
+    random: RandomState | None = None
 
     def run(self, storages: dict[int, torch.UntypedStorage]) -> None:
-        leaves = [leaf.on(storages) if type(leaf) is _View else leaf for leaf in self.leaves]
-        args, kwargs = tree_unflatten(leaves, self.structure)
+        args, kwargs = _mapped(self.args, self.kwargs, _View, lambda view: view.on(storages))
         with self.random.restored() if self.random else nullcontext():
             outputs = tensors_in(self.func(*args, **kwargs))
         for storage, place in zip(self.creates, self.places, strict=True):
@@ -171,8 +169,8 @@ class _RecordedOp:
 class _OpTape(Tape[OpSpan]):
     """The operators of one span in one forward pass."""
 
-    def __init__(self, span: OpSpan, proven: set[OpSpan]) -> None:
-        super().__init__(span, proven)
+    def __init__(self, span: OpSpan) -> None:
+        super().__init__(span)
         self._ops: list[_RecordedOp] = []
         self._storages: dict[Any, int] = {}
         self._slots: list[tuple[weakref.ref[Slot], _View]] = []
@@ -181,25 +179,33 @@ class _OpTape(Tape[OpSpan]):
         return self.span.ops[len(self._ops)] if len(self._ops) < len(self.span.ops) else None
 
     def record(self, operation: Operation, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        leaves, structure = tree_flatten((args, kwargs))
         writes = [view.storage for view in map(self._view, operation.written) if view]
-        may_be_redone = writes or any(not result.alias_info for result in func._schema.returns)
-        random = None
-        if torch.Tag.nondeterministic_seeded in func.tags:
+        overwritten = operation.written if writes or operation.schema.allocates else []
+        op = _RecordedOp(func, writes)
+        if operation.schema.is_random:
             devices = [tensor.device for tensor in operation.inputs] or [_device_of(kwargs)]
-            random = RandomState(generators_for(devices, leaves), python=False)
-        leaves = [self._stand_in(leaf, operation.written if may_be_redone else []) for leaf in leaves]
+            given = [value for value in (*args, *kwargs.values()) if type(value) is torch.Generator]
+            op.random = RandomState(generators_for(devices, given), python=False)
+
+        def stand_in(tensor: torch.Tensor) -> _View | torch.Tensor:
+            if view := self._view(tensor):
+                op.reads.append(view.storage)
+                return view
+            with unobserved():
+                kept = torch.Tensor.detach(tensor)
+                op.kept.append(kept.clone() if any(tensor is each for each in overwritten) else kept)
+            return op.kept[-1]
+
+        if operation.reads_values:
+            op.args, op.kwargs = _mapped(args, kwargs, torch.Tensor, stand_in)
 
         result = func(*args, **kwargs)
 
         outputs = tensors_in(result)
         if not operation.reads_values:
-            new, func = outputs[0], torch.empty_strided
-            layout = (tuple(new.shape), new.stride()), {"dtype": new.dtype, "device": new.device}
-            leaves, structure = tree_flatten(layout)
-        reads = [leaf.storage for leaf in leaves if type(leaf) is _View]
-        version_checks = [VersionCheck(leaf) for leaf in tensors_among(leaves)]
-        op = _RecordedOp(func, leaves, structure, random, version_checks, reads, writes, [], [])
+            new, op.func = outputs[0], torch.empty_strided
+            op.args, op.kwargs = [tuple(new.shape), new.stride()], {"dtype": new.dtype, "device": new.device}
+        op.version_checks = [VersionCheck(tensor) for tensor in op.kept]
         known = {storage_key(tensor) for tensor in operation.inputs}
         for place, output in enumerate(outputs):
             if is_plain(output) and (key := storage_key(output)) not in known and key not in self._storages:
@@ -207,16 +213,6 @@ class _OpTape(Tape[OpSpan]):
                 op.places.append(place)
         self._ops.append(op)
         return result
-
-    def _stand_in(self, leaf: Any, written: list[torch.Tensor]) -> Any:
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        if view := self._view(leaf):
-            return view
-        if any(leaf is tensor for tensor in written):
-            with unobserved():
-                return leaf.detach().clone()
-        return detached(leaf)
 
     def _view(self, tensor: torch.Tensor) -> _View | None:
         storage = self._storages.get(storage_key(tensor)) if is_plain(tensor) else None
@@ -233,13 +229,17 @@ class _OpTape(Tape[OpSpan]):
             self._slots.append((weakref.ref(slot), view))
         return slot
 
-    def prune(self) -> None:
+    def close(self) -> None:
+        self._prune()
+        self.audit.watch(tensor for op in self._ops for tensor in op.kept)
+
+    def _prune(self) -> None:
         """Let go of the operators that no slot depends on, and so of their inputs."""
         self._slots = [(slot, view) for slot, view in self._slots if slot()]
         self._ops = ops_that_rebuild(self._ops, (view.storage for _, view in self._slots))
 
     def replay(self) -> None:
-        self.prune()
+        self._prune()
         ops, self._ops = self._ops, []
         if any(check.changed() for op in ops for check in op.version_checks):
             raise self.refusal("one of its inputs has been modified by an inplace operation")
@@ -252,8 +252,19 @@ class _OpTape(Tape[OpSpan]):
                 op.run(storages)
                 storages = {n: s for n, s in storages.items() if n in targets or last_use[n] is not op}
             for reference, view in self._slots:
-                if (slot := reference()) and not slot.fill(view.on(storages)):
-                    raise self.refusal("the second run of its operators gave other values than the first")
+                if slot := reference():
+                    slot.fill(view.on(storages))
+
+
+def _mapped(args: Any, kwargs: dict[str, Any], kind: type, change: Callable[[Any], Any]) -> tuple[list, dict]:
+    """An operator's arguments, with those of one kind changed. It is many times quicker than a pytree."""
+    return _visit(args, kind, change), {name: _visit(value, kind, change) for name, value in kwargs.items()}
+
+
+def _visit(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    if issubclass(type(value), kind):
+        return change(value)
+    return [_visit(item, kind, change) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _device_of(kwargs: dict[str, Any]) -> torch.device:

@@ -1,7 +1,8 @@
 """Follows the operators of a forward pass, in the same way for the probe and for the recomputer."""
 
+from collections.abc import Iterable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -10,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from memcallbacks.capture.torch_private import nodes_made
 from memcallbacks.planning.recompute.tensors import is_plain
 
+_SEQUENCES = (list, tuple)
 _RESHAPES_STORAGE = ("aten::set_", "aten::resize_", "aten::resize_as_")
 _READS_ONLY_A_SHAPE = ("aten::empty_like", "aten::new_empty")
 _STATISTICS = ("running_mean", "running_var")  # updated in training, though no schema says so
@@ -44,9 +46,13 @@ def name_of(func: Any) -> str:
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     """The tensors in an operator's arguments or results, whose only containers are lists and tuples."""
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, torch.Tensor) else []
+    found = []
+    for item in value if isinstance(value, _SEQUENCES) else (value,):
+        if isinstance(item, _SEQUENCES):
+            found += tensors_in(item)
+        elif issubclass(type(item), torch.Tensor):
+            found.append(item)
+    return found
 
 
 def storage_key(tensor: torch.Tensor) -> StorageWeakRef:
@@ -55,23 +61,55 @@ def storage_key(tensor: torch.Tensor) -> StorageWeakRef:
         return StorageWeakRef(tensor.untyped_storage())
 
 
+def storages_of(tensors: Iterable[torch.Tensor]) -> set[object]:
+    return {storage_key(tensor) for tensor in tensors if is_plain(tensor)}
+
+
+class _Schema(NamedTuple):
+    """What is the same for every call of an operator."""
+
+    name: str
+    arguments: tuple[str, ...]
+    written: tuple[str, ...]
+    statistics: tuple[str, ...]
+    replayable: bool
+    allocates: bool  # some result is not one of its arguments
+    is_random: bool
+
+
+@cache
+def _schema_of(func: Any) -> _Schema:
+    name, arguments = name_of(func), func._schema.arguments
+    return _Schema(
+        name,
+        tuple(argument.name for argument in arguments),
+        tuple(
+            argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write
+        ),
+        tuple(argument.name for argument in arguments if argument.name in _STATISTICS),
+        replayable="c10d" not in func.namespace and name not in _RESHAPES_STORAGE,
+        allocates=any(not result.alias_info for result in func._schema.returns),
+        is_random=torch.Tag.nondeterministic_seeded in func.tags,
+    )
+
+
 class Operation:
     """One call that is about to run."""
 
     def __init__(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-        self.name = name_of(func)
+        self.schema = schema = _schema_of(func)
+        self.name = schema.name
         self.inputs = tensors_in((*args, *kwargs.values()))
         self.reads_values = self.name not in _READS_ONLY_A_SHAPE
-        schema = func._schema.arguments
-        named = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
-        written = [arg.name for arg in schema if arg.alias_info and arg.alias_info.is_write]
-        written += _STATISTICS if named.get("training", True) else ()
-        self.written = tensors_in([named.get(name) for name in written])
+        self.written: list[torch.Tensor] = []
+        if schema.written or schema.statistics:
+            named = dict(zip(schema.arguments, args, strict=False)) | kwargs
+            written = schema.written + (schema.statistics if named.get("training", True) else ())
+            self.written = tensors_in([named.get(name) for name in written])
         self.replayable = (
+            schema.replayable
             # A custom autograd function runs with gradients off, and may write through kernels of its own.
-            torch.is_grad_enabled()
-            and "c10d" not in func.namespace
-            and self.name not in _RESHAPES_STORAGE
+            and torch.is_grad_enabled()
             and "out" not in kwargs
             and all(map(is_plain, self.inputs))
         )

@@ -12,6 +12,7 @@ from torch import nn
 from memcallbacks.capture.torch_private import in_backward
 from memcallbacks.errors import PlanError
 from memcallbacks.pickling import Portable
+from memcallbacks.planning.recompute.caches import cache_parameters, call_without_cache
 from memcallbacks.planning.recompute.safety import DATA_PARALLEL
 from memcallbacks.planning.recompute.slots import PlanSpan, thread
 
@@ -59,7 +60,7 @@ class Recomputer(Interceptor, Portable, Generic[PlanSpan]):
         super().__init__(calls_per_step)
         self.model = model
         self.spans: Sequence[PlanSpan] = spans
-        self.proven: set[PlanSpan] = set()  # those whose replay has given the same values once
+        self.checked: set[object] = set()  # on first use, as the model may be sharded after `install`
 
     @abstractmethod
     def check(self, span: PlanSpan) -> None:
@@ -68,7 +69,9 @@ class Recomputer(Interceptor, Portable, Generic[PlanSpan]):
     def install(self) -> "Handle":
         for span in self.spans:
             self.check(span)
-        return Handle(self, {name: self.model.get_submodule(name) for name in self.calls_per_step})
+        modules = {name: self.model.get_submodule(name) for name in self.calls_per_step}
+        cached = {name: inner for name, inner in self.model.named_modules() if cache_parameters(type(inner))}
+        return Handle(self, modules | cached)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in ("model", "calls_per_step", "active")}
@@ -100,6 +103,12 @@ class Forward(Portable):
         return self._call(args, kwargs)
 
     def _call(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        is_planned = self.interceptor.active or thread.replaying
+        if cache_parameters(type(self.module)) and is_planned and torch.is_grad_enabled():
+            return call_without_cache(self._run, self.module, args, kwargs)
+        return self._run(args, kwargs)
+
+    def _run(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         if thread.replaying or in_backward() or not torch.is_grad_enabled() or not self.interceptor.active:
             return self.__wrapped__(*args, **kwargs)
         return self.interceptor.intercept(self.interceptor.count(self.name), self, args, kwargs)

@@ -1,21 +1,12 @@
 """What cannot be recomputed safely, and why. The probe plans around it; a live model refuses it."""
 
-from collections.abc import Iterable, Iterator
-from types import FunctionType, MethodType, ModuleType
-from typing import Any
-
 import torch
 from torch import nn
 
 from memcallbacks.capture.objects import has_base
 from memcallbacks.capture.tensors.wrappers import is_fsdp_unit
 from memcallbacks.errors import PlanError
-from memcallbacks.planning.recompute.tensors import tensors_among, version_of
 from memcallbacks.units import lineage
-
-_CONSTANTS = (str, bytes, int, float, complex, type(None), torch.dtype, torch.device, torch.Size)
-_NOT_SEARCHED = (nn.Module, type, FunctionType, MethodType, ModuleType, torch.Generator)
-_MAX_DEPTH = 4
 
 DATA_PARALLEL = (
     "nn.DataParallel cannot run a checkpoint plan: its replicas would call the original's layers. "
@@ -33,7 +24,7 @@ def bare_model(model: nn.Module) -> nn.Module:
     for name, module in model.named_modules():
         if isinstance(module, nn.DataParallel):
             raise PlanError(DATA_PARALLEL)
-        if "_orig_mod" in module._modules or module._compiled_call_impl is not None:
+        if _is_compiled(module):
             raise PlanError(
                 f"{name or 'The model'} is compiled, and the compiler decides for itself what to save. "
                 "Use the uncompiled model, or set torch._functorch.config.activation_memory_budget instead."
@@ -41,6 +32,22 @@ def bare_model(model: nn.Module) -> nn.Module:
         if has_base(type(module), "FullyShardedDataParallel"):
             raise PlanError("Plans work with fully_shard (FSDP2), not with FullyShardedDataParallel.")
     return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    attributes = vars(module)
+    methods = (attributes.get(name) for name in ("forward", "training_step"))
+    return (
+        "_orig_mod" in module._modules
+        or module._compiled_call_impl is not None
+        or attributes.get("_compiler_ctx") is not None  # Lightning's
+        # `torch.compiler.disable` leaves the first of these marks too.
+        or any(
+            hasattr(method, "_torchdynamo_orig_callable")
+            and not getattr(method, "_torchdynamo_disable", False)
+            for method in methods
+        )
+    )
 
 
 def unit_of(model: nn.Module, name: str) -> str | None:
@@ -61,53 +68,3 @@ def refusal_of(module: nn.Module) -> str | None:
     if any(isinstance(inner, nn.SyncBatchNorm) for inner in module.modules()):
         return COMMUNICATES
     return None
-
-
-class ObjectSnapshot:
-    """What an object of the user's holds right now, to tell later whether it was changed."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        self._facts = self._read()
-
-    @classmethod
-    def of(cls, values: Iterable[Any]) -> list["ObjectSnapshot"]:
-        return [cls(value) for value in values if _is_object(value)]
-
-    def changed(self) -> bool:
-        return self._read() != self._facts
-
-    def tensors(self) -> list[torch.Tensor]:
-        return tensors_among(_parts(self.value, _MAX_DEPTH))
-
-    def is_cache(self) -> bool:
-        return has_base(type(self.value), "Cache")
-
-    def refusal(self) -> str:
-        reason = f"it works on a {type(self.value).__name__} that changes, so a second run would differ"
-        return f"{reason}. Pass use_cache=False when training" if self.is_cache() else reason
-
-    def _read(self) -> list[Any]:
-        return [_fact(part) for part in _parts(self.value, _MAX_DEPTH)]
-
-
-def _is_object(value: Any) -> bool:
-    return not issubclass(type(value), (torch.Tensor, *_CONSTANTS, *_NOT_SEARCHED))
-
-
-def _fact(part: Any) -> Any:
-    if isinstance(part, torch.Tensor):
-        return id(part), version_of(part)
-    return part if isinstance(part, _CONSTANTS) else id(part)
-
-
-def _parts(value: Any, depth: int) -> Iterator[Any]:
-    yield value
-    if depth and _is_object(value):
-        if isinstance(value, list | tuple | set):
-            children = value
-        else:
-            children = list((value if type(value) is dict else getattr(value, "__dict__", {})).values())
-            children += dict.values(value) if isinstance(value, dict) and type(value) is not dict else ()
-        for child in children:
-            yield from _parts(child, depth - 1)

@@ -7,7 +7,9 @@ from typing import Generic, TypeVar
 import torch
 
 from memcallbacks.errors import RecomputeError
-from memcallbacks.planning.recompute.tensors import Fingerprint, VersionCheck, detached
+from memcallbacks.planning.recompute.audit import Audit, Comparison
+from memcallbacks.planning.recompute.fingerprints import Fingerprint
+from memcallbacks.planning.recompute.tensors import VersionCheck, detached
 from memcallbacks.planning.search.problem import ModuleSpan, OpSpan
 
 PlanSpan = TypeVar("PlanSpan", ModuleSpan, OpSpan)
@@ -25,14 +27,31 @@ thread = _Thread()
 class Slot:
     """Holds a saved tensor, or the tape that will rebuild it."""
 
-    __slots__ = ("__weakref__", "check", "fingerprint", "layout", "tape", "tensor")
+    __slots__ = (
+        "__weakref__",
+        "check",
+        "comparison",
+        "fingerprint",
+        "layout",
+        "requires_grad",
+        "tape",
+        "tensor",
+    )
 
-    def __init__(self, tensor: torch.Tensor, tape: "Tape | None" = None) -> None:
+    def __init__(self, tensor: torch.Tensor, tape: "Tape | None" = None, *, keep: bool = False) -> None:
         self.tape = tape
-        self.tensor = None if tape else detached(tensor)
-        self.check = VersionCheck(tensor, keep=False) if self.tensor is None else VersionCheck(self.tensor)
-        self.layout = _layout(tensor)
-        self.fingerprint = Fingerprint(tensor) if tape and tape.checked else None
+        self.tensor: torch.Tensor | None = None
+        self.fingerprint: Fingerprint | None = None
+        self.comparison: Comparison | None = None
+        with torch._C.DisableTorchFunction():
+            self.layout, self.requires_grad = _layout(tensor), tensor.requires_grad
+        if tape and not keep:
+            self.fingerprint = Fingerprint(tensor)
+            self.check = VersionCheck(tensor, keep=False)
+        else:
+            # Autograd keeps a parameter itself, and so sees what is assigned to its `.data` later.
+            self.tensor = tensor if type(tensor) is torch.nn.Parameter else detached(tensor)
+            self.check = VersionCheck(self.tensor)
 
     def unpack(self) -> torch.Tensor:
         # Autograd skips this check of its own for every tensor that goes through a hook.
@@ -43,30 +62,36 @@ class Slot:
             )
         if self.tape:
             self.tape.rebuild()
+        if self.comparison:
+            self.comparison.settle()
         assert self.tensor is not None
         return self.tensor
 
-    def fill(self, tensor: torch.Tensor) -> bool:
-        """Take the rebuilt tensor, unless it is seen to differ from the one that was dropped."""
-        before = self.fingerprint
-        if _layout(tensor) != self.layout or (before and not before.matches(Fingerprint(tensor))):
-            return False
-        self.tensor, self.tape, self.fingerprint = detached(tensor), None, None
-        return True
+    def fill(self, tensor: torch.Tensor) -> None:
+        """Take the rebuilt tensor. Whether other values in it matter is decided when backward uses it."""
+        assert self.tape
+        audit, first = self.tape.audit, self.fingerprint
+        with torch._C.DisableTorchFunction():
+            if _layout(tensor) != self.layout:
+                raise audit.mismatch()
+        if first:
+            second = Fingerprint(tensor)
+            if first.on_device or not first.matches(second):
+                self.comparison = Comparison(audit, first, second, self.requires_grad)
+            self.tensor = detached(tensor)
+        self.tape = self.fingerprint = None
 
 
 def _layout(tensor: torch.Tensor) -> tuple[tuple[int, ...], torch.dtype]:
-    with torch._C.DisableTorchFunction():
-        return () if tensor.is_nested else tuple(tensor.shape), tensor.dtype
+    return () if tensor.is_nested else tuple(tensor.shape), tensor.dtype
 
 
 class Tape(ABC, Generic[PlanSpan]):
     """The record of one span in one forward pass. Only its slots keep it alive."""
 
-    def __init__(self, span: PlanSpan, proven: set[PlanSpan]) -> None:
+    def __init__(self, span: PlanSpan) -> None:
         self.span: PlanSpan = span
-        self._proven: set[PlanSpan] = proven
-        self.checked = span not in proven  # whether rebuilt values are compared with the first ones
+        self.audit = Audit(span)
         self.replayed = False
         self._failure: str | None = None
         self._lock = threading.RLock()  # each device has a backward thread of its own
@@ -80,11 +105,11 @@ class Tape(ABC, Generic[PlanSpan]):
             self.replayed, self._failure = True, "an earlier try failed halfway. Run the forward pass again"
             before, thread.replaying = thread.replaying, True
             try:
+                self.audit.before_replay()
                 self.replay()
             finally:
                 thread.replaying = before
             self._failure = None
-            self._proven.add(self.span)
 
     @abstractmethod
     def replay(self) -> None:
@@ -92,9 +117,3 @@ class Tape(ABC, Generic[PlanSpan]):
 
     def refusal(self, reason: str) -> RecomputeError:
         return RecomputeError(f"Cannot recompute {self.span}: {reason}.")
-
-    def mismatch(self) -> RecomputeError:
-        return self.refusal(
-            "the second run gave other tensors than the first. It depends on something that cannot be put "
-            'back, such as a global variable or a random generator of its own. Try level="op"'
-        )

@@ -1,7 +1,7 @@
 """Everything besides its arguments that a call depends on, taken before it runs and put back for a replay."""
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,8 +9,11 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules import module as torch_module
 
-from memcallbacks.planning.recompute.tensors import VersionCheck, unobserved
+from memcallbacks.planning.recompute.operators import storages_of
+from memcallbacks.planning.recompute.snapshots import Snapshot
+from memcallbacks.planning.recompute.tensors import tensors_among
 
 _ATTENTION = {
     SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
@@ -18,11 +21,13 @@ _ATTENTION = {
     SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
     SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
 }
+_GLOBAL_HOOKS = [hooks for name, hooks in vars(torch_module).items() if name.startswith("_global_forward")]
+_GLOBAL_GENERATORS = [random._inst, np.random.mtrand._rand]  # type: ignore[attr-defined]
 
 
-def generators_for(devices: Iterable[torch.device], values: Iterable[Any] = ()) -> list[torch.Generator]:
-    """The default generators of the CPU and of these devices, and any among the values."""
-    generators = [torch.default_generator, *(value for value in values if type(value) is torch.Generator)]
+def generators_for(devices: Iterable[torch.device], values: Iterable[Any] = ()) -> list[Any]:
+    """Torch's default generators for the CPU and these devices, and any generator in or among the values."""
+    generators = [torch.default_generator, *Snapshot(list(values)).generators()]
     for device in set(devices):
         if device.type == "mps":
             generators.append(torch.mps._get_default_mps_generator())
@@ -31,54 +36,23 @@ def generators_for(devices: Iterable[torch.device], values: Iterable[Any] = ()) 
     return generators
 
 
-class RandomState:
-    """The state of torch's generators and, for running Python again, of Python's and NumPy's."""
+class RandomState(Snapshot):
+    """The state of some generators and, for running Python again, of Python's and NumPy's global ones."""
 
-    def __init__(self, generators: list[torch.Generator], *, python: bool = True) -> None:
-        self._generators = generators
-        with unobserved():
-            # As bytes, the states stay out of the allocator that is being budgeted.
-            self._states = [bytearray(generator.get_state().numpy().data) for generator in generators]
-        self._python = (random.getstate(), np.random.get_state(legacy=False)) if python else None
-
-    def has_moved(self) -> bool:
-        present = RandomState(self._generators, python=self._python is not None)
-        return present._states != self._states or present._python_facts() != self._python_facts()
-
-    def _python_facts(self) -> Any:
-        return self._python and (self._python[0], _comparable(self._python[1]))
-
-    def restore(self) -> None:
-        with unobserved():
-            for generator, state in zip(self._generators, self._states, strict=True):
-                generator.set_state(torch.frombuffer(state, dtype=torch.uint8))
-        if self._python:
-            random.setstate(self._python[0])
-            np.random.set_state(self._python[1])
-
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        present = RandomState(self._generators, python=self._python is not None)
-        self.restore()
-        try:
-            yield
-        finally:
-            present.restore()
-
-
-def _comparable(state: Any) -> Any:
-    if isinstance(state, dict):
-        return [_comparable(value) for value in state.values()]
-    return state.tobytes() if isinstance(state, np.ndarray) else state
+    def __init__(self, generators: list[Any], *, python: bool = True) -> None:
+        super().__init__([*generators, *_GLOBAL_GENERATORS] if python else generators)
 
 
 class KernelState:
-    """What decides which kernels run: autocast, and the attention backends that `sdpa_kernel` allows."""
+    """What decides which kernels run: autocast, `sdpa_kernel`, and the overrides of subclasses and modes."""
 
     def __init__(self, devices: set[torch.device]) -> None:
         self._devices = devices
         kinds = {"cpu", *(device.type for device in devices)}
         self._attention = [backend for backend, is_enabled in _ATTENTION.items() if is_enabled()]
+        # `backward()` on a subclass, or under `torch.device(...)`, runs with that very override turned off.
+        self._overrides = torch._C._is_torch_function_enabled()
+        self._modes = torch.overrides._get_current_function_mode_stack()
         self._cached = torch.is_autocast_cache_enabled()
         self._kinds = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
@@ -89,7 +63,13 @@ class KernelState:
     @contextmanager
     def restored(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if vars(self) != vars(KernelState(self._devices)):
+            if vars(self) != vars(present := KernelState(self._devices)):
+                if self._overrides:
+                    stack.enter_context(torch._C._EnableTorchFunction())
+                for mode in self._modes:
+                    if mode not in present._modes:
+                        torch.overrides._push_mode(mode)
+                        stack.callback(torch.overrides._pop_mode)
                 stack.enter_context(sdpa_kernel(self._attention))
                 for kind, dtype, enabled in self._kinds:
                     stack.enter_context(torch.autocast(kind, dtype, enabled, self._cached))
@@ -101,43 +81,28 @@ def attributes_of(module: nn.Module) -> dict[str, Any]:
     return {name: v.copy() if type(v) in (dict, list, set) else v for name, v in vars(module).items()}
 
 
-class ModuleState:
-    """The attributes of a module and of all below it, with copies of their buffers.
+class ModuleState(Snapshot):
+    """What a module and all below it hold, hooks included, and what the objects among its arguments hold.
 
-    A replay works on these, so it sees what the first run saw, and what it changes is thrown away.
-    BatchNorm changes its statistics without a trace in their version, so every buffer is copied.
+    BatchNorm changes its statistics without a trace in their version, so a replay gets copies of all buffers.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self._modules = [(inner, attributes_of(inner)) for inner in module.modules()]
-        self.version_checks: list[VersionCheck] = []
-        self.devices: set[torch.device] = set()
-        self.generators: list[torch.Generator] = []
+    def __init__(self, module: nn.Module, arguments: Collection[Any], *, copy_buffers: bool = True) -> None:
+        super().__init__()
+        self.own: list[torch.Tensor] = []  # parameters, and tensors that are attributes
+        self.copied: set[object] = set()  # the storages of the buffers
         copies: dict[int, torch.Tensor] = {}
-        for _, attributes in self._modules:
-            buffers = attributes["_buffers"]
-            for name, buffer in buffers.items():
-                if buffer is not None:
+        for inner in module.modules():
+            if buffers := inner._buffers:
+                for buffer in tensors_among(buffers.values()) if copy_buffers else ():
                     if id(buffer) not in copies:
+                        self.copied |= storages_of([buffer])
                         copies[id(buffer)] = buffer.detach().clone().requires_grad_(buffer.requires_grad)
-                    buffers[name] = copies[id(buffer)]
-            for value in (*attributes["_parameters"].values(), *attributes.values()):
-                if issubclass(type(value), torch.Tensor):
-                    self.version_checks.append(VersionCheck(value))
-                    self.devices.add(value.device)
-                elif type(value) is torch.Generator:
-                    self.generators.append(value)
+                self.pretend(buffers, {name: copies.get(id(buffer)) for name, buffer in buffers.items()})
+            self.add((vars(inner),))
+            values = (*inner._parameters.values(), *vars(inner).values())
+            self.own += [value for value in values if issubclass(type(value), torch.Tensor)]
+        self.add(arguments)
 
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        present = [(module, vars(module)) for module, _ in self._modules]
-        _install(self._modules)
-        try:
-            yield
-        finally:
-            _install(present)
-
-
-def _install(modules: list[tuple[nn.Module, dict[str, Any]]]) -> None:
-    for module, attributes in modules:
-        object.__setattr__(module, "__dict__", attributes)
+    def add_globals(self, devices: set[torch.device]) -> None:
+        self.add((*_GLOBAL_HOOKS, *_GLOBAL_GENERATORS, *generators_for(devices)))

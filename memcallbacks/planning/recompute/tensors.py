@@ -1,24 +1,39 @@
 """Looks at tensors without keeping their memory, and without showing up in a dispatch mode."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from pkgutil import resolve_name
+from typing import Any
 
-import numpy as np
 import torch
 
-_SAMPLE_SIZE = 32
+_VERSIONING = torch._C.DispatchKey.ADInplaceOrView
+_NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Hide our own calls on plain tensors from subclasses and dispatch modes."""
-    # A dispatch mode runs below the layer that makes a detached tensor share its version counter.
-    with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
-    ):
-        yield
+def __getattr__(name: str) -> Any:
+    if name != "Fingerprint":
+        raise AttributeError(name)
+    return resolve_name("memcallbacks.planning.recompute.fingerprints:Fingerprint")
+
+
+class unobserved:
+    """Hides our own calls on plain tensors from subclasses and dispatch modes. A class, for speed."""
+
+    __slots__ = ("_guards",)
+
+    def __enter__(self) -> None:
+        # A dispatch mode runs below the layer that makes a detached tensor share its version counter.
+        self._guards = (
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableTorchDispatch(),
+            torch._C._SetExcludeDispatchKeyGuard(_VERSIONING, False),
+        )
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
 
 
 def tensors_among(values: Iterable[object]) -> list[torch.Tensor]:
@@ -29,7 +44,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a storage, sizes and strides say all that there is to say about it."""
     with torch._C.DisableTorchFunction():
         return (
-            type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+            type(tensor).__torch_dispatch__ is _NO_DISPATCH
             and tensor.layout is torch.strided
             and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
             and not tensor._is_zerotensor()
@@ -42,7 +57,15 @@ def detached(tensor: torch.Tensor) -> torch.Tensor:
     if not is_plain(tensor):
         return tensor.detach()
     with unobserved():
-        return tensor.detach()
+        return torch.Tensor.detach(tensor)  # a subclass may have its own
+
+
+def twin_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A detached tensor of the same class, which needs a gradient if this one does. It has no attributes."""
+    if not is_plain(tensor):
+        return tensor.detach().requires_grad_(tensor.requires_grad)
+    with unobserved():
+        return torch.Tensor._make_subclass(type(tensor), tensor, tensor.requires_grad)
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -58,31 +81,13 @@ class VersionCheck:
     def __init__(self, tensor: torch.Tensor, *, keep: bool = True) -> None:
         self._version = version_of(tensor)
         self._counter = tensor
-        if not keep:
-            self._counter = detached(tensor)
-            if is_plain(tensor):
-                with unobserved():
-                    if not tensor.is_inference():
-                        self._counter.data = tensor.new_empty(0)  # the version counter stays
+        if not keep and is_plain(tensor):
+            with unobserved():
+                self._counter = torch.Tensor.detach(tensor)
+                if not tensor.is_inference():
+                    self._counter.data = self._counter.new_empty(0)  # the version counter stays
+        elif not keep:
+            self._counter = tensor.detach()
 
     def changed(self) -> bool:
         return version_of(self._counter) != self._version
-
-
-class Fingerprint:
-    """A few of a tensor's numbers, to recognise it by when it is rebuilt."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._values = np.empty(0)
-        with unobserved():
-            # A GPU kernel may add in another order each time.
-            self._tolerance = 0.0 if tensor.device.type == "cpu" else 0.02
-            # Kernels save their scratch space as integers, and leave parts of it unwritten.
-            if tensor.numel() and tensor.is_floating_point() and tensor.element_size() > 1:
-                stride = (tensor.numel() // _SAMPLE_SIZE + 1) | 1
-                places = torch.arange(0, tensor.numel(), stride, device=tensor.device)
-                self._values = np.nan_to_num(tensor.detach().take(places).tolist(), posinf=0, neginf=0)
-
-    def matches(self, other: "Fingerprint") -> bool:
-        scale = np.abs(self._values).max(initial=0)
-        return bool(np.all(np.abs(self._values - other._values) <= self._tolerance * scale))
