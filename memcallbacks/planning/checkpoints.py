@@ -13,7 +13,7 @@ from memcallbacks.capture.tensors.nests import tensors_in
 from memcallbacks.errors import PlanError, UsageError, warn
 from memcallbacks.planning.choice import LEVELS, Profile, Search
 from memcallbacks.planning.plan import Plan
-from memcallbacks.planning.probe.passes import ZERO_GRAD, Probe
+from memcallbacks.planning.probe.passes import ZERO_GRAD, Probe, Step
 from memcallbacks.planning.recompute.patching import check_unplanned
 from memcallbacks.planning.recompute.safety import bare_model
 from memcallbacks.planning.search.extrapolation import extrapolate
@@ -34,7 +34,8 @@ def plan_checkpoints(
 ) -> Plan:
     """Find the cheapest recomputation that keeps a training step within a budget.
 
-    It runs a few real steps, then puts weights, gradients, buffers, optimizer state and random state back.
+    It runs a few steps that keep no activations, so the plain step need not fit. Then it puts weights,
+    gradients, buffers, optimizer state and random state back.
 
     Args:
         model: The model, on its device and in training mode.
@@ -45,8 +46,8 @@ def plan_checkpoints(
         optimizer: One or a list. Without it, its state and its step are not counted.
         level: "module" reruns spans of module calls. "op" reruns single operators, which is finer, but
             needs the same operators in every step.
-        probe_batches: Two smaller batches of different sizes to run in place of `batch`, for a step that
-            does not fit yet. The plan is then `estimated`.
+        probe_batches: Two smaller batches of different sizes to run in place of `batch`, to plan for a
+            larger device than this one. The plan is then `estimated`.
         zero_grad: When the loop frees the last step's gradients: "before_forward", "before_backward", or
             "never" if it accumulates them or fills them with zeros. The default is "before_backward" for a
             LightningModule, "never" for a fastai optimizer, and otherwise "before_forward".
@@ -68,6 +69,12 @@ def plan_checkpoints(
 
 
 def make_probe(model: nn.Module, loss: Any, optimizer: Any, level: Any, zero_grad: str | None) -> Probe:
+    if not callable(loss):
+        raise UsageError(f"`loss` must be a function from a batch to the loss, not {type(loss).__name__}.")
+    return probe_of(model, lambda batch, backward: backward(loss(batch)), optimizer, level, zero_grad)
+
+
+def probe_of(model: nn.Module, step: Step, optimizer: Any, level: Any, zero_grad: str | None) -> Probe:
     model = bare_model(model)
     check_unplanned(model)
     optimizers = _optimizers(optimizer)
@@ -75,8 +82,6 @@ def make_probe(model: nn.Module, loss: Any, optimizer: Any, level: Any, zero_gra
     for option, value, choices in (("level", level, tuple(LEVELS)), ("zero_grad", zero_grad, ZERO_GRAD)):
         if value not in choices:
             raise UsageError(f"{option}={value!r} is not one of {', '.join(map(repr, choices))}.")
-    if not callable(loss):
-        raise UsageError(f"`loss` must be a function from a batch to the loss, not {type(loss).__name__}.")
     if not any(module.training for module in model.modules()):
         warn("the model is in eval mode, and a plan only suits the mode it is made in. Call model.train().")
     tensors = [*model.parameters(), *model.buffers()]
@@ -89,7 +94,7 @@ def make_probe(model: nn.Module, loss: Any, optimizer: Any, level: Any, zero_gra
     device = devices.pop()
     if device.type == "cuda" and (allocator := torch.cuda.get_allocator_backend()) != "native":
         raise PlanError(f"The {allocator} allocator reports no single allocations. Plan with the native one.")
-    return Probe(model, loss, optimizers, device, level, zero_grad)
+    return Probe(model, step, optimizers, device, level, zero_grad)
 
 
 def _usual_zero_grad(model: nn.Module, optimizers: list[Any]) -> str:
@@ -119,7 +124,8 @@ def profile(probe: Probe, batch: Any, probe_batches: Sequence[Any] | None = None
             return Profile(probe, *probe.profile(batch), estimated=False)
         except torch.OutOfMemoryError as error:
             raise PlanError(
-                "The plain step does not fit. Give two smaller batches as probe_batches=."
+                "The step does not fit even with no activations kept, so no plan can make it fit. Use a "
+                "smaller batch, or give two as probe_batches= to plan for a larger device."
             ) from error
     if not isinstance(probe_batches, list | tuple) or len(probe_batches) != 2:
         raise UsageError("probe_batches must be a list of two batches, each smaller than `batch`.")

@@ -98,7 +98,7 @@ def test_planning_leaves_everything_as_it_was(level, steps_before, fails):
         return state_of(model), moments, others, objects, attributes, schedule.state_dict()
 
     train(model, loss, batch, optimizer, steps=steps_before)
-    before = everything()
+    before, held = everything(), [p.grad for p in model.parameters()]
     if fails:
         passes_left[0] = 3
         with pytest.raises(ZeroDivisionError):
@@ -106,6 +106,7 @@ def test_planning_leaves_everything_as_it_was(level, steps_before, fails):
     else:
         plan_checkpoints(model, loss, batch, optimizer=optimizer, level=level)
     assert everything() == before
+    assert all(p.grad is gradient for p, gradient in zip(model.parameters(), held, strict=True))
 
 
 def test_a_budget_that_cannot_be_met_gives_the_lowest_that_can():

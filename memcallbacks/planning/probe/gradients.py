@@ -1,4 +1,4 @@
-"""Takes the last step's gradients off the GPU while the probe runs, as the next step would free them."""
+"""Takes the last step's gradients off the device while the probe runs, as the next step would free them."""
 
 import gc
 import sys
@@ -13,18 +13,21 @@ import torch
 from memcallbacks.capture.tensors.scan import gradient_of
 from memcallbacks.errors import PlanError
 from memcallbacks.events.history import held_blocks
+from memcallbacks.planning.probe.backups import Backup
 from memcallbacks.planning.recompute.tensors import is_plain
 
 Rebuild = Callable[[], torch.Tensor]
 
 
 @contextmanager
-def gradients_on_host(parameters: Sequence[torch.Tensor], device: torch.device) -> Iterator[None]:
+def gradients_away(
+    parameters: Sequence[torch.Tensor], device: torch.device, backup: Backup
+) -> Iterator[None]:
     """Let go of the parameters' gradients for the block, and give them back at its end, also after an error.
 
     One that something else holds, such as DDP's bucket, stays on the device, and keeps its memory.
     """
-    shelf = _Shelf(device)
+    shelf = _Shelf(device, backup)
     taken = [(each, rebuild) for each in parameters if (rebuild := shelf.put(gradient_of(each)))]
     try:
         for parameter, _ in taken:
@@ -63,17 +66,17 @@ def _free_frames(error: BaseException | None) -> None:
 class _Shelf:
     """Turns tensors of one device into functions that give them back, and that hold none of its memory."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, backup: Backup) -> None:
+        self._device, self._backup = device, backup
         self._storages: dict[int, _Storage] = {}  # by address, as tensors may share one
         segments = torch.cuda.memory_snapshot() if device.type == "cuda" else []
         # A CUDA graph writes to fixed addresses, so the blocks of private pools must stay.
-        shared = [segment for segment in segments if tuple(segment["segment_pool_id"]) == (0, 0)]
-        self._movable = {block.address for block in held_blocks(shared) if block.device == device.index}
+        private = [segment for segment in segments if tuple(segment["segment_pool_id"]) != (0, 0)]
+        self._fixed = {block.address for block in held_blocks(private)}
 
     def put(self, tensor: Any) -> Rebuild | None:
         """None if the tensor has to stay as it is."""
-        if not self._movable or not isinstance(tensor, torch.Tensor) or tensor.requires_grad:
+        if not isinstance(tensor, torch.Tensor) or tensor.requires_grad:
             return None
         is_wrapper = hasattr(type(tensor), "__tensor_flatten__")
         make = self._put_wrapper(tensor) if is_wrapper else self._put_plain(tensor)
@@ -98,29 +101,30 @@ class _Shelf:
         return lambda: unflatten(kept | {name: rebuild() for name, rebuild in moved.items()}, *layout)
 
     def _put_plain(self, tensor: torch.Tensor) -> Rebuild | None:
-        if type(tensor) is not torch.Tensor or not is_plain(tensor):
+        if type(tensor) is not torch.Tensor or not is_plain(tensor) or tensor.device != self._device:
             return None
-        if (address := tensor.untyped_storage().data_ptr()) not in self._movable:
+        if (address := tensor.untyped_storage().data_ptr()) in self._fixed:
             return None
         if address not in self._storages:
-            self._storages[address] = _Storage(tensor.untyped_storage())
+            self._storages[address] = _Storage(tensor.untyped_storage(), self._backup)
         storage, dtype = self._storages[address], tensor.dtype
         layout = tensor.storage_offset(), tensor.shape, tensor.stride()
         return lambda: torch.empty(0, dtype=dtype, device=self._device).set_(storage.restored(), *layout)
 
 
 class _Storage:
-    """A storage's bytes in host memory, and the storage itself for as long as something else holds it."""
+    """A backup of a storage, and the storage itself for as long as something else holds it."""
 
-    def __init__(self, storage: torch.UntypedStorage) -> None:
+    def __init__(self, storage: torch.UntypedStorage, backup: Backup) -> None:
         self._device, self._storage = storage.device, weakref.ref(storage)
-        self._copy = torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
+        self._size, self._refill = storage.nbytes(), backup(storage)
         self._restored: torch.UntypedStorage | None = None
 
     def restored(self) -> torch.UntypedStorage:
         if self._restored is None:
             storage = self._storage()
             if storage is None:
-                storage = torch.UntypedStorage(self._copy.nbytes(), device=self._device)
-            self._restored = storage.copy_(self._copy)
+                storage = torch.UntypedStorage(self._size, device=self._device)
+            self._refill(storage)
+            self._restored = storage
         return self._restored

@@ -30,6 +30,7 @@ class Mark:
     seconds: float  # since the mark before, without the probe's own work
     address: int
     tensor_addresses: list[int | None]
+    is_followed_by_ours: bool = False  # whether the allocations until the next mark are the probe's own
     time: int = 0
     tick: int = 0
     blocks: list[int] = field(default_factory=list)
@@ -71,6 +72,14 @@ class Marker:
         with self.pause() as mark:
             return mark
 
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Within a pause: what the block allocates is the probe's own, and is left out of the step."""
+        self.marks[-1].is_followed_by_ours = True
+        yield
+        self._resumed = self._clock()
+        self.mark().seconds = 0
+
     def _address(self, tensor: torch.Tensor) -> int | None:
         with torch._C.DisableTorchFunction():
             is_ours = is_plain(tensor) and tensor.device == self.device
@@ -82,11 +91,12 @@ class Marker:
         ticks: list[tuple[int, int, int]] = []
         freed: list[int] = []
         alive: dict[int | None, int] = {}
+        is_ours = False
         for event in sorted(allocations, key=lambda event: event.time):
             is_mark = event.device == "cpu" and event.size == _MARK_BYTES
             if is_mark and waiting and event.address == waiting[-1].address:
                 mark = waiting.pop()
-                mark.time, mark.tick = event.time, len(ticks)
+                mark.time, mark.tick, is_ours = event.time, len(ticks), mark.is_followed_by_ours
                 mark.blocks = [alive.get(address, NO_BLOCK) for address in mark.tensor_addresses]
                 ticks.append((event.time, 0, 0))
                 freed.append(len(ticks))
@@ -94,7 +104,7 @@ class Marker:
                 # An address that is handed out again was freed, if only on a thread that is not recorded.
                 if (block := alive.pop(event.address, None)) is not None:
                     freed[block] = len(ticks)
-                if event.size > 0:
+                if event.size > 0 and not is_ours:
                     alive[event.address] = len(ticks)
                     ticks.append((event.time, event.size, event.requested or event.size))
                     freed.append(sys.maxsize)

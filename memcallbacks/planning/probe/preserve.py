@@ -1,7 +1,9 @@
 """Lets the probe run real training steps, and afterwards puts everything back as it was."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +14,13 @@ from memcallbacks.capture.tensors.nests import tensors_in
 from memcallbacks.capture.tensors.scan import gradient_of, instances
 from memcallbacks.capture.tensors.storages import parts_of
 from memcallbacks.capture.tensors.wrappers import unwrap_optimizers
-from memcallbacks.planning.recompute.state import RandomState, attributes_of, generators_for
+from memcallbacks.planning.probe.backups import Backup, Refill
+from memcallbacks.planning.probe.objects import Contents
+from memcallbacks.planning.probe.sharded import always_reducing
+from memcallbacks.planning.recompute.state import RandomState, generators_for
+from memcallbacks.planning.recompute.tensors import tensors_among
+
+_TORCH_OPTIMIZER = sys.modules[torch.optim.Optimizer.__module__]
 
 
 def parameters_of(model: nn.Module, optimizers: Sequence[Any]) -> list[torch.Tensor]:
@@ -37,19 +45,34 @@ def storages_by_address(tensors: Any) -> dict[tuple[torch.device, int], torch.Un
 
 @contextmanager
 def preserved(
-    model: nn.Module, optimizers: Sequence[Any], batch: Any, device: torch.device
-) -> Iterator[RandomState]:
-    """Put all state back at the end of the block. Inside, no tensor has a gradient yet."""
+    model: nn.Module,
+    optimizers: Sequence[Any],
+    owners: Sequence[Any],
+    batch: Any,
+    device: torch.device,
+    backup: Backup,
+) -> Iterator[Callable[[], None]]:
+    """Put all state back at the end of the block. Inside, no tensor has a gradient yet.
+
+    It yields a function that puts back the weights, the batch and the random state, for another pass.
+    """
     with ExitStack() as stack:
-        values = [value for module in model.modules() for value in vars(module).values()]
-        random = RandomState(generators_for([device], values))
+        parameters, given = parameters_of(model, optimizers), Contents([batch])
+        stack.callback(given.restore)
+        contents = Contents([model, *owners])
+        stack.callback(contents.restore)
+        random = RandomState(generators_for([device], contents.found))
         stack.callback(random.restore)
 
-        tensors = [*state_of(model, optimizers), *(tensor for _, tensor in tensors_in(batch, ""))]
-        for storage in storages_by_address(tensors).values():
-            copy = torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
-            stack.callback(_copy_back, storage, copy)
-        for parameter in parameters_of(model, optimizers):
+        # A teacher's weights are among what is found, and would double the copy.
+        others = [each for each in tensors_among(contents.found) if not isinstance(each, nn.Parameter)]
+        inputs = tensors_among(given.found)
+        refills = {}
+        for key, storage in storages_by_address([*state_of(model, optimizers), *others, *inputs]).items():
+            refills[key] = partial(_copy_back, storage, storage.nbytes(), backup(storage))
+            stack.callback(refills[key])
+        changing = storages_by_address([*(each for each in parameters if each.requires_grad), *inputs])
+        for parameter in parameters:
             stack.callback(_point_back, parameter, parameter.data)
             # A graph that the user has built already would otherwise take its weights for overwritten.
             stack.enter_context(torch.autograd._unsafe_preserve_version_counter(parameter))
@@ -57,26 +80,34 @@ def preserved(
         # The loss may reach leaves that belong to neither the model nor the optimizer.
         with torch._C.DisableTorchFunction():
             leaves = [tensor for tensor in instances(torch.Tensor) if tensor.requires_grad and tensor.is_leaf]
-            leaves += [parameter for parameter in parameters_of(model, optimizers) if parameter.is_leaf]
+            leaves += [parameter for parameter in parameters if parameter.is_leaf]
         for leaf in {id(leaf): leaf for leaf in leaves}.values():
             stack.callback(_set_gradient, leaf, gradient_of(leaf))
             _set_gradient(leaf, None)
+        stack.enter_context(always_reducing(model))
 
-        for module in model.modules():
-            stack.callback(object.__setattr__, module, "__dict__", vars(module))
-            object.__setattr__(module, "__dict__", attributes_of(module))
+        hooks = [vars(_TORCH_OPTIMIZER)[f"_global_optimizer_{when}_hooks"] for when in ("pre", "post")]
         for optimizer in unwrap_optimizers(optimizers):
             for entries in (vars(optimizer), optimizer.state, *optimizer.param_groups):
                 stack.callback(_refill, entries, dict(entries))
             copies = {key: tree_map(lambda leaf: leaf, state) for key, state in optimizer.state.items()}
             optimizer.state.update(copies)
-        yield random
+            hooks += [vars(optimizer).get(f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")]
+        for entries in hooks:
+            stack.callback(_refill, entries, dict(entries))
+            entries.clear()
+
+        def reset() -> None:
+            for restore in (random.restore, given.restore, *(refills[key] for key in changing)):
+                restore()
+
+        yield reset
 
 
-def _copy_back(storage: torch.UntypedStorage, copy: torch.UntypedStorage) -> None:
-    if storage.nbytes() < copy.nbytes():
-        storage.resize_(copy.nbytes())
-    storage[: copy.nbytes()].copy_(copy)
+def _copy_back(storage: torch.UntypedStorage, size: int, refill: Refill) -> None:
+    if storage.nbytes() < size:
+        storage.resize_(size)
+    refill(storage)
 
 
 def _point_back(parameter: torch.Tensor, data: torch.Tensor) -> None:

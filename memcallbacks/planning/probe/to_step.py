@@ -31,6 +31,7 @@ class Saved:
     unpacked: Mark | None = None
     released: Mark | None = None  # only if that was during backward
     early: bool = False  # the forward pass itself unpacked it
+    survived: bool = False  # something else held its storage until it was released
     rewritten: bool = False  # filled in after it was saved, as RReLU's noise is
 
 
@@ -48,7 +49,7 @@ class Passes(NamedTuple):
     inspector: Observer
     observer: Observer
     warm_up: Pass
-    no_save: Pass
+    timed: Pass
     measured: Pass
 
 
@@ -56,15 +57,14 @@ def assemble(model: nn.Module, passes: Passes, marker: Marker, trace: Trace, bas
     measured = passes.measured
     times, size, requested, freed = marker.place(trace.allocations)
     start, end = measured.marks[0].tick, measured.end.tick + 1
-    # FSDP frees a gathered parameter although autograd has saved it. Holding on to it costs nothing.
-    unholdable = {
-        block
-        for saved in measured.saves
-        if saved.released
-        and (block := saved.packed.blocks[0]) != NO_BLOCK
-        and freed[block] <= saved.released.tick
-    }
-    _let_go_early(freed, passes.no_save, measured, unholdable)
+    unholdable = set()
+    for saved in measured.saves:
+        if saved.released and (block := saved.packed.blocks[0]) != NO_BLOCK:
+            if saved.survived and freed[block] <= saved.released.tick:
+                # FSDP frees a gathered parameter although autograd has saved it. Holding it costs nothing.
+                unholdable.add(block)
+            elif block < start or freed[block] > measured.marks[-1].tick:
+                freed[block] = max(freed[block], saved.released.tick + 1)  # no plan could drop it
 
     # Older blocks that die in this step, such as the last step's gradients, get the first ticks.
     older = np.flatnonzero((size[:start] > 0) & (freed[:start] > start) & (freed[:start] < end))
@@ -74,7 +74,7 @@ def assemble(model: nn.Module, passes: Passes, marker: Marker, trace: Trace, bas
     spent = np.zeros(len(ticks))
     # Of two timings of the same work, the shorter is the less disturbed.
     spent[[reader.tick(mark) for mark in marks[1:]]] = [mark.seconds for mark in marks[1:]]
-    for mark, twin in zip(measured.marks[1:], passes.no_save.marks[1:], strict=True):
+    for mark, twin in zip(measured.marks[1:], passes.timed.marks[1:], strict=True):
         spent[reader.tick(mark)] = min(mark.seconds, twin.seconds)
 
     step = StepProfile(
@@ -119,19 +119,6 @@ def _reductions(trace: Trace, times: np.ndarray, step: StepProfile) -> list[Redu
                     Reduction(first, [tick for tick in range(first + 1, end) if step.freed[tick] <= end])
                 )
     return found
-
-
-def _let_go_early(freed: np.ndarray, no_save: Pass, measured: Pass, unholdable: set[int]) -> None:
-    """Move the free of each saved block to where it was in the pass that saved nothing."""
-    no_save_ticks, ticks = ([mark.tick for mark in each_pass.marks] for each_pass in (no_save, measured))
-    for saved, twin in zip(measured.saves, no_save.saves, strict=True):
-        block, twin_block = saved.packed.blocks[0], twin.packed.blocks[0]
-        if block < ticks[0] or twin_block < no_save_ticks[0] or block in unholdable:
-            continue
-        if (freed_at := freed[twin_block]) <= no_save_ticks[-1]:
-            following = int(np.searchsorted(no_save_ticks, freed_at))
-            moved = ticks[following - 1] + freed_at - no_save_ticks[following - 1]
-            freed[block] = min(freed[block], max(min(moved, ticks[following]), saved.packed.tick + 1))
 
 
 class _Reader:

@@ -1,0 +1,51 @@
+"""Copies of storages that take no memory of the device that is being budgeted."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import IO
+
+import numpy as np
+import torch
+
+from memcallbacks.planning.recompute.tensors import unobserved
+
+Refill = Callable[[torch.UntypedStorage], None]  # it writes the copied bytes to the start of a storage
+Backup = Callable[[torch.UntypedStorage], Refill]
+
+
+@contextmanager
+def backups() -> Iterator[Backup]:
+    """A function that copies a storage: a GPU's to host memory, and the CPU's to a temporary file."""
+    with tempfile.TemporaryFile() as file:
+        yield lambda storage: _to_file(file, storage) if storage.device.type == "cpu" else _to_host(storage)
+
+
+def _to_host(storage: torch.UntypedStorage) -> Refill:
+    with unobserved():
+        return partial(_from_host, torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage))
+
+
+def _from_host(copy: torch.UntypedStorage, storage: torch.UntypedStorage) -> None:
+    with unobserved():
+        storage[: copy.nbytes()].copy_(copy)
+
+
+def _to_file(file: IO[bytes], storage: torch.UntypedStorage) -> Refill:
+    start = file.seek(0, os.SEEK_END)
+    size = file.write(_bytes_of(storage).data)
+    file.flush()  # a full disk must show now, before anything is changed
+    return partial(_from_file, file, start, size)
+
+
+def _from_file(file: IO[bytes], start: int, size: int, storage: torch.UntypedStorage) -> None:
+    file.seek(start)
+    file.readinto(_bytes_of(storage)[:size].data)  # type: ignore[attr-defined]
+
+
+def _bytes_of(storage: torch.UntypedStorage) -> np.ndarray:
+    with unobserved():
+        # After `numpy()`, the storage could never be resized again, as FSDP does.
+        return np.from_dlpack(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))

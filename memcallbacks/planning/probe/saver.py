@@ -1,0 +1,134 @@
+"""What autograd saves during the probe's passes: the moments of a tensor's life, but not its memory.
+
+Backward gets zeros in place of the activations. It allocates all that it would for the real ones, so a pass
+shows the whole step, in less memory than any plan needs.
+"""
+
+import sys
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from memcallbacks.capture.torch_private import nodes_made
+from memcallbacks.planning.probe.backups import Backup
+from memcallbacks.planning.probe.observers import Observer
+from memcallbacks.planning.probe.to_step import Saved
+from memcallbacks.planning.recompute.operators import storage_key
+from memcallbacks.planning.recompute.tensors import Fingerprint, detached, is_plain, unobserved, version_of
+from memcallbacks.units import KIB
+
+_SMALL_BYTES = 64 * KIB  # such a tensor is often a divisor, so it comes back with its values
+
+
+class Saver:
+    """Marks when each saved tensor is packed, first unpacked and released.
+
+    It keeps the saves whose numbers are in `kept`, and the tensors on the `lasting` storages. A `watchful`
+    one notices which are filled in after they were saved.
+    """
+
+    def __init__(
+        self, observer: Observer, backup: Backup, lasting: set[Any], kept: set[int], *, watchful: bool
+    ) -> None:
+        self.observer, self.marker = observer, observer.marker
+        self.phase = "forward"
+        self.saves: list[Saved] = []
+        self._backup, self._lasting, self._kept, self._watchful = backup, lasting, kept, watchful
+        self._dropped: weakref.WeakValueDictionary[Any, _Dropped] = weakref.WeakValueDictionary()
+        self._watched: list[tuple[int, Saved, torch.Tensor, Fingerprint]] = []
+
+    def pack(self, tensor: torch.Tensor) -> "_SavedTensor":
+        self.observer.before_save()
+        with self.marker.pause([tensor]) as mark, self.marker.aside():
+            is_kept = len(self.saves) in self._kept
+            self.saves.append(saved := Saved(mark))
+            if is_kept or not is_plain(tensor) or storage_key(tensor) in self._lasting:
+                return _SavedTensor(self, saved, detached(tensor), None)
+            if self._watchful:
+                self.look_again(before=nodes_made())
+                self._watched.append((nodes_made(), saved, detached(tensor), Fingerprint(tensor)))
+            # Torch's own checkpointing runs a forward pass on what it has saved.
+            is_input = any("checkpoint" in sys._getframe(up).f_globals.get("__name__", "") for up in (1, 2))
+            return _SavedTensor(self, saved, None, self._drop(tensor, needs_values=is_input))
+
+    def _drop(self, tensor: torch.Tensor, *, needs_values: bool) -> "_Layout":
+        with unobserved():
+            storage = tensor.untyped_storage()
+            # Indices and masks decide the shapes in backward.
+            needs_values |= not tensor.is_floating_point() or storage.nbytes() <= _SMALL_BYTES
+            key = storage_key(tensor), needs_values and 1 + version_of(tensor)
+            dropped = self._dropped.get(key) or _Dropped(storage, self._backup if needs_values else None)
+            self._dropped[key] = dropped
+            return _Layout(dropped, tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride()))
+
+    def look_again(self, before: int = sys.maxsize) -> None:
+        """Compare the saves of earlier nodes with what they were, and let go of them."""
+        while self._watched and self._watched[0][0] < before:
+            _, saved, tensor, fingerprint = self._watched.pop(0)
+            saved.rewritten = not fingerprint.matches(Fingerprint(tensor))
+
+    def unpack(self, packed: "_SavedTensor") -> torch.Tensor:
+        if self.phase == "forward":
+            packed.saved.early = True
+            return packed.tensor()
+        with self.marker.pause() as mark, self.marker.aside():
+            packed.saved.unpacked = packed.saved.unpacked or mark
+            return packed.tensor()
+
+    def close(self) -> None:
+        """Let go of all tensors. A graph holds its hooks where the collector cannot see the cycle."""
+        self.phase = "over"
+        del self.observer, self._watched
+
+
+class _Dropped:
+    """A storage that was saved, and that lives on only if something else holds it."""
+
+    def __init__(self, storage: torch.UntypedStorage, backup: Backup | None) -> None:
+        self.original = self._latest = weakref.ref(storage)
+        self._size, self._device = storage.nbytes(), storage.device
+        self._refill = backup(storage) if backup else None
+
+    def storage(self) -> torch.UntypedStorage:
+        if (storage := self._latest()) is None:
+            storage = torch.zeros(self._size, dtype=torch.uint8, device=self._device).untyped_storage()
+            self._latest = weakref.ref(storage)
+            if self._refill:
+                self._refill(storage)
+        return storage
+
+
+@dataclass
+class _Layout:
+    """Where a saved tensor lay in its storage."""
+
+    dropped: _Dropped
+    dtype: torch.dtype
+    place: tuple[Any, ...]
+
+
+@dataclass
+class _SavedTensor:
+    """What autograd keeps during a pass. It marks the moment at which backward releases it."""
+
+    saver: Saver
+    saved: Saved
+    kept: torch.Tensor | None
+    layout: _Layout | None
+
+    def tensor(self) -> torch.Tensor:
+        if self.layout is None:
+            assert self.kept is not None
+            return self.kept
+        with unobserved():
+            storage = self.layout.dropped.storage()
+            return torch.empty(0, dtype=self.layout.dtype, device=storage.device).set_(
+                storage, *self.layout.place
+            )
+
+    def __del__(self) -> None:
+        if self.saver.phase == "backward":
+            self.saved.survived = self.layout is None or self.layout.dropped.original() is not None
+            self.saved.released = self.saver.marker.mark()
