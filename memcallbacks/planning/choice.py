@@ -1,8 +1,9 @@
 """From a profiled step to the plan for a budget."""
 
+from collections import UserList
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from memcallbacks.capture.tensors.wrappers import class_name
 from memcallbacks.errors import BudgetError
@@ -11,13 +12,15 @@ from memcallbacks.planning.probe.passes import Probe
 from memcallbacks.planning.search.frontier import Frontier
 from memcallbacks.planning.search.module_candidates import module_problem
 from memcallbacks.planning.search.op_candidates import op_problem
-from memcallbacks.planning.search.problem import PlanSpan, Segment
+from memcallbacks.planning.search.problem import PlanSpan, Problem, Segment
 from memcallbacks.planning.search.step import ModuleCall, StepProfile
 from memcallbacks.units import format_bytes
 
 LEVELS = {"module": module_problem, "op": op_problem}
 _SAFE_SHARE = 0.97  # of the budget is aimed for where a small error could otherwise break it
 _SPARE_BYTES = 256  # for the scalars that a loop keeps besides, such as the last loss
+
+_Point = tuple[int, float]  # of a frontier: a peak, and the extra seconds
 
 
 @dataclass
@@ -31,11 +34,19 @@ class Profile:
 
 
 class Search:
-    """All the best plans for a profile, from which one is chosen for a budget."""
+    """All the best plans for a profile, from which one is chosen for a budget.
+
+    Nothing is searched until it is needed, so a step that fits as it is gets its answer at once.
+    """
 
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
-        self.problem = LEVELS[profile.probe.level](profile.step)
+        plain = Problem(profile.step, [])
+        self.baseline_bytes = plain.peak(plain.plain())
+
+    @cached_property
+    def problem(self) -> Problem:
+        return LEVELS[self.profile.probe.level](self.profile.step)
 
     @cached_property
     def frontier(self) -> Frontier:
@@ -43,24 +54,24 @@ class Search:
 
     def plan(self, budget_bytes: int | None, spare_bytes: int = 0) -> Plan:
         """The quickest plan within a budget. It leaves `spare_bytes` of that unused, where it can."""
-        problem, frontier = self.problem, self.frontier
-        baseline = problem.peak(problem.plain())
-        lowest = min(self._peak(frontier.plan(0)), baseline)
-        wanted = lowest if budget_bytes is None else budget_bytes
-        if wanted < lowest:
-            finer = ' level="op" may go lower.' if self.profile.probe.level == "module" else ""
-            raise BudgetError(
-                f"No plan meets the budget of {format_bytes(wanted)}. The lowest peak that can be met is "
-                f"{format_bytes(lowest)} ({lowest} bytes), down from {format_bytes(baseline)}.{finer}",
-                lowest,
-            )
-        wanted = max(lowest, wanted - spare_bytes)
+        baseline, wanted = self.baseline_bytes, (budget_bytes or 0) - spare_bytes
         # On a GPU a block's size depends on the cache, so there too the prediction is not exact.
         if self.profile.estimated or self.profile.probe.device.type != "cpu":
-            wanted = max(lowest, int(wanted * _SAFE_SHARE))
+            wanted = int(wanted * _SAFE_SHARE)
         if wanted >= baseline:
-            return self.describe(problem.plain(), budget_bytes)
-        return self.describe(frontier.cheapest(wanted - _SPARE_BYTES) or frontier.plan(0), budget_bytes)
+            return self.describe([], budget_bytes)
+        lowest = min(self._peak(self.frontier.plan(0)), baseline)
+        if budget_bytes is not None and budget_bytes < lowest:
+            finer = ' level="op" may go lower.' if self.profile.probe.level == "module" else ""
+            raise BudgetError(
+                f"No plan meets the budget of {format_bytes(budget_bytes)}. The lowest peak that can be met "
+                f"is {format_bytes(lowest)} ({lowest} bytes), down from {format_bytes(baseline)}.{finer}",
+                lowest,
+            )
+        if lowest == baseline:
+            return self.describe([], budget_bytes)
+        segments = self.frontier.cheapest(max(lowest, wanted) - _SPARE_BYTES) or self.frontier.plan(0)
+        return self.describe(segments, budget_bytes)
 
     def peak_of(self, spans: Sequence[PlanSpan]) -> int | None:
         """This step's peak under the spans of another step's plan; None if it cannot run them all."""
@@ -71,36 +82,57 @@ class Search:
         return None if left else self._peak(segments)
 
     def _peak(self, segments: list[Segment]) -> int:
-        return self.problem.peak(segments) + _SPARE_BYTES * any(segment.span for segment in segments)
+        if not any(segment.span for segment in segments):
+            return self.baseline_bytes
+        return self.problem.peak(segments) + _SPARE_BYTES
 
     def describe(self, segments: list[Segment], budget_bytes: int | None = None) -> Plan:
         profile, model = self.profile, self.profile.probe.model
         spans = [segment.span for segment in segments if segment.span]
         names = {name for span in spans for name, _ in span.calls}
+        peak, seconds = self._peak(segments), sum(segment.seconds for segment in segments)
+        frontier: Sequence[_Point]
         if spans:
             names.add(next(iter(profile.calls)))  # the first module to be called shows where a step begins
-        peak, seconds = self._peak(segments), sum(segment.seconds for segment in segments)
-        peaks = (self.frontier.peaks + _SPARE_BYTES).tolist()
-        points = zip(peaks, self.frontier.seconds.tolist(), strict=True)
-        baseline = self.problem.peak(self.problem.plain())
-        frontier = {p: s for p, s in points if s and p < baseline} | {baseline: 0.0, peak: seconds}
+            frontier = _points(self.frontier, self.baseline_bytes, (peak, seconds))
+        else:
+            frontier = _PointsOnDemand(profile, peak)
         return Plan(
             level=profile.probe.level,
             budget_bytes=budget_bytes,
-            baseline_peak_bytes=baseline,
+            baseline_peak_bytes=self.baseline_bytes,
             predicted_peak_bytes=peak,
-            predicted_extra_time_s=seconds,
+            predicted_extra_time_s=float(seconds),
             step_time_s=float(profile.step.seconds[-1]),
             estimated=profile.estimated,
-            approximate=self.frontier.approximate,
+            approximate=(bool(spans) or budget_bytes is None) and self.frontier.approximate,
             _spans=tuple(spans),
             _modules={
                 n: (class_name(model.get_submodule(n)), c) for n, c in profile.calls.items() if n in names
             },
             _parameters=parameter_digest(model),
-            _frontier=tuple(sorted(frontier.items())),
+            _frontier=frontier,
             _refusals=dict(_refusals(profile.step.calls)),
+            _savings=tuple(self.problem.savings(segments) if spans else ()),
         )
+
+
+def _points(frontier: Frontier, baseline_bytes: int, *chosen: _Point) -> list[_Point]:
+    points = zip((frontier.peaks + _SPARE_BYTES).tolist(), frontier.seconds.tolist(), strict=True)
+    useful = {peak: seconds for peak, seconds in points if seconds and peak < baseline_bytes}
+    return sorted((useful | {baseline_bytes: 0.0} | dict(chosen)).items())
+
+
+class _PointsOnDemand(UserList[_Point]):
+    """The frontier of a plan that needed no search. It keeps the profiled step, but not the model."""
+
+    def __init__(self, profile: Profile, baseline_bytes: int) -> None:
+        self._problem = partial(LEVELS[profile.probe.level], profile.step)
+        self._baseline_bytes = baseline_bytes
+
+    @cached_property
+    def data(self) -> list[_Point]:  # type: ignore[override]
+        return _points(Frontier(self._problem()), self._baseline_bytes)
 
 
 def _refusals(calls: list[ModuleCall]) -> Iterator[tuple[str, str]]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -14,13 +15,13 @@ from torch import nn
 from memcallbacks.capture.tensors.wrappers import class_name
 from memcallbacks.errors import FormatError, PlanError
 from memcallbacks.pickling import Portable
+from memcallbacks.planning.listing import refusal_lines, span_lines
 from memcallbacks.planning.recompute.module_spans import ModuleRecomputer
 from memcallbacks.planning.recompute.op_spans import OpRecomputer
 from memcallbacks.planning.recompute.patching import Handle, Recomputer, check_unplanned
 from memcallbacks.planning.recompute.safety import bare_model
 from memcallbacks.reports.formatting import unit_for
 from memcallbacks.run import local_path
-from memcallbacks.terminal import printable
 from memcallbacks.units import format_bytes
 
 if TYPE_CHECKING:
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _FORMAT, _VERSION = "memcallbacks-plan", 1
-_MAX_LINES = 20
 _RECOMPUTERS: dict[str, type[Recomputer[Any]]] = {"module": ModuleRecomputer, "op": OpRecomputer}
 
 
@@ -54,8 +54,9 @@ class Plan(Portable):
     _spans: tuple[Any, ...]
     _modules: dict[str, tuple[str, int]]  # name: class, and calls in a step
     _parameters: str  # a digest of their names and shapes
-    _frontier: tuple[tuple[int, float], ...]
+    _frontier: Sequence[tuple[int, float]]
     _refusals: dict[str, str]
+    _savings: tuple[int, ...] | None = None  # by span; earlier releases stored none
 
     @property
     def predicted_extra_time_fraction(self) -> float:
@@ -118,7 +119,8 @@ class Plan(Portable):
 
     def __getstate__(self) -> dict[str, Any]:
         stored = {field.name.lstrip("_"): getattr(self, field.name) for field in fields(self)}
-        return {"format": _FORMAT, "version": _VERSION, **stored, "spans": [s._asdict() for s in self._spans]}
+        stored |= {"spans": [span._asdict() for span in self._spans], "frontier": list(self._frontier)}
+        return {"format": _FORMAT, "version": _VERSION, **stored}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         vars(self).update(vars(_parse(stored, "This pickle")))
@@ -138,14 +140,13 @@ class Plan(Portable):
         if self.approximate:
             lines.append("  The search was capped, so it is approximate: a somewhat better plan may exist.")
         if self.recomputed:
-            lines += ["Recomputes:", *_listed(self.recomputed, "; plan.recomputed lists all")]
+            lines += ["Recomputes:", *span_lines(self._spans, self._savings)]
         elif self.budget_bytes is None:
             lines.append(f"Recomputes nothing: no span at {self.level} level lowers the peak.")
         else:
             lines.append("Recomputes nothing: the step fits as it is.")
         if self._refusals:
-            refusals = [f"{name}: {reason}" for name, reason in self._refusals.items()]
-            lines += ["Cannot be recomputed:", *_listed(refusals)]
+            lines += ["Cannot be recomputed:", *refusal_lines(self._refusals)]
         return "\n".join(lines)
 
     def _check_fit(self, model: nn.Module) -> None:
@@ -189,19 +190,17 @@ def _parse(stored: dict[str, Any], origin: object) -> Plan:
         )
     convert = partial(msgspec.convert, strict=False)  # other tools may rewrite 1 as 1.0
     try:
-        plan = convert({field.name: stored[field.name.lstrip("_")] for field in fields(Plan)}, Plan)
+        names = {field.name.lstrip("_"): field.name for field in fields(Plan)}
+        plan = convert({name: stored[key] for key, name in names.items() if key in stored}, Plan)
         kind = _RECOMPUTERS[plan.level].span_type
         spans = tuple(convert([span[name] for name in kind._fields], kind) for span in plan._spans)
         if not (plan._frontier and plan.step_time_s > 0 and all(span.calls for span in spans)):
             raise ValueError("it has no frontier, no step time or an empty span")
+        if plan._savings is not None and len(plan._savings) != len(spans):
+            raise ValueError("its savings are not those of its spans")
         for name, occurrence in (call for span in spans for call in span.calls):
             if occurrence not in range(plan._modules[name][1]):
                 raise ValueError(f"{name} has no call {occurrence}")
     except (KeyError, TypeError, ValueError, msgspec.ValidationError) as error:
         raise FormatError(f"{origin} is a damaged plan ({error!r}). Plan again.") from error
     return replace(plan, _spans=spans)
-
-
-def _listed(items: list[str], hint: str = "") -> list[str]:
-    more = [f"  ... and {len(items) - _MAX_LINES} more{hint}"] if len(items) > _MAX_LINES else []
-    return [f"  {printable(item)}" for item in items[:_MAX_LINES]] + more

@@ -6,6 +6,7 @@
 last segment that needs it is done, and counts once however many do. `own` is what a recomputed segment makes.
 """
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -24,9 +25,21 @@ class ModuleSpan(NamedTuple):
 
     calls: tuple[tuple[str, int], ...]
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The modules that it is known by."""
+        return tuple(name for name, _ in self._ends)
+
+    @property
+    def _ends(self) -> tuple[tuple[str, int], ...]:
+        return self.calls if len(self.calls) == 1 else (self.calls[0], self.calls[-1])
+
+    def text(self, *names: str) -> str:
+        """How it reads with these in place of its `names`."""
+        return " to ".join(names)
+
     def __str__(self) -> str:
-        first, last = _call_name(*self.calls[0]), _call_name(*self.calls[-1])
-        return first if len(self.calls) == 1 else f"{first} to {last}"
+        return self.text(*(f"{name} (call {n + 1})" if n else name for name, n in self._ends))
 
 
 class OpSpan(NamedTuple):
@@ -43,14 +56,17 @@ class OpSpan(NamedTuple):
     def calls(self) -> tuple[tuple[str, int], ...]:
         return (self.scope,)
 
-    def __str__(self) -> str:
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.module,)
+
+    def text(self, *names: str) -> str:
         counts = Counter(name.removeprefix("aten::") for name in self.redone)
-        names = ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items())
-        return f"{names} for {self.module or f'node {self.last} of the model'}"
+        ops = ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items())
+        return f"{ops} for {names[0] or 'the model'}"
 
-
-def _call_name(name: str, occurrence: int) -> str:
-    return f"{name} (call {occurrence + 1})" if occurrence else name
+    def __str__(self) -> str:
+        return self.text(self.module or f"node {self.last} of the model")
 
 
 PlanSpan = ModuleSpan | OpSpan
@@ -137,6 +153,25 @@ class Problem:
     def peak(self, segments: Sequence[Segment]) -> int:
         """Simulate a whole step under a plan."""
         return int(self.levels(segments, 0, len(self.floor)).max())
+
+    def savings(self, segments: Sequence[Segment]) -> list[int]:
+        """How much less each span of a plan keeps for backward. They add up to the fall at forward's end.
+
+        A block that is dropped counts for the first segment that would have kept it. One that only a
+        replay needs counts against the first that keeps it, and so do a replay's own copies.
+        """
+        end, starts = self.step.forward_end, [segment.start for segment in segments]
+        saved = [-sum(n for since, until, n in each.own if since < end < until) for each in segments]
+        before, after = _first_holders(self.plain(), end), _first_holders(segments, end)
+        for holders, others, sign in ((before, after, 1), (after, before, -1)):
+            for block in holders.keys() - others.keys():
+                saved[bisect_right(starts, holders[block]) - 1] += sign * self.size[block]
+        return [size for size, segment in zip(saved, segments, strict=True) if segment.span]
+
+
+def _first_holders(segments: Sequence[Segment], tick: int) -> dict[int, int]:
+    """For each block that is held at that tick, the start of the first segment that holds it."""
+    return {b: each.start for each in reversed(segments) for b, until in each.holds.items() if until > tick}
 
 
 def _merged_holds(segments: Sequence[Segment]) -> dict[int, int]:
