@@ -219,6 +219,18 @@ def test_a_module_that_writes_through_data_is_planned_around():
     assert "0.1 changes its own state in place" in str(plan_checkpoints(model, loss, batch))
 
 
+class Noting(nn.Module):
+    def forward(self, x, notes):
+        notes.last = x.sin()
+        return notes.last.sin()
+
+
+def test_a_module_that_leaves_tensors_in_an_argument_is_planned_around():
+    model = nn.Sequential(nn.Linear(4, 4), Noting())
+    plan = plan_checkpoints(model, lambda x: model[1](model[0](x), SimpleNamespace()).sum(), torch.ones(4))
+    assert "1: it leaves tensors in an object" in str(plan)
+
+
 # What is noticed
 
 WRITES = {
@@ -468,7 +480,7 @@ def test_a_step_that_uses_the_cache_raises_or_is_exact():
 
     asked = partial(in_halves, use_cache=True)
     expected = outcome(model, asked, batch)
-    with recompute(model, ["model.layers.0", "model.layers.1"]):
+    with recompute(model, ["model.layers.0", "model.layers.1.mlp"]), pytest.warns(match="given a cache"):
         assert outcome(model, asked, batch) == expected
         with pytest.raises(PlanError, match="use_cache=True"):
             in_halves(batch)
@@ -489,8 +501,25 @@ def test_outputs_keep_their_values_and_their_places(options):
         return as_bytes(output[0]), as_bytes(output[2][-1])
 
     expected = outputs()
-    with recompute(model, ["model.layers.0"]):
+    with recompute(model, ["model.layers.0.mlp"]):
         assert outputs() == expected
+
+
+def test_a_model_that_rounds_differently_without_its_cache_keeps_it():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    def build():
+        config = T5Config(vocab_size=64, d_model=32, d_ff=64, d_kv=8, num_layers=1, decoder_start_token_id=0)
+        model = T5ForConditionalGeneration(config).train()
+        return model, lambda batch: model(batch, labels=batch).loss, torch.randint(64, (3, 50))
+
+    assert_exact(build, [["encoder.block.0"]])
+
+
+def test_layers_that_are_given_a_cache_are_planned_around():
+    model, _, batch = models.gpt(layers=1)
+    plan = plan_checkpoints(model, lambda batch: model(batch, labels=batch, use_cache=True).loss, batch)
+    assert "attn: it is given a cache" in str(plan)
 
 
 def test_a_replay_of_a_whole_wrapped_model_has_the_cache_off_too():

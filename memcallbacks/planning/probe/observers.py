@@ -14,15 +14,25 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from memcallbacks.capture.torch_private import nodes_made
 from memcallbacks.planning.probe.marks import Mark, Marker
+from memcallbacks.planning.recompute.caches import has_cache
 from memcallbacks.planning.recompute.fingerprints import Fingerprint
 from memcallbacks.planning.recompute.module_spans import flatten_arguments
-from memcallbacks.planning.recompute.operators import NodeMode, Operation, is_view, storage_key, tensors_in
+from memcallbacks.planning.recompute.operators import (
+    NodeMode,
+    Operation,
+    is_view,
+    storage_key,
+    storages_of,
+    tensors_in,
+)
 from memcallbacks.planning.recompute.patching import CallId, Forward, Interceptor
 from memcallbacks.planning.recompute.safety import holds_units, refusal_of
 from memcallbacks.planning.recompute.snapshots import Snapshot
 from memcallbacks.planning.recompute.state import ModuleState
 from memcallbacks.planning.recompute.tensors import VersionCheck, is_plain, tensors_among, version_of
 from memcallbacks.planning.search.step import OpCall
+
+_IS_GIVEN_A_CACHE = "it is given a cache. Pass use_cache=False if the step does not need one"
 
 
 class Observer(Interceptor):
@@ -51,7 +61,7 @@ class Inspector(Observer):
 
     def intercept(self, call: CallId, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
         module, leaves = forward.module, flatten_arguments(args, kwargs)[0]
-        if reason := refusal_of(module):
+        if reason := refusal_of(module) or (has_cache(leaves) and _IS_GIVEN_A_CACHE):
             self.refusals[call] = reason
         inputs, (own, held) = tensors_among(leaves), _state_of(module, leaves) if call[0] else ([], [])
         self._versions.append((call, _version_checks(inputs), _version_checks(own)))
@@ -60,6 +70,7 @@ class Inspector(Observer):
         values = (*vars(module).values(), *module._parameters.values()) if call[0] and not reason else ()
         written = [(tensor, Fingerprint(tensor)) for tensor in tensors_among(values)]
         fingerprints = [Fingerprint(tensor) for tensor in inputs]
+        given = _storages_in_objects(leaves)
         del own, held, values
 
         self._stack.append((call, module))
@@ -72,6 +83,8 @@ class Inspector(Observer):
             if any(check.changed() for check in versions) or any(_has_changed(*each) for each in written):
                 for caller, _ in self._stack:
                     self.refusals.setdefault(caller, _changes_itself(call))
+            if _storages_in_objects(leaves) - given:  # a span would keep the object, and so these
+                self.refusals.setdefault(call, "it leaves tensors in an object that it is given")
             self._stack.pop()
 
     def _check_owner(self, module: nn.Module, _: tuple) -> None:
@@ -99,6 +112,10 @@ def _state_of(module: nn.Module, leaves: list[Any]) -> tuple[list[torch.Tensor],
 
 def _objects_among(leaves: list[Any]) -> list[Any]:
     return [leaf for leaf in leaves if not isinstance(leaf, torch.Tensor)]
+
+
+def _storages_in_objects(leaves: list[Any]) -> set[object]:
+    return storages_of(Snapshot(_objects_among(leaves)).tensors)
 
 
 def _version_checks(tensors: list[torch.Tensor]) -> list[VersionCheck]:

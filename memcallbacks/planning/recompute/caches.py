@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields, is_dataclass, replace
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -40,9 +40,23 @@ class NoCache:
     __getattr__ = __getitem__ = __iter__ = __len__ = refuse
 
 
+def has_cache(arguments: Iterable[object]) -> bool:
+    return any(_is_cache(kind) for kind in {*map(type, arguments)})
+
+
 @lru_cache(1024)
-def cache_parameters(kind: type[nn.Module]) -> tuple[str, ...]:
+def _is_cache(kind: type) -> bool:
+    return has_base(kind, "transformers.cache_utils.Cache")
+
+
+def cache_parameters(module: nn.Module) -> tuple[str, ...]:
     """The parameters of `forward`, for a Hugging Face model that can keep a cache. Otherwise none."""
+    kind: type = type(module)
+    return _cache_parameters(kind)
+
+
+@lru_cache(1024)
+def _cache_parameters(kind: Any) -> tuple[str, ...]:
     if not has_base(kind, "PreTrainedModel"):
         return ()
     names = tuple(inspect.signature(kind.forward).parameters)[1:]
@@ -51,7 +65,7 @@ def cache_parameters(kind: type[nn.Module]) -> tuple[str, ...]:
 
 def call_without_cache(run: Callable[[tuple, dict], Any], model: nn.Module, args: tuple, kwargs: dict) -> Any:
     """Call a Hugging Face model. Only the innermost one knows whether a cache would be made."""
-    given = dict(zip(cache_parameters(type(model)), args, strict=False)) | kwargs
+    given = dict(zip(cache_parameters(model), args, strict=False)) | kwargs
     for value in given.values():
         if type(value) is NoCache:
             value.refuse()
@@ -80,15 +94,14 @@ def _is_needless(model: nn.Module, given: dict[str, Any]) -> bool:
         and setting("use_cache")
         and setting("return_dict") is not False  # the items of a tuple would move up
         and not any(given.get(name) is not None for name in _NAMES)
+        and given.get("encoder_hidden_states") is None  # T5 rounds differently without its cache
         # Without a cache and a mask, positions that start again are taken for packed sequences.
         and (given.get("position_ids") is None or given.get("attention_mask") is not None)
-        and _has_decoder_layers(model)
+        and _has_causal_attention(model)
     )
 
 
-def _has_decoder_layers(module: nn.Module) -> bool:
-    own = (child for child in module.children() if not cache_parameters(type(child)))
-    return any(
-        vars(child).get("is_causal") or vars(child).get("is_decoder") or _has_decoder_layers(child)
-        for child in own
-    )
+def _has_causal_attention(module: nn.Module) -> bool:
+    """Whether a model has such layers of its own. An encoder has none, and makes no cache."""
+    own = (child for child in module.children() if not cache_parameters(child))
+    return any(vars(child).get("is_causal") or _has_causal_attention(child) for child in own)

@@ -51,7 +51,7 @@ class Fingerprint:
             return True
         if self.on_device or other.on_device:
             return not differences([(self, other)])[0]
-        return self._sums == other._sums
+        return bool(self._sums == other._sums)
 
     def is_far_from(self, other: "Fingerprint") -> bool:
         """Whether most values differ by far more than rounding explains. Only a device takes the sample."""
@@ -73,7 +73,7 @@ def differences(pairs: Sequence[tuple[Fingerprint, Fingerprint]]) -> list[bool]:
             if isinstance(first._sums, torch.Tensor) and isinstance(second._sums, torch.Tensor):
                 by_device.setdefault(first._sums.device, {})[index] = first._sums, second._sums
             else:
-                found[index] = first.on_device != second.on_device or first._sums != second._sums
+                found[index] = first.on_device != second.on_device or bool(first._sums != second._sums)
         for sums in by_device.values():
             parts = [part.view(torch.uint8) for pair in sums.values() for part in pair]
             read, start = torch.cat(parts).cpu().numpy().tobytes(), 0

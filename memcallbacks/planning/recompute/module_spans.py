@@ -12,7 +12,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
-from memcallbacks.errors import PlanError
+from memcallbacks.errors import PlanError, warn
+from memcallbacks.planning.recompute.caches import has_cache
 from memcallbacks.planning.recompute.operators import storage_key, storages_of
 from memcallbacks.planning.recompute.patching import CallId, Forward, Recomputer
 from memcallbacks.planning.recompute.safety import refusal_of, unit_of
@@ -47,6 +48,12 @@ class ModuleRecomputer(Recomputer[ModuleSpan]):
         if progress.busy or call not in self.places:
             return forward.__wrapped__(*args, **kwargs)
         span, index = self.places[call]
+        if has_cache((*args, *kwargs.values())):  # it would tie the graph to itself, and never be freed
+            if forward.module.training:
+                warn(
+                    "a layer that is given a cache keeps its activations, so the step may exceed the budget."
+                )
+            return forward.__wrapped__(*args, **kwargs)
         tape = progress.tape and progress.tape()
         # Any grouping of calls gives the right gradients, so a pass that strays from the plan is no error.
         if not tape or tape.replayed or tape.next_place != (span, index):

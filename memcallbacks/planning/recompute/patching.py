@@ -70,7 +70,7 @@ class Recomputer(Interceptor, Portable, Generic[PlanSpan]):
         for span in self.spans:
             self.check(span)
         modules = {name: self.model.get_submodule(name) for name in self.calls_per_step}
-        cached = {name: inner for name, inner in self.model.named_modules() if cache_parameters(type(inner))}
+        cached = {name: inner for name, inner in self.model.named_modules() if cache_parameters(inner)}
         return Handle(self, modules | cached)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -104,7 +104,7 @@ class Forward(Portable):
 
     def _call(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         is_planned = self.interceptor.active or thread.replaying
-        if cache_parameters(type(self.module)) and is_planned and torch.is_grad_enabled():
+        if cache_parameters(self.module) and is_planned and torch.is_grad_enabled():
             return call_without_cache(self._run, self.module, args, kwargs)
         return self._run(args, kwargs)
 

@@ -157,7 +157,8 @@ class Snapshot:
                     self._enter(value, depth)
 
     def _enter(self, value: Any, depth: int) -> None:
-        accesses, has_attributes = _ways_into(type(value))
+        kind: type = type(value)
+        accesses, has_attributes = _ways_into(kind)
         if has_attributes:
             attributes = object.__getattribute__(value, "__dict__")
             if any(type(each).__module__ in _THREADING for each in tuple(attributes.values())):

@@ -100,7 +100,7 @@ class ModuleState(Snapshot):
                         copies[id(buffer)] = buffer.detach().clone().requires_grad_(buffer.requires_grad)
                 self.pretend(buffers, {name: copies.get(id(buffer)) for name, buffer in buffers.items()})
             self.add((vars(inner),))
-            values = (*inner._parameters.values(), *vars(inner).values())
+            values: tuple[Any, ...] = (*inner._parameters.values(), *vars(inner).values())
             self.own += [value for value in values if issubclass(type(value), torch.Tensor)]
         self.add(arguments)
 
