@@ -10,10 +10,17 @@ import pytest
 
 import memcallbacks
 from memcallbacks.capture.profiler.recordings import TRACER_CRASHES
-from memcallbacks.watchers.variables import user_modules
+from memcallbacks.watchers import variables
 from tests.clock import FakeClock
 from tests.reports.runs import write_run
-from tests.support import HAS_CPU_FSDP2, HAS_TORCHSCRIPT, hide_heap, no_warning_of_ours
+from tests.support import (
+    ALL_LIBRARY_GLOBALS,
+    HAS_CPU_FSDP2,
+    HAS_TORCHSCRIPT,
+    hide_heap,
+    hide_libraries,
+    no_warning_of_ours,
+)
 
 collect_ignore = [] if HAS_TORCHSCRIPT else ["fastai"]
 
@@ -61,6 +68,17 @@ def small_heap():
     hide_heap()
 
 
+@pytest.fixture(autouse=True)
+def no_libraries(monkeypatch):
+    """Any tensor that an earlier test has left would make each fit search them all."""
+    hide_libraries(monkeypatch.setattr)
+
+
+@pytest.fixture
+def all_libraries(no_libraries, monkeypatch):
+    monkeypatch.setattr(variables, "library_globals", ALL_LIBRARY_GLOBALS)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def no_other_test_modules(request):
     """The leak search would spend its budget on the globals of whatever else was collected."""
@@ -68,7 +86,7 @@ def no_other_test_modules(request):
     with pytest.MonkeyPatch.context() as patch:
         for name in others:
             patch.delitem(sys.modules, name)
-        user_modules.cache_clear()
+        variables.user_modules.cache_clear()
         yield
 
 

@@ -1,5 +1,6 @@
 """A pytest plugin that gives `pytest -m gpu` its device: a real card if there is one, else simulated ones."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import torch
 from memcallbacks import simulation
 from memcallbacks.capture.native import build as native
 from memcallbacks.simulation import build
+from tests.support import ROOT
 
 IS_SIMULATED = simulation.VARIABLE in os.environ
 SIMULATED_CARDS = ("a100-80gb", 2)
@@ -48,6 +50,8 @@ def compile_if_stale():
         edited = max(source.stat().st_mtime for source in part.SOURCES.iterdir())
         if not library.exists() or library.stat().st_mtime < edited:
             part.build()
+    # Under PYTHONDONTWRITEBYTECODE, each of some hundred child processes would compile the package anew.
+    compileall.compile_dir(ROOT / "memcallbacks", quiet=2)
 
 
 def pytest_report_header(config):

@@ -57,10 +57,13 @@ def counted_peaks(build, steps):
 def saved_bytes(model, loss, *inputs):
     """What autograd saves for backward, without the weights, buffers and inputs that it only refers to."""
     saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
+    # A graph that kept its own outputs would never be freed.
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         loss(model, *inputs)
     older = [*model.parameters(), *model.buffers(), *inputs]
-    return nbytes([*saved, *older]) - nbytes(older)
+    size = nbytes([*saved, *older]) - nbytes(older)
+    saved.clear()  # the graph has the hook, and so this list
+    return size
 
 
 def cross_entropy(model, inputs, labels):

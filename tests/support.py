@@ -15,11 +15,13 @@ import torch
 from memcallbacks import MemcallbacksWarning
 from memcallbacks.capture.profiler.recordings import TRACER_CRASHES
 from memcallbacks.capture.tensors import scan
+from memcallbacks.watchers import variables
 
 ROOT = Path(__file__).parents[1]
 MIB = 2**20
 HAS_CPU_FSDP2 = hasattr(torch.cpu.Stream, "record_event")
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # fastai 2.8.12 cannot be imported without it
+ALL_LIBRARY_GLOBALS = variables.library_globals
 
 
 def is_expected_here(warning):
@@ -30,7 +32,17 @@ def hide_heap():
     """Leave all that exists now, the imported libraries above all, out of this process's scans."""
     gc.collect()
     gc.freeze()
-    scan.with_frozen = lambda objects: objects
+    scan._heap = lambda: scan.listed_objects().tolist()  # even counting the frozen objects is slow
+
+
+def hide_libraries(set_attribute=setattr):
+    """Leave the libraries imported so far out of the search for holders, in which they take two seconds."""
+    hidden = set(sys.modules)
+    set_attribute(
+        variables,
+        "library_globals",
+        lambda: (each for each in ALL_LIBRARY_GLOBALS() if each[0] not in hidden),
+    )
 
 
 @contextmanager

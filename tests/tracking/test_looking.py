@@ -72,7 +72,7 @@ def spied_objects(calls):
     ]
 
 
-def test_no_object_is_asked_anything_in_a_fit_that_leaks_and_runs_out_of_memory():
+def test_no_object_is_asked_anything_in_a_fit_that_leaks_and_runs_out_of_memory(all_libraries):
     calls, leak = [], []
     batch = spied_objects(calls)
     model = spy_on(nn.Linear, calls, ["parameters", "named_children", "children", "modules"])(4, 4)

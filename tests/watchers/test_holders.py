@@ -224,7 +224,7 @@ def test_a_notebooks_history_is_named_unless_a_variable_has_the_tensor_too(monke
 
 
 @pytest.fixture
-def library(monkeypatch):
+def library(monkeypatch, all_libraries):
     module = ModuleType("some_library.tables")
     module.__file__ = "/site-packages/some_library/tables.py"
     monkeypatch.setitem(sys.modules, module.__name__, module)

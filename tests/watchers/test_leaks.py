@@ -194,7 +194,7 @@ def test_graphs_that_no_backward_frees_count_with_what_they_saved():
     assert leak.size_bytes == pytest.approx(12 * 2 * HIDDEN_BYTES, rel=0.01)  # the input and the hidden layer
 
 
-def test_growth_that_no_variable_holds_is_read_from_the_curve(monkeypatch):
+def test_growth_that_no_variable_holds_is_read_from_the_curve(monkeypatch, all_libraries):
     """No search looks into the standard library."""
     monkeypatch.setattr(random, "unsearched", [], raising=False)
     leak = found(train(lambda model, loss, step: random.unsearched.append(model.hidden), 40), "leak")
