@@ -112,6 +112,7 @@ SOURCES = {
         SimpleNamespace(a={"b": Slotted(random.Random(0))}),
         lambda s: s.a["b"].source.random(),
     ),
+    "method": lambda: (partial(random.Random(0).uniform, 0, 1), lambda draw: draw()),
     "deque": lambda: (deque(range(1, 9)), deque.popleft),
     "array": lambda: (np.zeros(2), advance),
     "at first empty": lambda: ([], lambda seen: seen.append(0) or len(seen)),
@@ -469,6 +470,16 @@ def test_the_cache_is_off_only_in_training_under_a_plan():
             assert is_cached(model, batch)
         assert is_cached(model.eval(), batch)
     assert is_cached(model.train(), batch)
+
+
+def test_a_model_that_an_earlier_release_pickled_keeps_its_cache():
+    model, _, batch = models.llama()
+    with recompute(model, ["model.layers.0.mlp"]):
+        recomputer = model.forward.interceptor
+        state = recomputer.__getstate__()
+        del state["cache_off"]
+        recomputer.__setstate__(state)
+        assert is_cached(model, batch)
 
 
 def test_a_step_that_uses_the_cache_raises_or_is_exact():

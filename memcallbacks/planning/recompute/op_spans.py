@@ -215,7 +215,7 @@ class _OpTape(Tape[OpSpan]):
         return result
 
     def _view(self, tensor: torch.Tensor) -> _View | None:
-        storage = self._storages.get(storage_key(tensor)) if is_plain(tensor) else None
+        storage = self._storages.get(storage_key(tensor))
         if storage is None:
             return None
         with torch._C.DisableTorchFunction():
@@ -223,7 +223,7 @@ class _OpTape(Tape[OpSpan]):
             return _View(storage, tensor.dtype, offset, tuple(tensor.shape), tensor.stride())
 
     def pack(self, tensor: torch.Tensor) -> Slot:
-        view = self._view(tensor)
+        view = self._view(tensor) if is_plain(tensor) else None
         slot = Slot(tensor, self if view else None)
         if view:
             self._slots.append((weakref.ref(slot), view))

@@ -1,11 +1,11 @@
 """Follows the operators of a forward pass, in the same way for the probe and for the recomputer."""
 
+import weakref
 from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from memcallbacks.capture.torch_private import nodes_made
@@ -55,10 +55,12 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return found
 
 
-def storage_key(tensor: torch.Tensor) -> StorageWeakRef:
+def storage_key(tensor: torch.Tensor) -> weakref.ref[torch.UntypedStorage]:
     """Names a storage without keeping its memory. No later storage can get an equal key."""
     with torch._C.DisableTorchFunction():
-        return StorageWeakRef(tensor.untyped_storage())
+        key = weakref.ref(tensor.untyped_storage())
+    hash(key)  # which can only be computed while the storage lives
+    return key
 
 
 def storages_of(tensors: Iterable[torch.Tensor]) -> set[object]:

@@ -34,6 +34,8 @@ class _Progress(threading.local):
 class Interceptor(ABC):
     """Gets the calls of some modules in each forward pass that builds a graph."""
 
+    cache_off = True  # whether Hugging Face models train without their cache
+
     def __init__(self, calls_per_step: dict[str, int]) -> None:
         self.calls_per_step = calls_per_step
         self.progress = _Progress()
@@ -56,9 +58,16 @@ class Recomputer(Interceptor, Portable, Generic[PlanSpan]):
 
     span_type: type[PlanSpan]
 
-    def __init__(self, model: nn.Module, spans: Sequence[PlanSpan], calls_per_step: dict[str, int]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        spans: Sequence[PlanSpan],
+        calls_per_step: dict[str, int],
+        *,
+        cache_off: bool = True,
+    ) -> None:
         super().__init__(calls_per_step)
-        self.model = model
+        self.model, self.cache_off = model, cache_off
         self.spans: Sequence[PlanSpan] = spans
         self.checked: set[object] = set()  # on first use, as the model may be sharded after `install`
 
@@ -74,13 +83,14 @@ class Recomputer(Interceptor, Portable, Generic[PlanSpan]):
         return Handle(self, modules | cached)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in ("model", "calls_per_step", "active")}
+        state = {name: getattr(self, name) for name in ("model", "calls_per_step", "active", "cache_off")}
         return state | {"spans": [span._asdict() for span in self.spans]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         spans = [self.span_type(**span) for span in state["spans"]]
         Recomputer.__init__(self, state["model"], spans, state["calls_per_step"])
         self.active = state["active"]
+        self.cache_off = state.get("cache_off", False)  # an older plan expects the cache's operators
 
 
 class Forward(Portable):
@@ -103,8 +113,8 @@ class Forward(Portable):
         return self._call(args, kwargs)
 
     def _call(self, args: tuple, kwargs: dict[str, Any]) -> Any:
-        is_planned = self.interceptor.active or thread.replaying
-        if cache_parameters(self.module) and is_planned and torch.is_grad_enabled():
+        cache_off = self.interceptor.cache_off and (self.interceptor.active or thread.replaying)
+        if cache_parameters(self.module) and cache_off and torch.is_grad_enabled():
             return call_without_cache(self._run, self.module, args, kwargs)
         return self._run(args, kwargs)
 

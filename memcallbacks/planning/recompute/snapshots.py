@@ -1,13 +1,14 @@
 """Notes what Python objects hold, so that they can hold the same again for the length of a replay."""
 
+import ctypes
 import random
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import eq, is_
-from types import MemberDescriptorType
+from types import BuiltinMethodType, MemberDescriptorType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from memcallbacks.planning.recompute.tensors import unobserved
 _MAX_DEPTH = 5
 _MAX_ITEMS = 1024  # a longer container is noted, but not searched
 _MAX_ARRAY_BYTES = 1 << 16
+_MT19937_BYTES = 625 * 4  # its key and its position
 _CONSTANTS = {str, int, float, bool, type(None)}
 _CONTAINERS = {dict, OrderedDict, list, set}
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "memcallbacks"}
@@ -57,6 +59,11 @@ def _collection(base: Any, fill: Callable[[Any, tuple], None]) -> _Access:
     return _Access(lambda collection: tuple(base.__iter__(collection)), write)
 
 
+def _fixed(read: Callable[[Any], tuple]) -> _Access:
+    """For what cannot change itself, but leads to what can."""
+    return _Access(read, lambda value, held: None)
+
+
 def _slot(slot: Any) -> _Access:
     def read(instance: Any) -> tuple:
         with suppress(AttributeError):
@@ -79,21 +86,44 @@ def _write_generator(generator: torch.Generator, state: bytes) -> None:
 
 
 def _same_state(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
     if isinstance(first, dict):
         return first.keys() == second.keys() and all(_same_state(first[key], second[key]) for key in first)
     return first.tobytes() == second.tobytes() if isinstance(first, np.ndarray) else first == second
+
+
+class _LegacyStates:
+    """Reads a `RandomState`. That takes 50 us, so the last answer is reused while it has not moved."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Any, bytes, Any] = (None, b"", None)
+
+    def read(self, generator: Any) -> Any:
+        bits = generator._bit_generator
+        if type(bits) is not np.random.MT19937:
+            return generator.get_state(legacy=False)
+        memory = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+        last, last_memory, state = self._last
+        if last is not generator or last_memory != memory or state["has_gauss"]:  # that is drawn in place
+            state = generator.get_state(legacy=False)
+            self._last = generator, memory, state
+        return state
+
+    def write(self, generator: np.random.RandomState, state: Any) -> None:
+        self._last = None, b"", None
+        generator.set_state(state)
 
 
 def _read_array(array: np.ndarray) -> np.ndarray | None:
     return array.copy() if array.nbytes <= _MAX_ARRAY_BYTES and array.flags.writeable else None
 
 
+_LEGACY = _LegacyStates()
 _GENERATORS: dict[type, _Access] = {
     torch.Generator: _Access(_read_generator, _write_generator, eq),
     random.Random: _Access(random.Random.getstate, random.Random.setstate, eq),
-    np.random.RandomState: _Access(
-        lambda generator: generator.get_state(legacy=False), np.random.RandomState.set_state, _same_state
-    ),
+    np.random.RandomState: _Access(_LEGACY.read, _LEGACY.write, _same_state),
     np.random.Generator: _Access(
         lambda generator: generator.bit_generator.state,
         lambda generator, state: setattr(generator.bit_generator, "state", state),
@@ -106,7 +136,9 @@ _BUILT_IN: dict[type, _Access] = {
     list: _collection(list, list.extend),
     set: _collection(set, set.update),
     deque: _collection(deque, deque.extend),
-    tuple: _Access(lambda items: tuple(tuple.__iter__(items)), lambda items, held: None),
+    tuple: _fixed(lambda items: tuple(tuple.__iter__(items))),
+    partial: _fixed(lambda call: (call.func, call.args, call.keywords)),
+    **dict.fromkeys((MethodType, BuiltinMethodType), _fixed(lambda method: (method.__self__,))),
     np.ndarray: _Access(_read_array, np.copyto, _same_state),
     **_GENERATORS,
 }
