@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from memcallbacks.errors import MemcallbacksWarning as MemcallbacksWarning
     from memcallbacks.errors import PlanError as PlanError
     from memcallbacks.errors import RecomputeError as RecomputeError
+    from memcallbacks.lightning import MemoryBudget as MemoryBudget
     from memcallbacks.lightning import MemoryTrackerCallback as MemoryTrackerCallback
     from memcallbacks.loop import MemoryTracker as MemoryTracker
     from memcallbacks.loop import live_tensors as live_tensors
@@ -34,7 +35,7 @@ sys.meta_path.append(OldModules())
 
 _NAMES = {
     "errors": ("BudgetError", "MemcallbacksError", "MemcallbacksWarning", "PlanError", "RecomputeError"),
-    "lightning": ("MemoryTrackerCallback",),
+    "lightning": ("MemoryBudget", "MemoryTrackerCallback"),
     "loop": ("MemoryTracker", "live_tensors", "region"),
     "pickling": ("restore",),
     "planning.batch_size": ("max_batch_size",),

@@ -40,9 +40,9 @@ class PlanError(UsageError):
 
 
 class BudgetError(PlanError):
-    """Nothing meets the budget. `lowest_peak_bytes` is the lowest budget that can be met."""
+    """Nothing meets the budget. `lowest_peak_bytes` is the lowest budget that can be met, if known."""
 
-    def __init__(self, message: str, lowest_peak_bytes: int = 0) -> None:
+    def __init__(self, message: str, lowest_peak_bytes: int | None = None) -> None:
         super().__init__(message)
         self.lowest_peak_bytes = lowest_peak_bytes
 

@@ -1,16 +1,24 @@
-"""The callback for `lightning.pytorch` and `pytorch_lightning`."""
+"""The callbacks for `lightning.pytorch` and `pytorch_lightning`."""
 
+import inspect
 import json
 import os
 import sys
+from collections import OrderedDict
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from memcallbacks.budget.keeper import Keeper
+from memcallbacks.budget.training import Training
 from memcallbacks.capture.objects import has_base
+from memcallbacks.capture.patch import Override
+from memcallbacks.errors import PlanError
 from memcallbacks.options import Stage
+from memcallbacks.planning.probe.passes import Backward
 from memcallbacks.run import Run
 from memcallbacks.tracking import dashboards
 from memcallbacks.tracking.adapter import Adapter
@@ -142,6 +150,69 @@ class MemoryTrackerCallback(RefusesFastai, RefusesTransformers, Adapter, Callbac
         self._tracker.end_epoch(_stage(trainer))
 
     on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _end_epoch
+
+
+class MemoryBudget(RefusesFastai, RefusesTransformers, Keeper, Callback):
+    """Keeps training within a memory budget, by recomputing the activations that cost least.
+
+    >>> Trainer(callbacks=[MemoryBudget("20GiB")]).fit(model)
+
+    It plans from the module's own `training_step`, and again for a larger batch. The trained weights are the
+    same as without it. A budget that cannot be met raises `BudgetError` before the first step.
+    """
+
+    _framework = LIGHTNING
+
+    @property
+    def state_key(self) -> str:
+        return "MemoryBudget"
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._entries.state()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._entries.load(state_dict)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        takes_iterator = "dataloader_iter" in inspect.signature(pl_module.training_step).parameters
+        if stage == "fit" and (takes_iterator or not pl_module.automatic_optimization):
+            habit = "draws its own batches" if takes_iterator else "steps its own optimizers"
+            raise PlanError(
+                f"MemoryBudget cannot rehearse a step that {habit}. "
+                "Give its loss to memcallbacks.plan_checkpoints instead."
+            )
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        def step(batch: Any, backward: Backward) -> None:
+            arguments = trainer.fit_loop.epoch_loop._build_kwargs(OrderedDict(), batch, batch_idx)
+            loggers = trainer.loggers
+            package = type(trainer.fit_loop).__module__.partition(".loops")[0]
+            trainer.loggers = [import_module(f"{package}.loggers.logger").DummyLogger() for _ in loggers]
+            try:
+                with Override(pl_module, "log", lambda *_, **__: None):
+                    output = trainer.strategy.training_step(*arguments.values())
+            finally:
+                trainer.loggers = loggers
+            if (loss := output.get("loss") if isinstance(output, Mapping) else output) is not None:
+                backward(loss)
+
+        training = Training(
+            trainer.strategy.model,
+            step,
+            trainer.optimizers,
+            "never" if trainer.accumulate_grad_batches > 1 else "before_backward",
+            str(trainer.precision),
+            [],
+            has_peers=trainer.world_size > 1,
+        )
+        self._before_step(training, batch)
+
+    def _end(self, *_: Any, **__: Any) -> None:
+        self._end_fit()
+
+    on_train_end = on_exception = teardown = _end
 
 
 def _stage(trainer: Trainer) -> Stage:

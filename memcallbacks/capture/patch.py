@@ -47,3 +47,9 @@ class Override:
             setattr(self._owner, self._name, self.__wrapped__)
         else:
             vars(self._owner).pop(self._name, None)
+
+    def __enter__(self) -> None:
+        """It is in place from its making, until the end of the block."""
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()

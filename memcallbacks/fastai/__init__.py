@@ -10,14 +10,15 @@ if find_spec("fastai") is None:
     )
 
 if TYPE_CHECKING or find_spec("fastai.basic_train") is None:
+    from memcallbacks.fastai.budget import MemoryBudget
     from memcallbacks.fastai.v2 import MemoryTrackerCallback, PeakMemMetric
 else:
-    from memcallbacks.fastai.v1 import MemoryTrackerCallback, PeakMemMetric
+    from memcallbacks.fastai.v1 import MemoryBudget, MemoryTrackerCallback, PeakMemMetric
 
-__all__ = ["MemoryTrackerCallback", "PeakMemMetric", "enable_callback_fns"]
+__all__ = ["MemoryBudget", "MemoryTrackerCallback", "PeakMemMetric", "enable_callback_fns"]
 
 # Exported learners name these classes, and must outlive any move of the private modules.
-MemoryTrackerCallback.__module__ = PeakMemMetric.__module__ = __name__
+MemoryBudget.__module__ = MemoryTrackerCallback.__module__ = PeakMemMetric.__module__ = __name__
 
 
 def enable_callback_fns() -> None:

@@ -124,3 +124,10 @@ class PeakMemMetric(MemoryTrackerCallback):
 def _is_finding_lr(learn: Any) -> bool:
     """Whether `lr_find` is starting. Its finder stays for good, and gets `stop` just after our hook."""
     return hasattr(learn, "lr_finder") and "stop" not in vars(learn.lr_finder)
+
+
+class MemoryBudget:
+    """The budget needs fastai 2, and says so."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise UsageError("MemoryBudget needs fastai 2. With fastai 1, use memcallbacks.plan_checkpoints.")

@@ -20,7 +20,7 @@ from memcallbacks.tracking.tracker import Tracker
 
 Body = Callable[[], None]
 
-_CANCELS = tuple(value for name, value in vars(core).items() if name.startswith("Cancel"))
+CANCELS = tuple(value for name, value in vars(core).items() if name.startswith("Cancel"))
 
 
 class FollowedFit:
@@ -127,7 +127,7 @@ class FollowedFit:
     def _run_to_end(self, run: Body, end: Body) -> None:
         try:
             run()
-        except _CANCELS:
+        except CANCELS:
             end()
             raise
         except Exception as error:

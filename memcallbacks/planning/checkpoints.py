@@ -71,7 +71,10 @@ def plan_checkpoints(
 def make_probe(model: nn.Module, loss: Any, optimizer: Any, level: Any, zero_grad: str | None) -> Probe:
     if not callable(loss):
         raise UsageError(f"`loss` must be a function from a batch to the loss, not {type(loss).__name__}.")
-    return probe_of(model, lambda batch, backward: backward(loss(batch)), optimizer, level, zero_grad)
+    probe = probe_of(model, lambda batch, backward: backward(loss(batch)), optimizer, level, zero_grad)
+    if not any(module.training for module in model.modules()):
+        warn("the model is in eval mode, and a plan only suits the mode it is made in. Call model.train().")
+    return probe
 
 
 def probe_of(model: nn.Module, step: Step, optimizer: Any, level: Any, zero_grad: str | None) -> Probe:
@@ -82,8 +85,10 @@ def probe_of(model: nn.Module, step: Step, optimizer: Any, level: Any, zero_grad
     for option, value, choices in (("level", level, tuple(LEVELS)), ("zero_grad", zero_grad, ZERO_GRAD)):
         if value not in choices:
             raise UsageError(f"{option}={value!r} is not one of {', '.join(map(repr, choices))}.")
-    if not any(module.training for module in model.modules()):
-        warn("the model is in eval mode, and a plan only suits the mode it is made in. Call model.train().")
+    return Probe(model, step, optimizers, device_of(model), level, zero_grad)
+
+
+def device_of(model: nn.Module) -> torch.device:
     tensors = [*model.parameters(), *model.buffers()]
     if any(map(nn.parameter.is_lazy, tensors)):
         raise PlanError("The model has lazy modules that are not set up yet. Run one forward pass first.")
@@ -94,7 +99,7 @@ def probe_of(model: nn.Module, step: Step, optimizer: Any, level: Any, zero_grad
     device = devices.pop()
     if device.type == "cuda" and (allocator := torch.cuda.get_allocator_backend()) != "native":
         raise PlanError(f"The {allocator} allocator reports no single allocations. Plan with the native one.")
-    return Probe(model, step, optimizers, device, level, zero_grad)
+    return device
 
 
 def _usual_zero_grad(model: nn.Module, optimizers: list[Any]) -> str:

@@ -5,6 +5,7 @@ Each mixin defines whatever one framework touches first. A callback takes those 
 
 from typing import Any, ClassVar, NoReturn
 
+from memcallbacks.capture.objects import has_base
 from memcallbacks.errors import UsageError
 
 LIGHTNING, FASTAI, TRANSFORMERS = "Lightning", "fastai", "Hugging Face's Trainer"
@@ -15,8 +16,8 @@ _MODULES = {
 }
 
 
-def right_import(framework: str) -> str:
-    return f"For {framework}, use `from {_MODULES[framework]} import MemoryTrackerCallback`."
+def right_import(framework: str, name: str = "MemoryTrackerCallback") -> str:
+    return f"For {framework}, use `from {_MODULES[framework]} import {name}`."
 
 
 class _Refuses:
@@ -26,7 +27,8 @@ class _Refuses:
 
     @classmethod
     def _refuse(cls, framework: str) -> NoReturn:
-        raise UsageError(f"This {cls.__name__} is for {cls._framework}. {right_import(framework)}")
+        names = ["MemoryBudget"] if has_base(cls, "MemoryBudget") else []
+        raise UsageError(f"This {cls.__name__} is for {cls._framework}. {right_import(framework, *names)}")
 
     def on_train_begin(self, *positional: Any, **_: Any) -> Any:
         """Both have a hook of this name, and fastai 1 passes only keywords."""

@@ -100,6 +100,10 @@ class Timeline:
     def in_step(self) -> bool:
         return self._step is not None
 
+    @property
+    def open_step(self) -> StepRow | None:
+        return self._step
+
     def begin_epoch(self, number: int) -> None:
         self.end_step()
         with self.sampler.between_recordings():

@@ -273,6 +273,19 @@ class Tracker:
         self.training_steps -= timeline.in_step and self._stage == "train"
         timeline.discard_step()
 
+    @contextmanager
+    def outside_step(self, batch: Any) -> Iterator[None]:
+        """Count a block at the very start of a step as a part of the gap before it."""
+        step = self._timeline.open_step if self._timeline and self._thread == threading.get_ident() else None
+        if step:
+            self.discard_step()
+        try:
+            yield
+        finally:
+            if step:
+                self.training_steps += step["stage"] == "train"
+                self._begin_step(step["stage"], batch, step["batch_idx"], step["global_step"])
+
     @_while_running
     def snapshot_gradients(self, timeline: Timeline) -> None:
         """Name the gradients now. Call it after backward if the optimizer is not torch's, and frees them."""

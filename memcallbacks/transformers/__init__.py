@@ -1,4 +1,4 @@
-"""The callback for Hugging Face's `Trainer`. Importing it wraps some of that class's methods."""
+"""The callbacks for Hugging Face's `Trainer`. Importing it wraps some of that class's methods."""
 
 from importlib.util import find_spec
 
@@ -9,11 +9,12 @@ if find_spec("transformers") is None:
     )
 
 from memcallbacks.transformers import hooks
+from memcallbacks.transformers.budget import MemoryBudget
 from memcallbacks.transformers.callback import MemoryTrackerCallback
 
-__all__ = ["MemoryTrackerCallback"]
+__all__ = ["MemoryBudget", "MemoryTrackerCallback"]
 
-# Pickles name this class, and must outlive any move of the private modules.
-MemoryTrackerCallback.__module__ = __name__
+# Pickles name these classes, and must outlive any move of the private modules.
+MemoryBudget.__module__ = MemoryTrackerCallback.__module__ = __name__
 
 hooks.install()

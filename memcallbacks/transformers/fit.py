@@ -5,7 +5,7 @@ overridden on the instance meanwhile, where they come before a subclass's own.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from transformers import Trainer, TrainingArguments
@@ -45,9 +45,10 @@ class FollowedFit:
     def whole(self, stage: Stage) -> Iterator[None]:
         """The outermost call."""
         tracker = self._tracker
-        with ExitStack() as overrides:
-            overrides.callback(Override(self.trainer, "training_step", self._training_step).remove)
-            overrides.callback(Override(self.trainer, "prediction_step", self._prediction_step).remove)
+        with (
+            Override(self.trainer, "training_step", self._training_step),
+            Override(self.trainer, "prediction_step", self._prediction_step),
+        ):
             try:
                 with self.part(stage):
                     yield

@@ -14,6 +14,7 @@ from transformers import Trainer, modelcard
 
 from memcallbacks.capture.patch import intercept
 from memcallbacks.options import Stage
+from memcallbacks.transformers.budget import around_training
 from memcallbacks.transformers.callback import MemoryTrackerCallback, ours_in
 from memcallbacks.transformers.fit import start_tracker
 from memcallbacks.transformers.loggers import without_ours
@@ -33,6 +34,8 @@ def install() -> None:
     for name, stage in _STAGES.items():
         if hasattr(Trainer, name):
             intercept(Trainer, name, partial(_around_stage, stage))
+    # Being the outer one, it overrides `training_step` first, so the planner's passes are no tracked steps.
+    intercept(Trainer, "train", around_training)
     intercept(Trainer, "evaluation_loop", _around_evaluation_loop)
     intercept(Trainer, "log", _around_log)
     intercept(Trainer, "__init__", _around_init)

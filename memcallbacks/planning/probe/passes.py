@@ -29,9 +29,7 @@ from memcallbacks.planning.probe.recording import recording_on
 from memcallbacks.planning.probe.saver import Saver
 from memcallbacks.planning.probe.sharded import gathered_parameters, unreduced_bytes
 from memcallbacks.planning.probe.to_step import Pass, Passes, assemble
-from memcallbacks.planning.recompute.operators import storage_key
 from memcallbacks.planning.recompute.patching import Handle
-from memcallbacks.planning.recompute.tensors import is_plain
 from memcallbacks.planning.search.step import StepProfile
 
 ZERO_GRAD = ("before_forward", "before_backward", "never")
@@ -80,23 +78,27 @@ class Probe:
         return assemble(self.model, passes, marker, trace, base_bytes), dict(passes.observer.progress.calls)
 
     @contextmanager
-    def rehearsal(self, batch: Any) -> Iterator[Callable[[], None]]:
-        """A function that runs a real step. All that it changes is put back at the end of the block."""
+    def rehearsal(self, batch: Any, *, keeps_activations: bool) -> Iterator[Callable[[], object]]:
+        """A function that runs one step. All that it changes is put back at the end of the block."""
 
         def backward(loss: torch.Tensor) -> None:
             self._zero_grad_at("before_backward")
             loss.backward()
 
         def run() -> None:
-            reset()
             self._zero_grad_at("before_forward")
             with torch.enable_grad():
                 self.step(batch, backward)
             for optimizer in self.optimizers:
                 optimizer.step()
 
+        def run_without_activations() -> None:
+            observer = CallObserver(Marker(self.device))
+            with closing(Saver(observer, backup, self.model, set(), watchful=False)) as saver:
+                self._run(batch, saver, is_whole=True)
+
         with self._backing_up() as backup, self._preserved(batch, backup) as reset:
-            yield run
+            yield lambda: (reset(), run() if keeps_activations else run_without_activations())
 
     @contextmanager
     def _backing_up(self) -> Iterator[Backup]:
@@ -110,11 +112,10 @@ class Probe:
     def _passes(self, batch: Any, marker: Marker, backup: Backup, reset: Callable[[], None]) -> Passes:
         observe = CallObserver if self.level == "module" else OpObserver
         inspector, observer = (Inspector if self.level == "module" else OpObserver)(marker), observe(marker)
-        lasting = {storage_key(weight) for weight in self.model.parameters() if is_plain(weight)}
 
         def run(observer: Observer, kept: set[int], *, is_whole: bool = True) -> Pass:
             reset()
-            with closing(Saver(observer, backup, lasting, kept, watchful=observer is inspector)) as saver:
+            with closing(Saver(observer, backup, self.model, kept, watchful=observer is inspector)) as saver:
                 return self._run(batch, saver, is_whole)
 
         warm_up = run(inspector, set())

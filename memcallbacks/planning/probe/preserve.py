@@ -10,17 +10,28 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map
 
+from memcallbacks.capture.objects import has_base, is_a
 from memcallbacks.capture.tensors.nests import tensors_in
 from memcallbacks.capture.tensors.scan import gradient_of, instances
 from memcallbacks.capture.tensors.storages import parts_of
-from memcallbacks.capture.tensors.wrappers import unwrap_optimizers
+from memcallbacks.capture.tensors.wrappers import unwrap_model, unwrap_optimizers
 from memcallbacks.planning.probe.backups import Backup, Refill
-from memcallbacks.planning.probe.objects import Contents
 from memcallbacks.planning.probe.sharded import always_reducing
+from memcallbacks.planning.recompute.snapshots import Snapshot
 from memcallbacks.planning.recompute.state import RandomState, generators_for
-from memcallbacks.planning.recompute.tensors import tensors_among
 
 _TORCH_OPTIMIZER = sys.modules[torch.optim.Optimizer.__module__]
+
+
+class _Surroundings(Snapshot):
+    """A snapshot that takes in every module that it meets, such as a metric, and no data set."""
+
+    def _enter(self, value: Any, depth: int) -> None:
+        if is_a(value, nn.Module):
+            self._seen.add(id(value))
+            self.add([vars(unwrap_model(value))])  # half of DDP's state is in C++, and cannot go back
+        elif not has_base(type(value), "Dataset", "DataLoader", "DataLoaders"):
+            super()._enter(value, depth)
 
 
 def parameters_of(model: nn.Module, optimizers: Sequence[Any]) -> list[torch.Tensor]:
@@ -57,16 +68,16 @@ def preserved(
     It yields a function that puts back the weights, the batch and the random state, for another pass.
     """
     with ExitStack() as stack:
-        parameters, given = parameters_of(model, optimizers), Contents([batch])
+        parameters, given = parameters_of(model, optimizers), Snapshot([batch])
         stack.callback(given.restore)
-        contents = Contents([model, *owners])
+        contents = _Surroundings([*model.modules(), *map(vars, owners)])
         stack.callback(contents.restore)
-        random = RandomState(generators_for([device], contents.found))
+        random = RandomState(generators_for([device]))
         stack.callback(random.restore)
 
         # A teacher's weights are among what is found, and would double the copy.
-        others = [each for each in tensors_among(contents.found) if not isinstance(each, nn.Parameter)]
-        inputs = tensors_among(given.found)
+        others = [each for each in contents.tensors if not isinstance(each, nn.Parameter)]
+        inputs = given.tensors
         refills = {}
         for key, storage in storages_by_address([*state_of(model, optimizers), *others, *inputs]).items():
             refills[key] = partial(_copy_back, storage, storage.nbytes(), backup(storage))

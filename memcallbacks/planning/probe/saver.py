@@ -25,17 +25,18 @@ _SMALL_BYTES = 64 * KIB  # such a tensor is often a divisor, so it comes back wi
 class Saver:
     """Marks when each saved tensor is packed, first unpacked and released.
 
-    It keeps the saves whose numbers are in `kept`, and the tensors on the `lasting` storages. A `watchful`
-    one notices which are filled in after they were saved.
+    It keeps the saves whose numbers are in `kept`, and the model's weights. A `watchful` one
+    notices which are filled in after they were saved.
     """
 
     def __init__(
-        self, observer: Observer, backup: Backup, lasting: set[Any], kept: set[int], *, watchful: bool
+        self, observer: Observer, backup: Backup, model: torch.nn.Module, kept: set[int], *, watchful: bool
     ) -> None:
         self.observer, self.marker = observer, observer.marker
         self.phase = "forward"
         self.saves: list[Saved] = []
-        self._backup, self._lasting, self._kept, self._watchful = backup, lasting, kept, watchful
+        self._backup, self._kept, self._watchful = backup, kept, watchful
+        self._weights = {storage_key(weight) for weight in model.parameters() if is_plain(weight)}
         self._dropped: weakref.WeakValueDictionary[Any, _Dropped] = weakref.WeakValueDictionary()
         self._watched: list[tuple[int, Saved, torch.Tensor, Fingerprint]] = []
 
@@ -44,10 +45,11 @@ class Saver:
         with self.marker.pause([tensor]) as mark, self.marker.aside():
             is_kept = len(self.saves) in self._kept
             self.saves.append(saved := Saved(mark))
-            if is_kept or not is_plain(tensor) or storage_key(tensor) in self._lasting:
+            if is_kept or not is_plain(tensor) or storage_key(tensor) in self._weights:
                 return _SavedTensor(self, saved, detached(tensor), None)
             if self._watchful:
                 self.look_again(before=nodes_made())
+            if self._watchful and not tensor.requires_grad:  # an operator's own scratch has no gradient
                 self._watched.append((nodes_made(), saved, detached(tensor), Fingerprint(tensor)))
             # Torch's own checkpointing runs a forward pass on what it has saved.
             is_input = any("checkpoint" in sys._getframe(up).f_globals.get("__name__", "") for up in (1, 2))

@@ -1,0 +1,1 @@
+"""What the `MemoryBudget` callbacks of all frameworks share."""

@@ -1,0 +1,42 @@
+"""One plan for all ranks, whose batches may differ."""
+
+from memcallbacks.budget.peers import Peers
+from memcallbacks.errors import BudgetError
+from memcallbacks.planning.choice import Search
+from memcallbacks.planning.plan import Plan
+from memcallbacks.units import KIB
+
+_SPARE_BYTES = 4 * KIB  # for a trainer's own scalars, such as the logged values
+
+
+def agree(peers: Peers, search: Search, limit: int) -> tuple[Plan | None, int]:
+    """The quickest plan that keeps every rank within its limit, or else the nearest; and this rank's peak.
+
+    The plan is None if it recomputes nothing.
+    """
+    offers: list[Plan | None] = []
+    for wanted in (limit, None):  # if no rank's plan suits the others, its lowest may
+        offers += peers.gather(_offer(search, wanted))
+        peaks = [_peak(search, plan) for plan in offers]
+        excesses = map(max, zip(*peers.gather([max(peak - limit, 0) for peak in peaks]), strict=True))
+        excess, _, best = min(zip(excesses, map(cost_of, offers), range(len(offers)), strict=True))
+        if not excess:
+            break
+    return offers[best], peaks[best]
+
+
+def cost_of(plan: Plan | None) -> float:
+    return plan.predicted_extra_time_fraction if plan else 0
+
+
+def _offer(search: Search, limit: int | None) -> Plan | None:
+    try:
+        plan = search.plan(limit, _SPARE_BYTES)
+    except BudgetError:
+        plan = search.plan(None)
+    return plan if plan.recomputed else None
+
+
+def _peak(search: Search, plan: Plan | None) -> int:
+    """A plan with a span that this rank's step lacks is not counted on to save anything."""
+    return (plan and search.peak_of(plan._spans)) or search.baseline_bytes

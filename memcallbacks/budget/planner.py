@@ -1,0 +1,101 @@
+"""Makes a budget's plan for one batch, and tells the user about it."""
+
+from typing import Any
+
+import torch
+
+from memcallbacks import progress
+from memcallbacks.budget.agreement import agree
+from memcallbacks.budget.entries import Entries, Entry
+from memcallbacks.budget.limits import Limit
+from memcallbacks.budget.peers import Peers
+from memcallbacks.budget.refusal import account
+from memcallbacks.budget.sizes import Size, text_of
+from memcallbacks.budget.training import Training
+from memcallbacks.errors import BudgetError, warn
+from memcallbacks.planning.choice import Profile, Search
+from memcallbacks.planning.plan import Plan
+from memcallbacks.planning.probe.passes import Probe, Skipped
+from memcallbacks.units import format_bytes
+
+_USABLE_ROOM = 0.9  # of the room that a step leaves, a larger batch may take this much with no new plan
+
+
+class Planner:
+    """Plans within one fit. Until that `has_begun` it raises what goes wrong, and from then on it warns."""
+
+    def __init__(self, peers: Peers, limit: Limit, entries: Entries, level: str, *, verbose: bool) -> None:
+        self.has_begun = False
+        self._peers, self._limit, self._entries, self._level = peers, limit, entries, level
+        self._verbose = verbose and not peers.rank
+        self._told: set[str] = set()
+
+    def entry_for(self, training: Training, batch: Any, size: Size) -> Entry:
+        """Raises `Skipped` if the step leaves this batch out."""
+        try:
+            with progress.shown(self._verbose):
+                return self._plan(training.probe(self._level), batch, size)
+        except Exception as error:
+            if not self.has_begun or isinstance(error, Skipped):
+                raise
+            self._warn("failure", f"could not plan for {text_of(size)} ({error!r}), which may exceed it")
+        return Entry(self._entries.conditions, self._peers.gather((size, 1.0)), self._entries.highest_plan())
+
+    def _plan(self, probe: Probe, batch: Any, size: Size) -> Entry:
+        search = self._search(probe, batch)
+        base = search.profile.step.base_bytes
+        own = self._limit.allowance(probe.device, base)
+        plan, peak = agree(self._peers, search, own.aim)
+        worst, allowed = max(self._peers.gather((peak, own)), key=lambda pair: pair[0] - pair[1].limit)
+        lowest = f"The lowest peak that can be met is {format_bytes(worst)} ({worst} bytes)"
+        if worst <= allowed.limit:
+            self._report(plan, f"{format_bytes(worst)} of {allowed.text}", size)
+        elif self.has_begun:
+            self._warn("excess", f"cannot keep {text_of(size)} within {allowed.text}. {lowest}")
+        else:
+            gain = f", down from {format_bytes(search.baseline_bytes)}" if plan else ""
+            finer = '\nlevel="op" may go lower.' if plan and self._level == "module" else ""
+            reasons = account(probe, batch, plan) + finer
+            raise BudgetError(f"No plan meets the budget of {allowed.text}. {lowest}{gain}.{reasons}", worst)
+        growth = max(_USABLE_ROOM * (own.aim - base) / max(peak - base, 1), 1.0)
+        lacks_slack = own.aim < min(peak, own.limit)
+        sizes = self._peers.gather((size, growth))
+        return Entry(self._entries.conditions, sizes, plan, 0 if lacks_slack else own.room)
+
+    def _search(self, probe: Probe, batch: Any) -> Search:
+        def search() -> Search | None:
+            try:
+                return Search(Profile(probe, *probe.profile(batch), estimated=False))
+            except torch.OutOfMemoryError:
+                return None
+
+        found = self._peers.together(search)
+        fits = self._peers.gather(found is not None)
+        if found and all(fits):
+            return found
+        reasons = "" if any(fits) or self.has_begun else account(probe, batch, None, overfills=True)
+        raise BudgetError(
+            f"No plan meets the budget: the step overfills its device even with no activations kept.{reasons}"
+        )
+
+    def _report(self, plan: Plan | None, peak: str, size: Size) -> None:
+        if not size:
+            self._warn("blind", "finds no tensors in the batch, so it will not notice a larger one")
+        if not plan:
+            self.tell("start", f"the step fits as it is, in {peak}. Nothing is recomputed.")
+        elif "plan" not in self._told:
+            self.tell("plan", f"{text_of(size)} takes {peak} with this plan.\n{plan}")
+        else:
+            time = f"{plan.predicted_extra_time_fraction:.0%} more time"
+            self.tell(str(size), f"{text_of(size)} takes {peak} with a new plan, for {time}.")
+        self._told.add("start")
+
+    def tell(self, topic: str, message: str) -> None:
+        if self._verbose and topic not in self._told:
+            print(f"MemoryBudget: {message}")
+        self._told.add(topic)
+
+    def _warn(self, topic: str, message: str) -> None:
+        if not self._peers.rank and topic not in self._told:
+            warn(f"MemoryBudget {message}. Training goes on.")
+        self._told.add(topic)
