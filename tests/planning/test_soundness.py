@@ -440,6 +440,10 @@ def is_cached(model, batch, **options):
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("build", [models.llama, models.gpt])
 def test_gradients_without_the_cache_are_those_with_it(build, attention):
+    if (build, attention) == (models.llama, "sdpa"):
+        pytest.importorskip(
+            "transformers", "5", "version 4 rounds grouped attention differently with a cache"
+        )
     model, loss, batch = build(use_cache=True, attn_implementation=attention)
     expected = outcome(model, loss, batch)
     with recompute(model, ["model.layers.0" if build is models.llama else "transformer.h.0"]):
@@ -508,7 +512,7 @@ def test_outputs_keep_their_values_and_their_places(options):
     model, _, batch = models.llama()
 
     def outputs():
-        output = model(batch, output_hidden_states=True, **options)
+        output = model.model(batch, output_hidden_states=True, **options)
         return as_bytes(output[0]), as_bytes(output[2][-1])
 
     expected = outputs()
