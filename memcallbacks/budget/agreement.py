@@ -4,19 +4,16 @@ from memcallbacks.budget.peers import Peers
 from memcallbacks.errors import BudgetError
 from memcallbacks.planning.choice import Search
 from memcallbacks.planning.plan import Plan
-from memcallbacks.units import KIB
-
-_SPARE_BYTES = 4 * KIB  # for a trainer's own scalars, such as the logged values
 
 
-def agree(peers: Peers, search: Search, limit: int) -> tuple[Plan | None, int]:
+def agree(peers: Peers, search: Search, limit: int, spare_bytes: int) -> tuple[Plan | None, int]:
     """The quickest plan that keeps every rank within its limit, or else the nearest; and this rank's peak.
 
-    The plan is None if it recomputes nothing.
+    It leaves `spare_bytes` unused where it can. The plan is None if it recomputes nothing.
     """
     offers: list[Plan | None] = []
     for wanted in (limit, None):  # if no rank's plan suits the others, its lowest may
-        offers += peers.gather(_offer(search, wanted))
+        offers += peers.gather(_offer(search, wanted, spare_bytes))
         peaks = [_peak(search, plan) for plan in offers]
         excesses = map(max, zip(*peers.gather([max(peak - limit, 0) for peak in peaks]), strict=True))
         excess, _, best = min(zip(excesses, map(cost_of, offers), range(len(offers)), strict=True))
@@ -29,9 +26,9 @@ def cost_of(plan: Plan | None) -> float:
     return plan.predicted_extra_time_fraction if plan else 0
 
 
-def _offer(search: Search, limit: int | None) -> Plan | None:
+def _offer(search: Search, limit: int | None, spare_bytes: int) -> Plan | None:
     try:
-        plan = search.plan(limit, _SPARE_BYTES)
+        plan = search.plan(limit, spare_bytes)
     except BudgetError:
         plan = search.plan(None)
     return plan if plan.recomputed else None

@@ -20,6 +20,7 @@ class Entry(msgspec.Struct):
     sizes: list[tuple[Size, float]]  # each with the factor by which its step's memory may still grow
     plan: Any
     most_reserved_bytes: int | None = None  # above this, the allocator's cache is emptied before a step
+    cache_off: bool = False  # whether, even with no plan, a Hugging Face model must do without its cache
 
     def cost(self) -> float:
         return cost_of(self.plan)

@@ -1,11 +1,11 @@
 """One fit under a budget: each training batch finds a plan on the model that suits it."""
 
+import gc
 import zlib
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import nn
 
 from memcallbacks.budget.entries import Entries, Entry
 from memcallbacks.budget.limits import Limit, capacity
@@ -18,7 +18,6 @@ from memcallbacks.errors import PlanError
 from memcallbacks.planning.checkpoints import device_of
 from memcallbacks.planning.plan import parameter_digest
 from memcallbacks.planning.probe.passes import Skipped
-from memcallbacks.planning.recompute.caches import cache_parameters
 from memcallbacks.planning.recompute.module_spans import ModuleRecomputer
 from memcallbacks.planning.recompute.patching import Handle, check_unplanned
 from memcallbacks.planning.recompute.safety import bare_model
@@ -36,7 +35,6 @@ class BudgetedFit:
         self._model = model = bare_model(training.model)
         check_unplanned(model)
         self._device, self._parameters = device_of(model), list(model.parameters())
-        self._turns_cache_off = level == "module" and _keeps_cache(model)
         self._entries, self._peers = entries, Peers(are_many=training.has_peers)
         self._planner = Planner(self._peers, limit, entries, level, verbose=verbose)
         self._entry: Entry | None = None
@@ -83,6 +81,7 @@ class BudgetedFit:
             for tracker in Tracker.running:
                 stack.enter_context(tracker.outside_step(batch))
             self._entries.all.append(entry := self._planner.entry_for(training, batch, size))
+            gc.collect()  # what planning has left in cycles would hold this batch
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()  # the probe's blocks would be in the way of a real step's
         return entry
@@ -95,11 +94,6 @@ class BudgetedFit:
         self._entry = self._handle = None
         if entry and entry.plan:
             self._handle = entry.plan.apply(self._model)
-        elif entry and self._turns_cache_off:  # it is without its cache that the step was seen to fit
+        elif entry and entry.cache_off:
             self._handle = ModuleRecomputer(self._model, (), {}).install()
         self._entry = entry
-
-
-def _keeps_cache(model: nn.Module) -> bool:
-    configs = (module.config for module in model.modules() if cache_parameters(type(module)))
-    return any(getattr(config, "use_cache", False) for config in configs)

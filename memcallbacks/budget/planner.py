@@ -12,12 +12,17 @@ from memcallbacks.budget.peers import Peers
 from memcallbacks.budget.refusal import account
 from memcallbacks.budget.sizes import Size, text_of
 from memcallbacks.budget.training import Training
+from memcallbacks.capture.tensors.nests import tensors_in
+from memcallbacks.capture.tensors.storages import shapes_of
 from memcallbacks.errors import BudgetError, warn
 from memcallbacks.planning.choice import Profile, Search
 from memcallbacks.planning.plan import Plan
 from memcallbacks.planning.probe.passes import Probe, Skipped
-from memcallbacks.units import format_bytes
+from memcallbacks.planning.recompute.caches import cache_parameters
+from memcallbacks.planning.search.step import StepProfile
+from memcallbacks.units import KIB, format_bytes
 
+_SCALAR_BYTES = 4 * KIB  # for those that a trainer keeps, such as the logged values
 _USABLE_ROOM = 0.9  # of the room that a step leaves, a larger batch may take this much with no new plan
 
 
@@ -45,22 +50,32 @@ class Planner:
         search = self._search(probe, batch)
         base = search.profile.step.base_bytes
         own = self._limit.allowance(probe.device, base)
-        plan, peak = agree(self._peers, search, own.aim)
-        worst, allowed = max(self._peers.gather((peak, own)), key=lambda pair: pair[0] - pair[1].limit)
+        # A loop may hold the last batch or the next one too, as fastai's does in every other step.
+        spare = _SCALAR_BYTES + sum(size for size, _ in shapes_of(t for _, t in tensors_in(batch, "")))
+        plan, peak = agree(self._peers, search, own.aim, spare)
+        cache_off, highest = False, peak
+        if not plan and _keeps_cache(probe.model):  # which at most doubles what a step adds
+            cache_off = any(self._peers.gather(2 * peak - base > own.aim))
+            highest = peak if cache_off else 2 * peak - base
+        needs = self._peers.gather((peak, own, search.baseline_bytes, size))
+        worst, allowed, baseline, largest = max(needs, key=lambda need: need[0] - need[1].limit)
         lowest = f"The lowest peak that can be met is {format_bytes(worst)} ({worst} bytes)"
         if worst <= allowed.limit:
-            self._report(plan, f"{format_bytes(worst)} of {allowed.text}", size)
+            self._report(plan, f"{format_bytes(worst)} of {allowed.text}", largest)
         elif self.has_begun:
-            self._warn("excess", f"cannot keep {text_of(size)} within {allowed.text}. {lowest}")
+            self._warn("excess", f"cannot keep {text_of(largest)} within {allowed.text}. {lowest}")
         else:
-            gain = f", down from {format_bytes(search.baseline_bytes)}" if plan else ""
+            gain = f", down from {format_bytes(baseline)}" if plan else ""
             finer = '\nlevel="op" may go lower.' if plan and self._level == "module" else ""
             reasons = account(probe, batch, plan) + finer
             raise BudgetError(f"No plan meets the budget of {allowed.text}. {lowest}{gain}.{reasons}", worst)
-        growth = max(_USABLE_ROOM * (own.aim - base) / max(peak - base, 1), 1.0)
-        lacks_slack = own.aim < min(peak, own.limit)
+        growth = max(_USABLE_ROOM * (own.aim - base) / max(highest - base, 1), 1.0)
+        # The blocks that an optimizer leaves in the cache are of little use to the next forward pass.
+        lacks_slack = own.room is not None and (
+            own.aim < min(peak, own.limit) or peak + _update_bytes(search.profile.step) > own.room
+        )
         sizes = self._peers.gather((size, growth))
-        return Entry(self._entries.conditions, sizes, plan, 0 if lacks_slack else own.room)
+        return Entry(self._entries.conditions, sizes, plan, 0 if lacks_slack else own.room, cache_off)
 
     def _search(self, probe: Probe, batch: Any) -> Search:
         def search() -> Search | None:
@@ -99,3 +114,13 @@ class Planner:
         if not self._peers.rank and topic not in self._told:
             warn(f"MemoryBudget {message}. Training goes on.")
         self._told.add(topic)
+
+
+def _update_bytes(step: StepProfile) -> int:
+    """The most that the optimizer's update takes for itself. It lies between the last two marks."""
+    return int(step.levels(int(step.marks[-2]), len(step.size)).max())
+
+
+def _keeps_cache(model: torch.nn.Module) -> bool:
+    configs = (module.config for module in model.modules() if cache_parameters(module))
+    return any(getattr(config, "use_cache", False) for config in configs)

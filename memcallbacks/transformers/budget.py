@@ -36,8 +36,9 @@ class MemoryBudget(RefusesLightning, RefusesFastai, Keeper, TrainerCallback):
                 "MemoryBudget cannot follow this Trainer: it has a training loop of its own, or another "
                 "budget. Keep one budget, or use memcallbacks.plan_checkpoints."
             )
-        if stored := (state.stateful_callbacks or {}).get(_STATE_KEY):  # type: ignore[union-attr]
-            self._entries.load(stored)
+        saved: Any = state.stateful_callbacks
+        if _STATE_KEY in saved:
+            self._entries.load(saved[_STATE_KEY])
 
     def _training_step(self, trainer: Trainer, run: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
         model, batch = _model_and_batch(*args, **kwargs)
@@ -59,10 +60,11 @@ class MemoryBudget(RefusesLightning, RefusesFastai, Keeper, TrainerCallback):
             [trainer],
             has_peers=options.world_size > 1,
         )
-        count, saved = len(self._entries.all), trainer.state.stateful_callbacks
+        count = len(self._entries.all)
         self._before_step(training, batch)
-        if len(self._entries.all) > count or _STATE_KEY not in saved:  # type: ignore[operator]
-            saved[_STATE_KEY] = self._entries.state()  # type: ignore[index, call-overload]
+        saved: Any = trainer.state.stateful_callbacks
+        if len(self._entries.all) > count or _STATE_KEY not in saved:
+            saved[_STATE_KEY] = self._entries.state()
         return run()
 
 

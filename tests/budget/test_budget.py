@@ -12,6 +12,7 @@ from memcallbacks.errors import UsageError
 from memcallbacks.planning.probe.passes import Probe
 from tests.budget.fits import FITS, ROWS, Speller, adapters, lightning_fit, outcome, transformers_fit
 from tests.planning.harness import peak_of
+from tests.planning.models import gpt
 from tests.support import MIB
 
 all_frameworks = pytest.mark.parametrize("framework", FITS)
@@ -70,6 +71,26 @@ def test_a_step_that_fits_is_left_alone(framework, probed, capsys):
     assert capsys.readouterr().out.count("the step fits as it is") == 1
     assert probed == [64]  # there is room for the square of every later batch
     assert not any(patched[3:])  # the first three calls are the planner's
+
+
+@pytest.mark.parametrize("room", [1.05, 10])
+def test_a_model_with_a_cache_fits_as_it_is(room):
+    class Cached(Speller):
+        def __init__(self):
+            super().__init__()
+            self.net, self.caches = gpt(use_cache=True)[0], []
+
+        def training_step(self, batch):
+            output = self.net(batch, labels=batch)
+            self.caches.append(type(output.past_key_values).__name__)
+            return output.loss
+
+    plain = outcome(*lightning_fit([], [64] * 2, model=Cached()))
+    budget, model = MemoryBudget(size := int(room * plain.peak_bytes)), Cached()
+    kept = outcome(*lightning_fit([budget], [64] * 2, model=model))
+    assert (budget.plan, kept.state) == (None, plain.state)
+    assert kept.peak_bytes <= size
+    assert model.caches == ["DynamicCache" if room == 10 else "NoCache"] * 2
 
 
 def test_a_short_batch_after_a_long_one_is_not_recomputed():
@@ -136,7 +157,10 @@ def test_a_tracker_sees_each_step_once_and_no_planning_in_it(framework, order):
     assert list(steps["batch_idx"]) == [0, 1]
     assert [list(shape) for shape in steps["batch_shape"]] == [[ROWS, 128]] * 2
     first, second = (memory.results.ops(step=step) for step in (0, 1))
-    assert [len(ops.query("op == 'aten::embedding' and phase == 'forward'")) for ops in (first, second)] == [1, 1]
+    assert [len(ops.query("op == 'aten::embedding' and phase == 'forward'")) for ops in (first, second)] == [
+        1,
+        1,
+    ]
     assert "recompute" in set(second["phase"])
 
 

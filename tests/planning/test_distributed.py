@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 
 import pytest
 import torch
@@ -86,7 +87,7 @@ def check_refusals(batch):
         return x.sin()
 
     model = models.stack(lambda: models.Lambda(talk))
-    assert "0.1: it talks to other ranks" in str(plan_checkpoints(model, loss_of(model), batch))
+    assert re.search(r"\*\.1.*: it talks to other ranks", str(plan_checkpoints(model, loss_of(model), batch)))
 
 
 @no_warning_of_ours()

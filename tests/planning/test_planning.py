@@ -2,18 +2,21 @@
 
 import io
 import pickle
+from contextlib import suppress
 
 import pytest
 import torch
 from rich.console import Console
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from memcallbacks import MemoryTracker, progress
 from memcallbacks.errors import BudgetError, MemcallbacksWarning, PlanError, UsageError
 from memcallbacks.planning.checkpoints import plan_checkpoints
 from tests.planning import models
-from tests.planning.harness import as_bytes, outcome, peak_of, state_of, step_peak
+from tests.planning.harness import as_bytes, live_bytes, outcome, peak_of, state_of, step_peak
 
 
 def heavy():
@@ -107,6 +110,64 @@ def test_planning_leaves_everything_as_it_was(level, steps_before, fails):
         plan_checkpoints(model, loss, batch, optimizer=optimizer, level=level)
     assert everything() == before
     assert all(p.grad is gradient for p, gradient in zip(model.parameters(), held, strict=True))
+
+
+def test_planning_fires_no_hook_of_an_optimizer():
+    model, loss, batch = models.mlp(2)
+    optimizer, fired = torch.optim.SGD(model.parameters()), []
+    optimizer.register_step_pre_hook(lambda *_: fired.append("own"))
+    with register_optimizer_step_post_hook(lambda *_: fired.append("global")):
+        plan_checkpoints(model, loss, batch, optimizer=optimizer)
+        assert fired == []
+        optimizer.step()
+    assert fired == ["own", "global"]
+
+
+def test_an_optimizer_that_steps_in_backward_is_put_back():
+    model, loss, batch = models.mlp(2)
+    optimizers = {parameter: torch.optim.Adam([parameter]) for parameter in model.parameters()}
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(lambda parameter: optimizers[parameter].step())
+    plan_checkpoints(model, loss, batch)
+    assert not any(optimizer.state for optimizer in optimizers.values())
+    optimizers.clear()  # the collector cannot see this cycle
+
+
+@pytest.mark.parametrize("level", ["module", "op"])
+def test_a_failed_plan_leaves_no_tensor_behind(level):
+    model, _, batch = models.gpt()
+
+    def failing(batch):
+        model(batch, labels=batch, use_cache=True)
+        raise KeyError
+
+    before = live_bytes()
+    with suppress(KeyError):
+        plan_checkpoints(model, failing, batch, level=level)
+    assert live_bytes() == before
+
+
+@pytest.mark.parametrize("level", ["module", "op"])
+@pytest.mark.parametrize("build", [models.mlp, models.resnet, models.attention])
+def test_planning_takes_no_more_memory_than_the_lowest_plan(build, level):
+    model, loss, batch = build()
+    plans = []
+    peak = peak_of(lambda: plans.append(plan_checkpoints(model, loss, batch, level=level)))
+    assert peak <= plans[0].predicted_peak_bytes < 0.8 * plans[0].baseline_peak_bytes
+
+
+def test_backward_gets_the_real_masks_and_the_real_inputs_of_a_checkpoint():
+    """With zeros in their place, it would meet other shapes than the forward pass did."""
+
+    def select(x):
+        return x[x > 0].sin()
+
+    model = models.stack(nn.GELU)
+
+    def loss(batch):
+        return select(model(batch)).sum() + checkpoint(select, model(batch), use_reentrant=False).sum()
+
+    assert plan_checkpoints(model, loss, torch.randn(4096, 32)).recomputed
 
 
 def test_a_budget_that_cannot_be_met_gives_the_lowest_that_can():

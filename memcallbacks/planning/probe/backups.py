@@ -1,5 +1,6 @@
 """Copies of storages that take no memory of the device that is being budgeted."""
 
+import ctypes
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -7,7 +8,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import IO
 
-import numpy as np
 import torch
 
 from memcallbacks.planning.recompute.tensors import unobserved
@@ -35,17 +35,16 @@ def _from_host(copy: torch.UntypedStorage, storage: torch.UntypedStorage) -> Non
 
 def _to_file(file: IO[bytes], storage: torch.UntypedStorage) -> Refill:
     start = file.seek(0, os.SEEK_END)
-    size = file.write(_bytes_of(storage).data)
+    size = file.write(_bytes_of(storage))
     file.flush()  # a full disk must show now, before anything is changed
     return partial(_from_file, file, start, size)
 
 
 def _from_file(file: IO[bytes], start: int, size: int, storage: torch.UntypedStorage) -> None:
     file.seek(start)
-    file.readinto(_bytes_of(storage)[:size].data)  # type: ignore[attr-defined]
+    file.readinto(_bytes_of(storage)[:size])  # type: ignore[attr-defined]
 
 
-def _bytes_of(storage: torch.UntypedStorage) -> np.ndarray:
-    with unobserved():
-        # After `numpy()`, the storage could never be resized again, as FSDP does.
-        return np.from_dlpack(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))
+def _bytes_of(storage: torch.UntypedStorage) -> memoryview:
+    # After a tensor's `numpy()`, its storage could never be resized again, as FSDP does.
+    return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))

@@ -17,12 +17,13 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from memcallbacks.capture.tensors.blocks import cpu_blocks
 from memcallbacks.capture.tensors.extents import Extents
+from memcallbacks.capture.tensors.parallel import buckets_of, data_parallel_wrappers
 from memcallbacks.capture.tensors.scan import gradient_of, scan
 from memcallbacks.capture.tensors.storages import parts_of
 from memcallbacks.errors import PlanError
 from memcallbacks.planning.probe.backups import Backup, backups
 from memcallbacks.planning.probe.gradients import gradients_away
-from memcallbacks.planning.probe.marks import Marker
+from memcallbacks.planning.probe.marks import Mark, Marker
 from memcallbacks.planning.probe.observers import CallObserver, Inspector, Observer, OpObserver
 from memcallbacks.planning.probe.preserve import parameters_of, preserved, state_of, storages_by_address
 from memcallbacks.planning.probe.recording import recording_on
@@ -78,7 +79,7 @@ class Probe:
         return assemble(self.model, passes, marker, trace, base_bytes), dict(passes.observer.progress.calls)
 
     @contextmanager
-    def rehearsal(self, batch: Any, *, keeps_activations: bool) -> Iterator[Callable[[], object]]:
+    def rehearsal(self, batch: Any, *, keeps_activations: bool) -> Iterator[Callable[[], None]]:
         """A function that runs one step. All that it changes is put back at the end of the block."""
 
         def backward(loss: torch.Tensor) -> None:
@@ -86,6 +87,7 @@ class Probe:
             loss.backward()
 
         def run() -> None:
+            reset()
             self._zero_grad_at("before_forward")
             with torch.enable_grad():
                 self.step(batch, backward)
@@ -93,12 +95,13 @@ class Probe:
                 optimizer.step()
 
         def run_without_activations() -> None:
+            reset()
             observer = CallObserver(Marker(self.device))
             with closing(Saver(observer, backup, self.model, set(), watchful=False)) as saver:
                 self._run(batch, saver, is_whole=True)
 
         with self._backing_up() as backup, self._preserved(batch, backup) as reset:
-            yield lambda: (reset(), run() if keeps_activations else run_without_activations())
+            yield run if keeps_activations else run_without_activations
 
     @contextmanager
     def _backing_up(self) -> Iterator[Backup]:
@@ -128,7 +131,8 @@ class Probe:
         if self.device.type != "cpu":
             return torch.get_device_module(self.device).memory_allocated(self.device)
         extents = Extents(lambda address, size: None)  # which counts overlapping storages once
-        _, sizes = extents.add(cpu_blocks(scan().tensors))
+        buckets = (bucket for wrapper in data_parallel_wrappers() for bucket in buckets_of(wrapper))
+        _, sizes = extents.add(cpu_blocks([*scan().tensors, *buckets]))
         extents.clear()
         return int(sizes.sum())
 
@@ -139,7 +143,7 @@ class Probe:
     def _run(self, batch: Any, saver: Saver, is_whole: bool) -> Pass:
         observer, marker = saver.observer, saver.marker
         modules = {n: m for n, m in self.model.named_modules() if not isinstance(m, torch.jit.ScriptModule)}
-        forward_marks = []
+        forward_marks: list[Mark] = []
 
         def backward(loss: Any) -> None:
             if forward_marks:

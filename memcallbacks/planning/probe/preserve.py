@@ -19,6 +19,7 @@ from memcallbacks.planning.probe.backups import Backup, Refill
 from memcallbacks.planning.probe.sharded import always_reducing
 from memcallbacks.planning.recompute.snapshots import Snapshot
 from memcallbacks.planning.recompute.state import RandomState, generators_for
+from memcallbacks.planning.recompute.tensors import tensors_among
 
 _TORCH_OPTIMIZER = sys.modules[torch.optim.Optimizer.__module__]
 
@@ -68,6 +69,8 @@ def preserved(
     It yields a function that puts back the weights, the batch and the random state, for another pass.
     """
     with ExitStack() as stack:
+        heap = instances(torch.Tensor, torch.optim.Optimizer)
+        optimizers = [*optimizers, *_stepped_in_backward(heap, optimizers)]
         parameters, given = parameters_of(model, optimizers), Snapshot([batch])
         stack.callback(given.restore)
         contents = _Surroundings([*model.modules(), *map(vars, owners)])
@@ -90,11 +93,12 @@ def preserved(
 
         # The loss may reach leaves that belong to neither the model nor the optimizer.
         with torch._C.DisableTorchFunction():
-            leaves = [tensor for tensor in instances(torch.Tensor) if tensor.requires_grad and tensor.is_leaf]
+            leaves = [tensor for tensor in tensors_among(heap) if tensor.requires_grad and tensor.is_leaf]
             leaves += [parameter for parameter in parameters if parameter.is_leaf]
         for leaf in {id(leaf): leaf for leaf in leaves}.values():
             stack.callback(_set_gradient, leaf, gradient_of(leaf))
             _set_gradient(leaf, None)
+        del heap, others  # or nothing that is alive now could die in a pass
         stack.enter_context(always_reducing(model))
 
         hooks = [vars(_TORCH_OPTIMIZER)[f"_global_optimizer_{when}_hooks"] for when in ("pre", "post")]
@@ -109,10 +113,21 @@ def preserved(
             entries.clear()
 
         def reset() -> None:
-            for restore in (random.restore, given.restore, *(refills[key] for key in changing)):
-                restore()
+            random.restore()
+            given.restore()
+            for key in changing:
+                refills[key]()
 
         yield reset
+
+
+def _stepped_in_backward(heap: list[Any], known: Sequence[Any]) -> Iterator[Any]:
+    """The optimizers that a hook on one of their parameters may step."""
+    for each in heap:
+        if is_a(each, torch.optim.Optimizer) and not any(each is other for other in known):
+            parameters = (p for group in getattr(each, "param_groups", ()) for p in group["params"])
+            if any(parameter._post_accumulate_grad_hooks for parameter in parameters):
+                yield each
 
 
 def _copy_back(storage: torch.UntypedStorage, size: int, refill: Refill) -> None:

@@ -7,6 +7,8 @@ shows the whole step, in less memory than any plan needs.
 import sys
 import weakref
 from dataclasses import dataclass
+from itertools import islice
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -15,8 +17,9 @@ from memcallbacks.capture.torch_private import nodes_made
 from memcallbacks.planning.probe.backups import Backup
 from memcallbacks.planning.probe.observers import Observer
 from memcallbacks.planning.probe.to_step import Saved
+from memcallbacks.planning.recompute.fingerprints import Fingerprint
 from memcallbacks.planning.recompute.operators import storage_key
-from memcallbacks.planning.recompute.tensors import Fingerprint, detached, is_plain, unobserved, version_of
+from memcallbacks.planning.recompute.tensors import detached, is_plain, unobserved, version_of
 from memcallbacks.units import KIB
 
 _SMALL_BYTES = 64 * KIB  # such a tensor is often a divisor, so it comes back with its values
@@ -51,8 +54,11 @@ class Saver:
                 self.look_again(before=nodes_made())
             if self._watchful and not tensor.requires_grad:  # an operator's own scratch has no gradient
                 self._watched.append((nodes_made(), saved, detached(tensor), Fingerprint(tensor)))
+            callers = [frame for frame, _ in islice(walk_stack(sys._getframe(1)), 2)]
+            # Its unwritten noise may be a block that holds the very same, from an earlier pass.
+            saved.rewritten = any(frame.f_code is torch.nn.functional.rrelu.__code__ for frame in callers)
             # Torch's own checkpointing runs a forward pass on what it has saved.
-            is_input = any("checkpoint" in sys._getframe(up).f_globals.get("__name__", "") for up in (1, 2))
+            is_input = any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame in callers)
             return _SavedTensor(self, saved, None, self._drop(tensor, needs_values=is_input))
 
     def _drop(self, tensor: torch.Tensor, *, needs_values: bool) -> "_Layout":
@@ -69,7 +75,7 @@ class Saver:
         """Compare the saves of earlier nodes with what they were, and let go of them."""
         while self._watched and self._watched[0][0] < before:
             _, saved, tensor, fingerprint = self._watched.pop(0)
-            saved.rewritten = not fingerprint.matches(Fingerprint(tensor))
+            saved.rewritten |= not fingerprint.matches(Fingerprint(tensor))
 
     def unpack(self, packed: "_SavedTensor") -> torch.Tensor:
         if self.phase == "forward":

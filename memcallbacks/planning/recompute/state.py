@@ -76,11 +76,6 @@ class KernelState:
             yield
 
 
-def attributes_of(module: nn.Module) -> dict[str, Any]:
-    """A copy that later assignments, and changes to the module's own lists and dicts, do not reach."""
-    return {name: v.copy() if type(v) in (dict, list, set) else v for name, v in vars(module).items()}
-
-
 class ModuleState(Snapshot):
     """What a module and all below it hold, hooks included, and what the objects among its arguments hold.
 

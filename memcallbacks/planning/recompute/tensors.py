@@ -1,19 +1,11 @@
 """Looks at tensors without keeping their memory, and without showing up in a dispatch mode."""
 
 from collections.abc import Iterable
-from pkgutil import resolve_name
-from typing import Any
 
 import torch
 
 _VERSIONING = torch._C.DispatchKey.ADInplaceOrView
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Fingerprint":
-        raise AttributeError(name)
-    return resolve_name("memcallbacks.planning.recompute.fingerprints:Fingerprint")
 
 
 class unobserved:
