@@ -5,14 +5,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+import torch
+
 from memcallbacks.capture.tensors.wrappers import class_name
 from memcallbacks.errors import BudgetError
 from memcallbacks.planning.plan import Plan, parameter_digest
+from memcallbacks.planning.probe.calibration import costs_on
 from memcallbacks.planning.probe.passes import Probe
 from memcallbacks.planning.search.frontier import Frontier
 from memcallbacks.planning.search.module_candidates import module_problem
 from memcallbacks.planning.search.op_candidates import op_problem
-from memcallbacks.planning.search.problem import PlanSpan, Problem, Segment
+from memcallbacks.planning.search.problem import PlanSpan, Problem, Segment, seconds_of
 from memcallbacks.planning.search.step import ModuleCall, StepProfile
 from memcallbacks.units import format_bytes
 
@@ -46,7 +49,7 @@ class Search:
 
     @cached_property
     def problem(self) -> Problem:
-        return LEVELS[self.profile.probe.level](self.profile.step)
+        return _problem(self.profile.step, self.profile.probe.level, self.profile.probe.device)
 
     @cached_property
     def frontier(self) -> Frontier:
@@ -90,7 +93,7 @@ class Search:
         profile, model = self.profile, self.profile.probe.model
         spans = [segment.span for segment in segments if segment.span]
         names = {name for span in spans for name, _ in span.calls}
-        peak, seconds = self._peak(segments), sum(segment.seconds for segment in segments)
+        peak, seconds = self._peak(segments), seconds_of(segments)
         frontier: Sequence[_Point]
         if spans:
             names.add(next(iter(profile.calls)))  # the first module to be called shows where a step begins
@@ -117,6 +120,10 @@ class Search:
         )
 
 
+def _problem(step: StepProfile, level: str, device: torch.device) -> Problem:
+    return LEVELS[level](step, costs_on(device, level))
+
+
 def _points(frontier: Frontier, baseline_bytes: int, *chosen: _Point) -> list[_Point]:
     points = zip((frontier.peaks + _SPARE_BYTES).tolist(), frontier.seconds.tolist(), strict=True)
     useful = {peak: seconds for peak, seconds in points if seconds and peak < baseline_bytes}
@@ -127,7 +134,7 @@ class _PointsOnDemand(UserList[_Point]):
     """The frontier of a plan that needed no search. It keeps the profiled step, but not the model."""
 
     def __init__(self, profile: Profile, baseline_bytes: int) -> None:
-        self._problem = partial(LEVELS[profile.probe.level], profile.step)
+        self._problem = partial(_problem, profile.step, profile.probe.level, profile.probe.device)
         self._baseline_bytes = baseline_bytes
 
     @cached_property

@@ -45,28 +45,45 @@ class Ticks(NamedTuple):
     freed: np.ndarray
 
 
+class Stopwatch:
+    """Times the work on one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._is_cpu = device, device.type == "cpu"
+        # A thread's own time leaves out what other programs take, but Windows counts it too coarsely.
+        self.clock = time.thread_time if self._is_cpu and sys.platform != "win32" else time.perf_counter
+        self._started = self.clock()
+
+    def lap(self) -> float:
+        """The seconds since the last lap, once the device has done its work."""
+        if not self._is_cpu:
+            torch.get_device_module(self._device).synchronize(self._device)
+        started, self._started = self._started, self.clock()
+        return self._started - started
+
+    def leave_out(self, since: float) -> None:
+        """Do not count the time since that reading of `clock`, unless a device worked on meanwhile."""
+        if self._is_cpu:
+            self._started += self.clock() - since
+
+
 class Marker:
     """Makes the marks of one profile, and times the work between them."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.marks: list[Mark] = []
-        # A thread's own time leaves out what other programs take, but Windows counts it too coarsely.
-        has_thread_time = device.type == "cpu" and sys.platform != "win32"
-        self._clock = time.thread_time if has_thread_time else time.perf_counter
-        self._resumed = self._clock()
+        self.stopwatch = Stopwatch(device)
 
     @contextmanager
     def pause(self, tensors: Iterable[torch.Tensor] = ()) -> Iterator[Mark]:
         """Make a mark. The time spent in the block is the probe's, and is not counted."""
-        if self.device.type != "cpu":
-            torch.get_device_module(self.device).synchronize(self.device)
-        seconds = self._clock() - self._resumed
+        seconds = self.stopwatch.lap()
         with unobserved():
             address = torch.empty(_MARK_BYTES, dtype=torch.uint8, device="cpu").data_ptr()
         self.marks.append(mark := Mark(len(self.marks), seconds, address, [*map(self._address, tensors)]))
         yield mark
-        self._resumed = self._clock()
+        self.stopwatch.lap()
 
     def mark(self) -> Mark:
         with self.pause() as mark:
@@ -77,7 +94,6 @@ class Marker:
         """Within a pause: what the block allocates is the probe's own, and is left out of the step."""
         self.marks[-1].is_followed_by_ours = True
         yield
-        self._resumed = self._clock()
         self.mark().seconds = 0
 
     def _address(self, tensor: torch.Tensor) -> int | None:

@@ -53,7 +53,22 @@ class Passes(NamedTuple):
     measured: Pass
 
 
-def assemble(model: nn.Module, passes: Passes, marker: Marker, trace: Trace, base_bytes: int) -> StepProfile:
+class Timing(NamedTuple):
+    """What a step takes when nothing watches it."""
+
+    forward_s: float
+    rest_s: float  # backward and the optimizer
+    checksum_s_per_byte: float
+
+
+def assemble(
+    model: nn.Module,
+    passes: Passes,
+    marker: Marker,
+    trace: Trace,
+    base_bytes: int,
+    timing: Timing | None = None,
+) -> StepProfile:
     measured = passes.measured
     times, size, requested, freed = marker.place(trace.allocations)
     start, end = measured.marks[0].tick, measured.end.tick + 1
@@ -81,7 +96,9 @@ def assemble(model: nn.Module, passes: Passes, marker: Marker, trace: Trace, bas
         base_bytes=base_bytes + int(size[:start][freed[:start] >= end].sum()),
         size=size[ticks],
         freed=np.minimum(freed[ticks], end) + reader.shift,
-        seconds=np.cumsum(spent),
+        seconds=_plain_times(spent, reader.tick(measured.marks[-1]), timing).cumsum(),
+        watched_seconds=spent,
+        checksum_s_per_byte=timing.checksum_s_per_byte if timing else 0,
         marks=np.array([reader.tick(mark) for mark in marks]),
         forward_end=reader.tick(measured.marks[-1]),
         saves=[reader.save(saved, saved.released) for saved in measured.saves if saved.released],
@@ -106,6 +123,20 @@ def assemble(model: nn.Module, passes: Passes, marker: Marker, trace: Trace, bas
                 ops = [replace(op, start=reader.tick(a), end=reader.tick(b)) for op, a, b in seen_ops]
                 step.scopes[-1].nodes.append(Node(reader.tick(mark), module, ops))
     return step
+
+
+def _plain_times(spent: np.ndarray, forward_end: int, timing: Timing | None) -> np.ndarray:
+    if timing is None:
+        return spent
+    forward, rest = np.split(spent, [forward_end + 1])
+    return np.append(_shortened(forward, timing.forward_s), _shortened(rest, timing.rest_s))
+
+
+def _shortened(spent: np.ndarray, total: float) -> np.ndarray:
+    """Times that add up to at most `total`. Watching adds about as much to each, so each loses as much."""
+    longest = np.sort(spent)[::-1]
+    cut = ((np.cumsum(longest) - total) / np.arange(1, len(spent) + 1)).max(initial=0)
+    return np.maximum(spent - cut, 0)
 
 
 def _reductions(trace: Trace, times: np.ndarray, step: StepProfile) -> list[Reduction]:
@@ -155,6 +186,7 @@ class _Reader:
             inputs=[*map(Value, seen.inputs, map(self.block, seen.start.blocks), overwritten)],
             outputs=[*map(Value, seen.outputs, map(self.block, seen.end.blocks))],
             copied_bytes=seen.copied_bytes,
+            n_modules=len([*model.get_submodule(name).modules()]),
             unit=unit_of(model, name),
             refusal=refusal,
             children=[self.call(child, model, inspector, talks) for child in seen.children],

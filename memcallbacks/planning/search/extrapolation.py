@@ -27,11 +27,20 @@ def extrapolate(small: StepProfile, large: StepProfile, sizes: tuple[int, int, i
             # A kernel took another path. Unless a block is seen to stay the same, assume that it scales.
             before = np.where(np.isin(now, before), now, now * small_size / large_size)
         size[blocks] = now + np.ceil(np.maximum(now - before, 0) * reach)
-    step = replace(large, size=size, seconds=large.seconds * (wanted_size / large_size))
+    # Python and the optimizer take as long for any batch, so time too follows a line through both.
+    growth = np.clip(1 + reach * (1 - _times(small) / _times(large)), 1, wanted_size / large_size)
+    slower = np.where(np.arange(len(size)) <= large.forward_end, *growth)
+    seconds = np.cumsum(slower * np.diff(large.seconds, prepend=0))
+    step = replace(large, size=size, seconds=seconds, watched_seconds=slower * large.watched_seconds)
     if large.requested is not None:
         step.requested, step.scratch = size, _scratch(step, grows=size > at_large)
         step.size = largest_blocks(size * coarseness(large.requested, large.size))
     return step
+
+
+def _times(step: StepProfile) -> np.ndarray:
+    """The seconds of the forward pass, and of the rest."""
+    return np.diff(step.seconds[[step.forward_end, -1]], prepend=0)
 
 
 def _linear_sizes(step: StepProfile) -> np.ndarray:

@@ -2,7 +2,8 @@
 
 Backward visits segments in reverse, so those before a border affect those after it only by the bytes that
 they hold. Most of these bytes just lift all that follows. The rest are blocks that Python still uses at the
-border, which a later segment may hold too at no further cost: that set is the *state*.
+border, which a later segment may hold too at no further cost: that set is the *state*,
+together with the toll that has been paid, if later spans share it.
 
 A pass from the start lists the states that can be reached. A pass from the end then gives each state its
 frontier: the plans for the rest of the step that no other beats on both peak and time.
@@ -14,16 +15,20 @@ from typing import NamedTuple
 import numpy as np
 
 from memcallbacks import progress
-from memcallbacks.planning.search.problem import Problem, Segment
+from memcallbacks.planning.search.problem import Problem, Segment, Toll
 
 _MAX_MOVES = 600_000  # about this many moves are explored, which sets the most states at a border
 _MAX_WORK = 30_000_000  # moves times frontier points, which sets the most points on a frontier
+
+
+_Key = tuple[frozenset[int], Toll | None]  # of a state
 
 
 class _Move(NamedTuple):
     """One segment, taken from one state to the next."""
 
     segment: Segment
+    seconds: float
     need: int  # the highest level while the segment is at work, forward or backward
     lift: int  # what it adds beneath all that follows
     target: "_State"
@@ -51,8 +56,8 @@ class Frontier:
         self.approximate = problem.capped
         n_segments = sum(map(len, problem.segments.values()))
         self._max_states = max_states or max(16, _MAX_MOVES // n_segments)
-        self._states: dict[int, dict[frozenset[int], _State]] = {border: {} for border in problem.borders}
-        self._root = self._states[0][frozenset()] = _State(0, 0)
+        self._states: dict[int, dict[_Key, _State]] = {border: {} for border in problem.borders}
+        self._root = self._states[0][frozenset(), None] = _State(0, 0)
 
         *starts, end = problem.borders
         for border in progress.track(starts, "Searching for a plan"):
@@ -88,7 +93,7 @@ class Frontier:
     def _explore(self, border: int) -> None:
         problem, size, freed = self.problem, self.problem.size, self.problem.freed
         states = self._states[border] = self._most_promising(self._states[border])
-        totals = {shared: sum(size[block] for block in shared) for shared in states}
+        totals = {shared: sum(size[block] for block in shared) for shared, _ in states}
         for segment in problem.segments[border]:
             end, holds = segment.end, segment.holds
             carried = [block for block, until in holds.items() if until > problem.step.forward_end]
@@ -98,33 +103,35 @@ class Frontier:
             own_lift += sum(n for since, until, n in segment.own if since < end <= forward_end < until)
             levels = _SegmentLevels(problem, segment)
             known: dict[frozenset[int], tuple[int, int, int, frozenset[int]]] = {}
-            for shared, state in states.items():
+            for (shared, paid), state in states.items():
                 touched = frozenset([block for block in shared if freed[block] <= end or block in holds])
                 if touched not in known:
                     gone = frozenset(block for block in touched if freed[block] <= end)
                     lift = own_lift + sum(size[block] for block in gone.difference(carried))
                     known[touched] = (*levels.peaks(touched), lift, gone)
                 forward, backward, lift, gone = known[touched]
-                following = (shared - gone) | in_use
+                toll = segment.toll or paid
+                seconds = segment.seconds + (toll.seconds if toll and toll != paid else 0)
+                following = (shared - gone) | in_use, toll if toll and toll.until > end else None
                 target = self._states[end].get(following) or self._states[end].setdefault(following, _State())
                 target.least_bytes = min(target.least_bytes, state.least_bytes + lift)
-                target.least_seconds = min(target.least_seconds, state.least_seconds + segment.seconds)
+                target.least_seconds = min(target.least_seconds, state.least_seconds + seconds)
                 need = max(forward, backward + totals[shared]) if backward else forward
-                state.moves.append(_Move(segment, need, lift, target))
+                state.moves.append(_Move(segment, seconds, need, lift, target))
 
-    def _most_promising(self, states: dict[frozenset[int], _State]) -> dict[frozenset[int], _State]:
+    def _most_promising(self, states: dict[_Key, _State]) -> dict[_Key, _State]:
         """The states to go on from: half of them for the least time, and half for the least memory."""
         if len(states) <= self._max_states:
             return states
         self.approximate = True
         size = self.problem.size
-        quickest = sorted(states, key=lambda shared: states[shared].least_seconds)
+        quickest = sorted(states, key=lambda key: states[key].least_seconds)
         kept = quickest[: (self._max_states + 1) // 2]
         rest = sorted(
             quickest[len(kept) :],
-            key=lambda shared: states[shared].least_bytes + sum(size[block] for block in shared),
+            key=lambda key: states[key].least_bytes + sum(size[block] for block in key[0]),
         )
-        return {shared: states[shared] for shared in kept + rest[: self._max_states - len(kept)]}
+        return {key: states[key] for key in kept + rest[: self._max_states - len(kept)]}
 
     def _join(self, state: _State) -> None:
         moves = state.moves
@@ -135,7 +142,7 @@ class Frontier:
             return
         peaks += np.repeat([move.lift for move in moves], counts)
         np.maximum(peaks, np.repeat([move.need for move in moves], counts), out=peaks)
-        seconds += np.repeat([move.segment.seconds for move in moves], counts)
+        seconds += np.repeat([move.seconds for move in moves], counts)
 
         points = np.argsort(peaks, kind="stable")
         best = np.minimum.accumulate(seconds[points])

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from itertools import combinations
 from math import isqrt
 
+from memcallbacks.planning.search.costs import Costs
 from memcallbacks.planning.search.problem import ModuleSpan, Problem, Segment, first_unpack
 from memcallbacks.planning.search.step import ModuleCall, StepProfile
 
-_CALL_SECONDS = 3e-4  # about what it costs to record a call and to put its state back
 _MAX_SPANS = 5000  # per run of calls; a longer run gets its long spans on a coarser grid
 
 # A call, then the containers around it from the inside out: a span may call one in place of its parts.
 _Member = tuple[ModuleCall, ...]
 
 
-def module_problem(step: StepProfile) -> Problem:
+def module_problem(step: StepProfile, costs: Costs) -> Problem:
     runs = list(_runs(step, step.calls))
-    spans = [segment for run in runs for calls in _spans(run) if (segment := _segment(step, calls))]
+    spans = [segment for run in runs for calls in _spans(run) if (segment := _segment(step, costs, calls))]
     return Problem(step, spans, capped=any(_grid(len(run)) > 1 for run in runs))
 
 
@@ -97,7 +97,7 @@ def _kept_blocks(calls: list[ModuleCall]) -> set[int] | None:
     return kept
 
 
-def _segment(step: StepProfile, calls: list[ModuleCall]) -> Segment | None:
+def _segment(step: StepProfile, costs: Costs, calls: list[ModuleCall]) -> Segment | None:
     start, end = calls[0].start, calls[-1].end
     saves = step.saves_in(start, end)
     replayed = first_unpack(saves)
@@ -125,6 +125,7 @@ def _segment(step: StepProfile, calls: list[ModuleCall]) -> Segment | None:
         if start <= block < stop:
             freed[block - start] = min(freed[block - start], tick + 1)
     freed[[save.block - start for save in rebuilt]] = stop
-    segment.rebuild(step, rebuilt, replayed, int(step.levels(start, stop, freed).max()))
-    segment.seconds = float(step.seconds[stop - 1] - step.seconds[start]) + _CALL_SECONDS * len(calls)
+    segment.rebuild(step, costs, rebuilt, replayed, int(step.levels(start, stop, freed).max()))
+    segment.seconds += float(step.seconds[stop - 1] - step.seconds[start]) + costs.saved * len(saves)
+    segment.seconds += sum(costs.call + costs.module * call.n_modules for call in calls)
     return segment

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
-from memcallbacks.planning.search.problem import OpSpan, Problem, Segment, first_unpack
+from memcallbacks.planning.search.costs import Costs
+from memcallbacks.planning.search.problem import OpSpan, Problem, Segment, Toll, first_unpack
 from memcallbacks.planning.search.step import NO_BLOCK, OpCall, Scope, StepProfile
 
-_OP_SECONDS = 1e-4  # about what it costs to record an operator
 # A span is as many nodes long as keeps their number down, but may always reach across a transformer block.
 _MAX_SPANS, _MIN_REACH = 8000, 32
 
@@ -34,8 +34,8 @@ def ops_that_rebuild(ops: Sequence[Op], storages: Iterable[int]) -> list[Op]:
     return needed[::-1]
 
 
-def op_problem(step: StepProfile) -> Problem:
-    builder = _Builder(step)
+def op_problem(step: StepProfile, costs: Costs) -> Problem:
+    builder = _Builder(step, costs)
     spans = [segment for scope in step.scopes for segment in builder.spans(scope)]
     return Problem(step, spans, capped=builder.capped)
 
@@ -43,19 +43,24 @@ def op_problem(step: StepProfile) -> Problem:
 class _Builder:
     """Finds and prices the spans of one step."""
 
-    def __init__(self, step: StepProfile) -> None:
-        self.step = step
+    def __init__(self, step: StepProfile, costs: Costs) -> None:
+        self.step, self.costs = step, costs
         self.capped = False
         ops = [op for scope in step.scopes for node in scope.nodes for op in node.ops]
         self.reach = max(_MIN_REACH, _MAX_SPANS // (len(ops) or 1))
         self.last_write = {storage: op.start for op in ops for storage in op.writes}
         self.op_peak = {op.start: int(step.levels(op.start, op.end).max()) for op in ops}
-        self.op_seconds = {op.start: float(step.seconds[op.end] - step.seconds[op.start]) for op in ops}
+        # A replay calls an operator from Python, as the probe did.
+        self.op_seconds = {op.start: float(step.watched_seconds[op.end]) + costs.redone for op in ops}
         self.size = [0 if block == NO_BLOCK else int(step.size[block]) for block in step.storage_blocks]
 
     def spans(self, scope: Scope) -> Iterator[Segment]:
         step = self.step
         ticks = [*(node.start for node in scope.nodes), scope.end]
+        # Even one span puts the whole scope under the dispatch mode and the saved-tensor hooks.
+        n_passed = sum(len(node.ops) or 1 for node in scope.nodes)  # a node with none is a view
+        n_saved = len(step.saves_in(ticks[0], scope.end))
+        toll = Toll(scope.end, self.costs.passed * n_passed + self.costs.saved * n_saved)
         for first, first_node in enumerate(scope.nodes):
             if not any(op.creates for op in first_node.ops):
                 continue
@@ -82,6 +87,7 @@ class _Builder:
                     names = tuple(op.name for op in ops)
                     call = scope.name, scope.occurrence
                     segment.span = OpSpan(call, first, last, names, redone, node.module)
+                    segment.toll = toll
                     yield segment
 
     def _segment(
@@ -96,7 +102,7 @@ class _Builder:
         if replayed is None or any(self.last_write.get(storage, 0) >= end for storage in targets):
             return None
 
-        segment = Segment(start, end, seconds=_OP_SECONDS * len(ops))
+        segment = Segment(start, end, seconds=self.costs.call * len(ops))
         inner = {storage for op in ops for storage in op.creates}
         for save in saves:
             if save.block not in made:
@@ -116,7 +122,7 @@ class _Builder:
                 else:
                     segment.hold(step, step.storage_blocks[storage], until)
 
-        segment.rebuild(step, dropped, replayed, self._replay_peak(redone, targets))
+        segment.rebuild(step, self.costs, dropped, replayed, self._replay_peak(redone, targets))
         segment.seconds += sum(self.op_seconds[op.start] for op in redone)
         return segment, tuple(op.name for op in redone)
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from memcallbacks.planning.search.costs import Costs
 from memcallbacks.planning.search.step import Save, StepProfile
 
 _RANDOM_STATE_BYTES = 5056  # a span reads the CPU generator's state, which comes as a passing tensor
@@ -72,6 +73,13 @@ class OpSpan(NamedTuple):
 PlanSpan = ModuleSpan | OpSpan
 
 
+class Toll(NamedTuple):
+    """Time that a plan pays once, however many of the spans that share it are chosen."""
+
+    until: int  # they all start before this tick
+    seconds: float
+
+
 @dataclass(eq=False)
 class Segment:
     """The forward ticks from `start` to `end`, and what they cost. Without a span, nothing is redone."""
@@ -82,19 +90,28 @@ class Segment:
     own: list[tuple[int, int, int]] = field(default_factory=list)  # from, until, bytes
     seconds: float = 0.0
     span: PlanSpan | None = None
+    toll: Toll | None = None
 
     def hold(self, step: StepProfile, block: int, until: int) -> None:
         if step.can_hold(block):
             self.holds[block] = max(until, self.holds.get(block, 0))
 
-    def rebuild(self, step: StepProfile, saves: Iterable[Save], at: int, peak_bytes: int) -> None:
-        """Count a replay at that tick, and the saved blocks that it leaves behind."""
+    def rebuild(self, step: StepProfile, costs: Costs, saves: list[Save], at: int, peak_bytes: int) -> None:
+        """Count a replay at that tick, the saved blocks that it leaves behind, and both checksums of each."""
+        checked_bytes = 2 * int(step.size[[save.block for save in saves]].sum())
+        self.seconds += costs.span + costs.rebuilt * len(saves) + step.checksum_s_per_byte * checked_bytes
         released: dict[int, int] = {}
         for save in saves:
             released[save.block] = max(save.released, released.get(save.block, 0))
         self.own.append((self.start, self.end, _RANDOM_STATE_BYTES))
         self.own.append((at, at + 1, peak_bytes + _RANDOM_STATE_BYTES))
         self.own += [(at + 1, end, int(step.size[block])) for block, end in released.items() if end > at]
+
+
+def seconds_of(segments: Sequence[Segment]) -> float:
+    """The time that a plan adds to a step."""
+    tolls = dict.fromkeys(segment.toll for segment in segments)
+    return sum(segment.seconds for segment in segments) + sum(toll.seconds for toll in tolls if toll)
 
 
 def first_unpack(saves: Iterable[Save]) -> int | None:

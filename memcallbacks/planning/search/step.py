@@ -49,6 +49,7 @@ class ModuleCall:
     inputs: list[Value]
     outputs: list[Value]
     copied_bytes: int = 0  # the buffers that a replay needs copies of
+    n_modules: int = 1  # itself and all below it
     unit: str | None = None  # its FSDP unit
     refusal: str | None = None  # why it cannot be run twice
     children: list["ModuleCall"] = field(default_factory=list)
@@ -94,7 +95,8 @@ class StepProfile:
     base_bytes: int  # alive throughout
     size: np.ndarray  # 0 at a mark
     freed: np.ndarray  # the first tick at which the block would be gone if autograd saved nothing
-    seconds: np.ndarray  # the time spent so far
+    seconds: np.ndarray  # the time that a plain step has taken so far
+    watched_seconds: np.ndarray  # at a mark, the time since the one before, as it was under the probe
     marks: np.ndarray  # the ticks that are marks
     forward_end: int
     saves: list[Save]  # in order; only those that the backward pass lets go
@@ -105,6 +107,7 @@ class StepProfile:
     requested: np.ndarray | None = None  # the sizes that were asked for, if the allocator rounds them up
     reductions: list[Reduction] = field(default_factory=list)
     scratch: np.ndarray | int = 0  # bytes that are taken at a tick alone, and are in no block
+    checksum_s_per_byte: float = 0
 
     def __post_init__(self) -> None:
         self.packed = np.array([save.packed for save in self.saves], dtype=np.int64)
