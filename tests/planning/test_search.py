@@ -1,10 +1,16 @@
 """The dynamic programme against brute force: every plan, scored by simulating its whole step."""
 
+import gc
+import pickle
+import weakref
+
 import numpy as np
 import pytest
 
+from memcallbacks.planning import choice
 from memcallbacks.planning.search import module_candidates
 from memcallbacks.planning.search.frontier import Frontier
+from memcallbacks.planning.search.problem import seconds_of
 from tests.planning import models
 from tests.planning.harness import search_for, step_peak
 
@@ -17,14 +23,16 @@ def every_plan(problem, border=0):
             yield [segment, *rest]
 
 
-def seconds_of(segments):
-    return sum(segment.seconds for segment in segments)
-
-
 def dense_block():
     from torchvision.models.densenet import _DenseBlock
 
     return models.supervised(_DenseBlock(2, 4, 2, 4, 0), 2, 4, 16, 16)
+
+
+def separate_calls():
+    """The model itself is never called, so each layer has an op-level toll of its own."""
+    model, _, batch = models.mlp(3)
+    return model, lambda batch: model[2](model[1](model[0](batch))).sum(), batch
 
 
 @pytest.mark.parametrize(
@@ -37,6 +45,7 @@ def dense_block():
         (lambda: models.cats(3), "op"),
         (lambda: models.resnet(1), "op"),
         (models.dropout, "op"),
+        (separate_calls, "op"),
     ],
 )
 def test_the_search_agrees_with_brute_force(build, level):
@@ -50,6 +59,7 @@ def test_the_search_agrees_with_brute_force(build, level):
     assert frontier.cheapest(peaks.min() - 1) is None
     for point, peak in enumerate(frontier.peaks):
         assert problem.peak(frontier.plan(point)) == peak
+        assert seconds_of(frontier.plan(point)) == pytest.approx(frontier.seconds[point])
     for budget in np.unique(peaks):
         segments = frontier.cheapest(budget)
         assert problem.peak(segments) <= budget
@@ -78,3 +88,19 @@ def test_a_long_chain_gets_a_coarser_grid_and_says_so(monkeypatch):
     assert "approximate" in str(plan)
     with plan.apply(model):
         assert step_peak(model, loss, batch) <= plan.predicted_peak_bytes < plan.baseline_peak_bytes / 2
+
+
+def test_a_step_that_fits_is_searched_only_for_its_frontier(monkeypatch):
+    model, loss, batch = models.mlp(3)
+    search, alive = search_for(model, loss, batch), weakref.ref(model)
+    with monkeypatch.context() as patch:
+        patch.setattr(choice, "LEVELS", {})
+        plan = search.plan(search.baseline_bytes + 100, spare_bytes=100)
+        assert "fits as it is" in str(plan)
+    peaks = search.plan(None).frontier()["peak_bytes"].tolist()
+    del model, loss, search
+    gc.collect()
+
+    assert alive() is None
+    assert plan.frontier()["peak_bytes"].tolist() == peaks
+    assert pickle.loads(pickle.dumps(plan)) == plan
