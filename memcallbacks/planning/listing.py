@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, zip_longest
 from typing import NamedTuple
 
 from memcallbacks.planning.search.problem import PlanSpan
@@ -28,7 +28,7 @@ def span_lines(spans: Sequence[PlanSpan], savings: Sequence[int] | None) -> list
     folded = fold_names(name for span in spans for name in span.names)
     items = [
         _Item(str(span), span.text(*(folded[name] for name in span.names)), span.names, saving)
-        for span, saving in zip(spans, savings or [None] * len(spans), strict=True)
+        for span, saving in zip_longest(spans, savings or ())
     ]
     groups = sorted(_groups(items), key=lambda group: -(_saving(group) or 0))
     rows = [(group, _text(group, folded)) for group in groups[:_MAX_LINES]]

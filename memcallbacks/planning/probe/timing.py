@@ -1,42 +1,80 @@
 """Times a step that is neither recorded nor watched. Both can take longer than a small model's own work."""
 
 import gc
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from functools import reduce
+from itertools import repeat
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from memcallbacks.planning.probe.backups import Backup
 from memcallbacks.planning.probe.marks import Marker
 from memcallbacks.planning.probe.observers import Observer
 from memcallbacks.planning.probe.saver import Saver
-from memcallbacks.planning.probe.to_step import Pass, Passes, Saved, Timing
+from memcallbacks.planning.probe.to_step import Pass, Passes, Timing
 from memcallbacks.planning.recompute.caches import cache_parameters
 from memcallbacks.planning.recompute.fingerprints import Fingerprint
 from memcallbacks.planning.recompute.patching import CallId, Forward
 from memcallbacks.planning.recompute.tensors import unobserved
 
+_ROUNDS = 2  # of which the shorter is the less disturbed
 
-def time_step(run: Callable[..., Pass], model: nn.Module, passes: Passes, backup: Backup) -> Timing | None:
-    """Run the step of these passes once more. None if it cannot be timed."""
-    marker, saves = Marker(passes.observer.marker.device), passes.measured.saves
+
+def time_step(
+    run: Callable[..., Pass], reset: Callable[[], None], model: nn.Module, passes: Passes, backup: Backup
+) -> Timing | None:
+    """Run the step of these passes again. None if it cannot be timed."""
+    device, saves = passes.observer.marker.device, passes.measured.saves
+    keeps = [saved.survived or saved.early or not saved.released for saved in saves]
     # As under a plan, only a few modules are stepped into: the first, and those whose cache is turned off.
-    names = {name for name, module in model.named_modules() if cache_parameters(type(module))}
+    names = {name for name, module in model.named_modules() if cache_parameters(module)}
     names.add(next(iter(passes.observer.progress.calls)))
+    rounds = []
+    for _ in range(_ROUNDS):
+        reset()
+        with closing(_QuickSaver(device, backup, keeps)) as saver, _no_collections():
+            try:
+                forward_end = run(saver, is_whole=True, names=names).marks[-1].index + 1
+            except RuntimeError:  # some backward passes cannot work with zeros for their small tensors too
+                return None
+        seconds = [mark.seconds for mark in saver.marker.marks]
+        rounds.append((sum(seconds[1:forward_end]), sum(seconds[forward_end:]), saver.checksum_s_per_byte))
+    *times, checksum_s_per_byte = np.min(rounds, axis=0)
+    forward, rest = np.maximum(times - len(saves) * _hook_seconds(device, backup), np.divide(times, 2))
+    return Timing(float(forward), float(rest), float(checksum_s_per_byte))
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """A full one can take longer than a step."""
     with ExitStack() as stack:
-        saver = stack.enter_context(closing(_QuickSaver(_Bystander(marker), backup, model, saves)))
-        if gc.isenabled():  # a full collection can take longer than the step
+        if gc.isenabled():
             stack.callback(gc.enable)
             gc.disable()
-        try:
-            forward_marks = run(saver, is_whole=True, names=names).marks
-        except RuntimeError:  # some backward passes cannot work with zeros for even their small tensors
-            return None
-    seconds = [mark.seconds for mark in marker.marks[forward_marks[0].index + 1 :]]
-    forward_s = sum(seconds[: len(forward_marks) - 1])
-    return Timing(forward_s, sum(seconds) - forward_s, saver.checksum_s_per_byte)
+        yield
+
+
+@torch.enable_grad()
+def _hook_seconds(device: torch.device, backup: Backup) -> np.ndarray:
+    """What even the quick hooks add for each saved tensor, in forward and in backward."""
+    n_saves, x = 64, torch.ones(8, device=device, requires_grad=True)
+
+    def times(hooks: AbstractContextManager) -> np.ndarray:
+        watch.lap()
+        with hooks:
+            y = reduce(lambda y, _: y.sin(), range(n_saves), x)
+        forward = watch.lap()
+        torch.autograd.grad(y, x, x)
+        return np.array([forward, watch.lap()])
+
+    with closing(_QuickSaver(device, backup, repeat(False))) as saver:
+        watch, hooks = saver.marker.stopwatch, saved_tensors_hooks(saver.pack, saver.unpack)
+        return np.median([times(hooks) - times(nullcontext()) for _ in range(5)], axis=0).clip(0) / n_saves
 
 
 class _Bystander(Observer):
@@ -47,11 +85,11 @@ class _Bystander(Observer):
 
 
 class _QuickSaver(Saver):
-    """Drops the saves that an earlier pass could do without, with as little Python as it takes."""
+    """Drops each save that is not marked in `keeps`, with as little Python as it takes."""
 
-    def __init__(self, observer: Observer, backup: Backup, model: nn.Module, saves: list[Saved]) -> None:
-        super().__init__(observer, backup, model, set(), watchful=False)
-        self._keeps = iter([saved.survived or saved.early or not saved.released for saved in saves])
+    def __init__(self, device: torch.device, backup: Backup, keeps: Iterable[bool]) -> None:
+        super().__init__(_Bystander(Marker(device)), backup, nn.Module(), set(), watchful=False)
+        self._keeps = iter(keeps)
         self._largest_bytes = 0
         self.checksum_s_per_byte = 0.0
 
