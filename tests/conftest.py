@@ -9,8 +9,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 
 import memcallbacks
+from memcallbacks.capture.objects import module_of
 from memcallbacks.capture.profiler.recordings import TRACER_CRASHES
 from memcallbacks.watchers import variables
+from memcallbacks.watchers.heap import objects
 from tests.clock import FakeClock
 from tests.reports.runs import write_run
 from tests.support import (
@@ -88,6 +90,17 @@ def no_other_test_modules(request):
             patch.delitem(sys.modules, name)
         variables.user_modules.cache_clear()
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_pytest_objects(monkeypatch):
+    """Lightning keeps the timeout's signal handler, which would lead each search through all tests."""
+    reader = objects.referent_reader
+
+    def unless_pytests(kind, *most):
+        return None if module_of(kind).startswith("_pytest.") else reader(kind, *most)
+
+    monkeypatch.setattr(objects, "referent_reader", unless_pytests)
 
 
 @pytest.fixture(autouse=True)

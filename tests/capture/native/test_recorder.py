@@ -10,6 +10,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
@@ -367,6 +368,12 @@ def test_its_memory_is_bounded_whatever_a_step_does():
     assert 32 * MIB < in_ops < 64 * MIB
 
 
+@cache
+def slots_of(library):
+    lines = subprocess.check_output(["readelf", "-rW", library], text=True).splitlines()
+    return [int(line.split()[0], 16) for line in lines if "JUMP_SLO" in line or "GLOB_DAT" in line]
+
+
 def hooked_slots():
     """How many words of torch's libraries point into the recorder."""
     maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
@@ -375,11 +382,7 @@ def hooked_slots():
     count = 0
     for library in {path for *_, path in spans if Path(path).name.startswith(("libc10", "libtorch_"))}:
         base = min(start for start, *_, path in spans if path == library)
-        lines = subprocess.check_output(["readelf", "-rW", library], text=True).splitlines()
-        slots = (
-            base + int(line.split()[0], 16) for line in lines if "JUMP_SLO" in line or "GLOB_DAT" in line
-        )
-        count += sum(low <= ctypes.c_uint64.from_address(slot).value < high for slot in slots)
+        count += sum(low <= ctypes.c_uint64.from_address(base + at).value < high for at in slots_of(library))
     return count
 
 
