@@ -2,6 +2,7 @@
 
 import gc
 import zlib
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -39,6 +40,7 @@ class BudgetedFit:
         self._planner = Planner(self._peers, limit, entries, level, verbose=verbose)
         self._entry: Entry | None = None
         self._handle: Handle | None = None
+        self._installers: dict[int, Callable[[], Handle]] = {}  # by the id of an entry
 
         dtypes = sorted({str(parameter.dtype) for parameter in self._parameters})
         sizes = self._peers.gather(capacity(self._device) if limit.share or self._device.type != "cpu" else 0)
@@ -87,13 +89,17 @@ class BudgetedFit:
         return entry
 
     def _apply(self, entry: Entry | None) -> None:
-        if entry is self._entry:
+        if entry is self._entry and (self._handle is None or self._handle._is_intact()):
             return
         if self._handle:
             self._handle.remove()
         self._entry = self._handle = None
-        if entry and entry.plan:
-            self._handle = entry.plan.apply(self._model)
-        elif entry and entry.cache_off:
-            self._handle = ModuleRecomputer(self._model, (), {}).install()
+        if id(entry) in self._installers:
+            self._handle = self._installers[id(entry)]()
+        elif entry and (entry.plan or entry.cache_off):
+            model = self._model
+            self._handle = (
+                entry.plan.apply(model) if entry.plan else ModuleRecomputer(model, (), {}).install()
+            )
+            self._installers[id(entry)] = self._handle._installer()
         self._entry = entry

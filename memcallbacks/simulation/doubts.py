@@ -28,6 +28,9 @@ _MOST_PLACES = (6, 1, 1)  # each test of a value is worth a look
 _PLUMBING = {"torch", "memcallbacks", "contextlib", "functools"}
 _BOOKKEEPING = tuple(
     f"torch.{name}" for name in ("_tensor_str", "amp", "distributed", "nn.parallel", "optim", "serialization")
+) + tuple(
+    f"memcallbacks.{name}"
+    for name in ("planning.recompute.fingerprints", "planning.probe.backups", "budget.sizes")
 )
 # These only fetch a value. Any other read is torch's own, for a truth value or for the size of a result.
 _FETCHES = {"item", "tolist", "cpu", "numpy", "to", "copy_", "float", "print", "format", "str", "repr", "log"}

@@ -42,6 +42,8 @@ class MemoryBudget(RefusesLightning, RefusesFastai, Keeper, TrainerCallback):
 
     def _training_step(self, trainer: Trainer, run: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
         model, batch = _model_and_batch(*args, **kwargs)
+        if self._budgeted is None or not model.training:
+            model.train()  # as the step is about to, which gives some layers another `forward`
 
         def step(_: Any, backward: Backward) -> None:
             with (

@@ -211,6 +211,16 @@ def test_an_exported_learner_keeps_its_plans(probed):
     assert loaded.memory_budget.plan == budget.plan
 
 
+def test_a_plan_outlives_an_evaluation_that_replaces_forward():
+    class Switching(Speller):
+        def on_train_epoch_start(self):
+            for block in self.net:
+                block.forward = type(block).forward.__get__(block)
+
+    _, fit, _ = lightning_fit([MemoryBudget(BUDGET)], [128], model=Switching(), max_epochs=2)
+    assert peak_of(fit) <= BUDGET
+
+
 def test_unfreezing_plans_again(probed):
     class Thawing(Speller):
         def on_train_epoch_start(self):

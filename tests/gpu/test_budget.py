@@ -1,5 +1,6 @@
 """`MemoryBudget` on CUDA, against torch's own counters."""
 
+import ctypes
 import gc
 
 import pytest
@@ -8,6 +9,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from memcallbacks.errors import BudgetError
+from memcallbacks.simulation import build
+from memcallbacks.simulation.doubts import Doubts
+from tests.devices import IS_SIMULATED
 from tests.gpu.tracking import DEVICE
 from tests.support import HAS_TORCHSCRIPT, MIB
 
@@ -88,6 +92,17 @@ def test_longer_sequences_under_attention_stay_within_the_budget():
     model = llama(4, hidden_size=512, intermediate_size=1024, vocab_size=1000, attn_implementation="eager")
     language_fit(model, [(2, 512), (2, 1024), (2, 1900), (2, 1500), (1, 2048)], "5GiB")
     assert 0.5 * 5 * GIB < torch.cuda.max_memory_allocated() <= 5 * GIB
+
+
+@pytest.mark.skipif(not IS_SIMULATED, reason="only a simulation has doubts")
+def test_what_a_budget_reads_is_no_reason_to_doubt_a_simulated_run():
+    doubts = Doubts()
+    try:
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.GELU()) for _ in range(16)))
+        lightning_fit(model, lambda x: model(x).sum(), [torch.zeros(2**16, 256)], "1GiB")
+    finally:
+        ctypes.CDLL(build.DRIVER).simulation_listen(None)
+    assert doubts.messages() == {}
 
 
 def test_an_optimizer_that_overfills_the_device_is_named(leave_room):

@@ -298,6 +298,18 @@ def test_planning_under_a_running_tracker_and_with_a_graph_waiting(tmp_path):
     assert state_of(model) == expected
 
 
+def test_planning_leaves_a_tracker_its_room_for_stacks(monkeypatch):
+    monkeypatch.setenv("MEMCALLBACKS_RECORDER_MEMORY", "4MiB")
+    model, loss, batch = models.mlp(40, rows=8)
+    with MemoryTracker(model) as tracker:
+        with tracker.step():
+            loss(batch)
+        plan_checkpoints(model, loss, batch)
+        with tracker.step():
+            loss(batch).backward()
+    assert tracker.results.ops(step=1).query("op == 'aten::linear'")["source"].notna().sum() == 40
+
+
 def test_a_model_in_eval_mode_is_pointed_out():
     model, loss, batch = models.mlp(2)
     with pytest.warns(MemcallbacksWarning, match="eval mode"):

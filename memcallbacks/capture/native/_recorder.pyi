@@ -57,3 +57,6 @@ def frame(id: int, /) -> tuple[int, int, int, int, int, int]:
 
 def is_full() -> bool:
     """Whether some text or stack has found no room."""
+
+def skip_stacks(skips: bool, /) -> bool:
+    """Read no Python stacks, on any thread. Returns what it was before."""

@@ -19,7 +19,12 @@ def standalone_recording() -> Iterator[Trace]:
     with closing(_recorder.Reader(memory_limit(), True)) as reader:
         reader.set_wants(True, False)
         start = Stretch(reader, reader.begin_step(0, False))
-        yield trace
+        # The planner's own frames would fill the table of stacks, which a running tracker shares.
+        skipped = _recorder.skip_stacks(True)
+        try:
+            yield trace
+        finally:
+            _recorder.skip_stacks(skipped)
         nameless = Stacks(TrackedModels([], [], searches=0))
         recording = NativeRecording(start, reader.end_step(), nameless, own_threads_only=True)
         if not recording.is_whole:

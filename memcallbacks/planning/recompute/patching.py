@@ -4,6 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Generic, NoReturn
 
 import torch
@@ -143,6 +144,7 @@ class Handle(Portable):
 
     def __init__(self, interceptor: Interceptor, modules: dict[str, nn.Module]) -> None:
         self._forwards = [Forward(interceptor, name, module) for name, module in modules.items()]
+        interceptor.active = True
         for forward in self._forwards:
             vars(forward.module).update(forward=forward, _replicate_for_data_parallel=REPLICA_GUARD)
 
@@ -157,6 +159,15 @@ class Handle(Portable):
                 del attributes["forward"]
                 if forward.replaced:
                     attributes["forward"] = forward.replaced
+
+    def _is_intact(self) -> bool:
+        """Whether nothing has replaced a `forward` since, as `train()` does on some Hugging Face layers."""
+        return all(vars(forward.module).get("forward") is forward for forward in self._forwards)
+
+    def _installer(self) -> Callable[[], "Handle"]:
+        """What applies the same plan again, without the checks, which walk the whole model."""
+        modules = {forward.name: forward.module for forward in self._forwards}
+        return partial(Handle, self._forwards[0].interceptor, modules)
 
     def __enter__(self) -> "Handle":
         return self

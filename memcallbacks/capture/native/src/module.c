@@ -299,6 +299,14 @@ static PyObject *is_full(PyObject *module, PyObject *unused) {
   return PyBool_FromLong(answer);
 }
 
+static PyObject *skip_stacks(PyObject *module, PyObject *skips) {
+  lock();
+  bool before = program.skips_stacks;
+  program.skips_stacks = skips == Py_True;
+  unlock();
+  return PyBool_FromLong(before);
+}
+
 // A child must not inherit the lock from another thread, nor write to its parent's page.
 static void after_fork_in_child(void) {
   for (Reader *reader = recorder.readers; reader; reader = reader->next) reader->page = NULL;
@@ -319,6 +327,7 @@ PyMODINIT_FUNC PyInit__recorder(void) {
       {"text", get_text, METH_O},
       {"frame", get_frame, METH_O},
       {"is_full", is_full, METH_NOARGS},
+      {"skip_stacks", skip_stacks, METH_O},
       {0},
   };
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_recorder", .m_size = -1, .m_methods = functions};

@@ -62,6 +62,7 @@ typedef struct {
   int optimizer_local;         // which of its variables is the optimizer
   Table modules;               // by address, the module whose name a module has
   bool discovering;            // modules without a name are told apart too
+  bool skips_stacks;           // no stack is read, as none of those to come will be asked for
   char libraries[4096];        // parts of the paths of libraries, each ended by a 0 and all by another
 } Program;
 

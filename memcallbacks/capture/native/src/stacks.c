@@ -120,6 +120,7 @@ static Id add_frame(Id caller, PythonFrame *python) {
 }
 
 Id current_stack(const void *base_frame, Id base) {
+  if (program.skips_stacks) return 0;
   PythonFrame *frames[MAX_FRAMES];
   size_t count = 0;
   uint64_t hash = base;
