@@ -1,7 +1,8 @@
 """How good checkpoint plans are: `python -m benchmarks.planner [--models toy gpt2] [--repeats 3]`.
 
 Peaks are measured with torch's own profiler, in MiB above the start of one forward and backward pass.
-Work redone is counted in FLOPs, and timed as CPU time over a plain step's. A missed target exits with 1.
+Work redone is counted in FLOPs, and timed as CPU time over a plain step's. Each peer's peak is given to the
+planner as a budget. A missed target exits with 1.
 """
 
 import argparse
@@ -9,7 +10,8 @@ import gc
 import statistics
 import sys
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import accumulate
@@ -18,18 +20,25 @@ from unittest import mock
 
 import torch
 from torch import nn
+from torch._dynamo.backends.debugging import aot_eager, boxed_nop
+from torch._functorch import config as compiler_config
+from torch._guards import detect_fake_mode
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
 from benchmarks.workloads import mean_square, next_token
 from memcallbacks.capture.profiler.log_levels import quiet_profiler
+from memcallbacks.errors import BudgetError
 from memcallbacks.planning import checkpoints
 from memcallbacks.planning.checkpoints import plan_checkpoints
 from memcallbacks.units import MIB
 
+MODELS = ("toy", "resnet18", "resnet50", "densenet121", "gpt2", "llama", "lora")
 LOWEST_MIB = {"toy": 29, "resnet18": 109, "resnet50": 237, "densenet121": 77, "gpt2": 77}
 SOLVE_SECONDS = {"module": 10, "op": 60}
+TIME_ERROR = 0.15
+MEMORY_BUDGET = 0.5  # the share of the activations that torch's compiler may keep
 
 
 class Toy(nn.Module):
@@ -59,8 +68,8 @@ class Case(NamedTuple):
     model: nn.Module
     loss: Callable
     batch: torch.Tensor
-    blocks: list[nn.Module]  # what one would checkpoint by hand
-    chain: list[nn.Module]  # what one would give to checkpoint_sequential
+    blocks: Sequence[nn.Module] = ()  # what one would checkpoint by hand
+    chain: Sequence[nn.Module] = ()  # what one would give to checkpoint_sequential
 
 
 def build(name):
@@ -84,6 +93,9 @@ def build(name):
         model.loss_type = "ForCausalLM"
         blocks = [*model.transformer.h]
         return Case(model, partial(next_token, model), torch.randint(4096, (4, 256)), blocks, blocks)
+    if name in ("llama", "lora"):
+        model = deep_llama(with_lora=name == "lora")
+        return Case(model, partial(next_token, model), torch.randint(512, (4, 64 if name == "lora" else 32)))
     model = getattr(torchvision.models, name)()
     if name == "densenet121":
         blocks = [module for module in model.modules() if type(module).__name__ == "_DenseLayer"]
@@ -93,6 +105,17 @@ def build(name):
     blocks = [*model.layer1, *model.layer2, *model.layer3, *model.layer4]
     chain = [model.conv1, model.bn1, model.relu, model.maxpool, *blocks]
     return Case(model, partial(mean_square, model), torch.randn(16, 3, 128, 128), blocks, chain)
+
+
+def deep_llama(*, with_lora):
+    """So narrow that Python takes most of a step."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 4, "vocab_size": 512}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=30 if with_lora else 32, use_cache=False))
+    lora = LoraConfig(r=4, target_modules="all-linear", lora_dropout=0.05)
+    return get_peft_model(model, lora) if with_lora else model
 
 
 @contextmanager
@@ -121,9 +144,42 @@ def square_root(case):
     return forwards({link: lambda x, *_, **__: x for link in case.chain} | {case.chain[0]: run_all})
 
 
+@contextmanager
+def hugging_face(case):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # transformers 6 renames these
+        case.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        case.model.disable_input_require_grads()  # a gradient that nobody needs would count as work redone
+        yield
+        case.model.gradient_checkpointing_disable()
+
+
+def compiled(case):
+    """The case under `activation_memory_budget`, and a step's FLOPs. It runs the same kernels as the rest."""
+    flops = []
+
+    def counting(graph, inputs):
+        with detect_fake_mode(inputs):
+            flops.append(flops_of(partial(graph, *inputs)))
+        return boxed_nop(graph, inputs)
+
+    torch.compiler.reset()
+    backend = partial(aot_eager, fw_compiler=counting, bw_compiler=counting)
+    peer = case._replace(loss=torch.compile(lambda x: case.loss(x), backend=backend, fullgraph=True))
+    with compiler_config.patch(activation_memory_budget=MEMORY_BUDGET):
+        step(peer)
+    return peer, sum(flops)
+
+
 def step(case):
     case.loss(case.batch).backward()
     case.model.zero_grad()
+
+
+def seconds_of_a_step(case):
+    began = time.process_time()
+    step(case)
+    return time.process_time() - began
 
 
 def rise_of(case):
@@ -140,101 +196,115 @@ def start_of(case):
 
 
 def flops_of(work):
-    with FlopCounterMode(display=False) as counter:
+    def forward(query, key, value, *_, **__):
+        return sdpa_flop_count(query, key, value)
+
+    def backward(gradient, query, key, value, *_, **__):
+        return sdpa_backward_flop_count(gradient, query, key, value)
+
+    attention = {  # which torch does not count on the CPU
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: forward,
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: backward,
+    }
+    with FlopCounterMode(display=False, custom_mapping=attention) as counter:
         work()
     return counter.get_total_flops()
 
 
-def time_ratios(case, variants, repeats):
-    """Each variant's CPU time over that of the plain step in the same round."""
-    ratios = {name: [] for name in variants}
-    for _ in range(repeats):
-        seconds = {}
-        for name, variant in variants.items():
-            with variant() as handle:
-                if handle:
-                    step(case)  # a plan's first step also checks what it rebuilds
-                began = time.process_time()
-                step(case)
-                seconds[name] = time.process_time() - began
-            ratios[name].append(seconds[name] / seconds["none"])
-    return ratios
+class Variant:
+    """One way to run a case, and what is measured of it."""
+
+    def __init__(self, case, context=nullcontext, *, plan=None, flops=None):
+        self.case, self.plan, self.seconds = case, plan, []
+        self.context = partial(plan.apply, case.model) if plan else context
+        with self.context():
+            self.rise = rise_of(case)
+            self.flops = flops or flops_of(partial(step, case))
+
+    def time(self):
+        with self.context():
+            seconds = seconds_of_a_step(self.case)
+            # A short step is slower right after the model was patched, which training does not repeat.
+            self.seconds.append(seconds if seconds > 0.7 else seconds_of_a_step(self.case))
+
+
+def peers_of(name, case):
+    """Each peer, with the level of the plan that meets it. Torch's compiler chooses single operators."""
+    level = "op" if name == "toy" else "module"
+    if case.blocks:
+        yield "every block", Variant(case, partial(every_block, case)), level
+        yield "sqrt(n)", Variant(case, partial(square_root, case)), level
+    if hasattr(case.model, "gradient_checkpointing_enable"):
+        yield "Hugging Face", Variant(case, partial(hugging_face, case)), level
+    peer, flops = compiled(case)
+    yield "torch.compile", Variant(peer, flops=flops), "op"
 
 
 def report(name, repeats):
     """Print one model's table, and yield each target with whether it is met."""
     case = build(name)
-    variants = {
-        "none": nullcontext,
-        "every block": partial(every_block, case),
-        "sqrt(n)": partial(square_root, case),
-    }
-    rises, plans, searches = {}, {}, {}
-    for variant, context in variants.items():
-        with context():
-            rises[variant] = rise_of(case)
+    quarter = len(case.batch) // 4
+    probes = [case.batch[: max(2, quarter // 2)], case.batch[: max(3, quarter)]]
+    estimated = plan_checkpoints(case.model, case.loss, case.batch, level="op", probe_batches=probes)
+    variants, searches = {"none": Variant(case), "op, estimated": Variant(case, plan=estimated)}, {}
 
     for level, limit in SOLVE_SECONDS.items():
         began = time.process_time()
-        profiled = checkpoints.profile(
-            checkpoints.make_probe(case.model, case.loss, None, level, None), case.batch
-        )
+        probe = checkpoints.make_probe(case.model, case.loss, None, level, None)
+        searches[level] = checkpoints.Search(checkpoints.profile(probe, case.batch))
         profiled_at = time.process_time()
-        searches[level] = checkpoints.Search(profiled)
-        plans[f"{level}, lowest"] = searches[level].plan(None)
-        seconds = time.process_time() - profiled_at
-        capped = ", approximate" if plans[f"{level}, lowest"].approximate else ""
+        plan = searches[level].plan(None)
+        seconds, capped = time.process_time() - profiled_at, ", approximate" if plan.approximate else ""
         print(
             f"{name} by {level}: profiled in {profiled_at - began:.1f} s, solved in {seconds:.1f} s{capped}"
         )
         yield f"solves at {level} level within {limit} s", seconds < limit
-    for rival in ("every block", "sqrt(n)"):
-        search = searches["op" if name == "toy" else "module"]
-        plans[f"at {rival}'s peak"] = search.plan(start_of(case) + rises[rival])
-    quarter = len(case.batch) // 4
-    probes = [case.batch[: max(2, quarter // 2)], case.batch[: max(3, quarter)]]
-    plans["op, estimated"] = plan_checkpoints(
-        case.model, case.loss, case.batch, level="op", probe_batches=probes
-    )
+        variants[f"{level}, lowest"] = lowest = Variant(case, plan=plan)
+        if name in LOWEST_MIB and (name, level) != ("toy", "module"):
+            yield f"{level} level reaches {LOWEST_MIB[name]} MiB", lowest.rise <= LOWEST_MIB[name] * MIB
 
-    for variant, plan in plans.items():
-        variants[variant] = partial(plan.apply, case.model)
-        with variants[variant]():
-            rises[variant] = rise_of(case)
-    forward = flops_of(lambda: case.loss(case.batch))
-    flops = {}
-    for variant, context in variants.items():
-        with context():
-            flops[variant] = flops_of(partial(step, case))
-    ratios = time_ratios(case, variants, repeats)
+    for label, peer, level in peers_of(name, case):
+        variants[label] = peer
+        try:
+            plan = searches[level].plan(start_of(case) + peer.rise)
+        except BudgetError:
+            yield f"reaches the peak of {label}", False
+        else:
+            variants[f"at the peak of {label}"] = ours = Variant(case, plan=plan)
+            yield f"redoes no more than {label}", ours.flops <= peer.flops
 
-    print(f"{'':24}{'peak MiB':>9}{'error':>9}{'FLOPs redone':>14}{'predicted':>11}  step time")
-    for variant, times in ratios.items():
-        plan, error, predicted = plans.get(variant), "", ""
-        if plan:
-            measured = start_of(case) + rises[variant]
-            share = plan.predicted_peak_bytes / measured - 1
-            error, predicted = f"{share:+.3%}", f"{1 + plan.predicted_extra_time_fraction:.2f}x"
-            yield f"{variant}: peak as predicted", abs(share) <= (0.05 if plan.estimated else 0.01)
-            yield f"{variant}: budget met", measured <= (plan.budget_bytes or measured)
-        redone = (flops[variant] - flops["none"]) / forward
+    plain = variants["none"]
+    while len(plain.seconds) < repeats or sum(plain.seconds) < 0.7:
+        for variant in variants.values():
+            variant.time()
+    yield from table(variants, plain, flops_of(lambda: case.loss(case.batch)), start_of(case))
+
+
+def table(variants, plain, forward_flops, start):
+    print(f"{'':30}peak MiB    error  redone  step time          predicted  errors: ratio, seconds")
+    for label, variant in variants.items():
+        ratios = [ours / theirs for ours, theirs in zip(variant.seconds, plain.seconds, strict=True)]
+        ratio, error, predictions = statistics.median(ratios), "", ""
+        if plan := variant.plan:
+            peak, predicted = start + variant.rise, 1 + plan.predicted_extra_time_fraction
+            share = plan.predicted_peak_bytes / peak - 1
+            seconds = plan.step_time_s + plan.predicted_extra_time_s
+            errors = predicted / ratio - 1, seconds / statistics.median(variant.seconds) - 1
+            error, predictions = f"{share:+.3%}", f"{predicted:11.2f}x{errors[0]:+15.0%}{errors[1]:+9.0%}"
+            yield f"{label}: peak as predicted", abs(share) <= (0.05 if plan.estimated else 0.01)
+            yield f"{label}: budget met", peak <= (plan.budget_bytes or peak)
+            yield f"{label}: time as predicted", max(map(abs, errors)) <= TIME_ERROR
+        redone = (variant.flops - plain.flops) / forward_flops
         print(
-            f"{variant:24}{rises[variant] / MIB:9.1f}{error:>9}{redone:14.0%}"
-            f"{predicted:>11}  {statistics.median(times):.2f}x ({min(times):.2f}-{max(times):.2f})"
-        )
-    for rival in ("every block", "sqrt(n)"):
-        yield f"redoes no more than {rival}", flops[f"at {rival}'s peak"] <= flops[rival]
-    for level in ("op",) if name == "toy" else SOLVE_SECONDS:
-        yield (
-            f"{level} level reaches {LOWEST_MIB[name]} MiB",
-            rises[f"{level}, lowest"] <= LOWEST_MIB[name] * MIB,
+            f"{label:30}{variant.rise / MIB:8.1f}{error:>9}{redone:8.0%}"
+            f"  {ratio:.2f}x ({min(ratios):.2f}-{max(ratios):.2f}){predictions}"
         )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=LOWEST_MIB, default=list(LOWEST_MIB))
-    parser.add_argument("--repeats", type=int, default=3, help="rounds of timing")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--repeats", type=int, default=3, help="the fewest rounds of timing")
     options = parser.parse_args()
     torch.set_num_threads(1)
     missed = []
