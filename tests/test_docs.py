@@ -30,6 +30,7 @@ with memcallbacks.MemoryTracker(dirpath={!r}):
 """
 GIVEN = {
     "README.md": A_MODULE,
+    "budget.md": A_MODULE,
     "distributed.md": A_MODULE,
     "lightning.md": A_MODULE,
     "format.md": A_RUN.format("memory"),
@@ -37,6 +38,7 @@ GIVEN = {
 }
 WARNS = {"memory-grows.md": "`outputs`"}
 PRINTS = {
+    "budget.md": r"the step fits as it is(?s:.*)None",
     "distributed.md": r"Peak: .* of rank",
     "findings.md": r"activation: .*\(-",
     "gpu.md": r"forward\.linear_1",

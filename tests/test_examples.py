@@ -11,14 +11,14 @@ from tests.support import ROOT, run_python
 
 # What each example is there to show. A figure follows from its shapes, or is one that it predicted itself.
 PRINTS = {
+    "budget_fastai": r"for 48.0 MiB .* Recomputes: ",
+    "budget_lightning": r"fits as it is.* for 32.0 MiB .* a new plan.* Peak: (([12]\d|3[01])\.\d|32\.0) MiB",
     "distributed_fsdp": r"MiB at the peak .* communication .*Peak: [\d.]+ MiB on cpu of rank",
     "fastai_digits": r"cpu_peaked_mib peak_mib .* Left behind by the first step: .*optimizer [\d.]+ MiB",
     "leak": r"`self.features` gains one 256.0 KiB tensor a step.* 15.0 MiB.*`total_loss`.* of 60 steps",
     "lightning_digits": r"Peak: [\d.]+ MiB on cpu .* Top operators .* Validation accuracy: 9",
     "out_of_memory": rf"module 'spread' asked for {(32768 * 256) ** 2 * 4:,} bytes.* activation: .* \(-",
     "plan_dense3d": r"aten::cat holds .* for 11.0 MiB .* With the plan: Peak: (\d\.\d|10\.\d|11\.0) MiB",
-    "plan_fastai": r"for the lowest peak .* Recomputes: ",
-    "plan_lightning": r"for 32.0 MiB .* estimated .* Peak: ([12]\d|3[01])\.\d MiB",
     "plan_sizes": r"should peak at ([\d.]+ MiB)\. Peak: \1 .* stage 1",
     "transformers_llama": r"Peak: 68\.\d MiB .* in aten::cat .* or 8\.\d MiB with only the tokens kept",
     "watch": r"Waiting .*`samples` .* 256.0 KiB tensor a step.* The job has finished\. .* finished 199",

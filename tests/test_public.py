@@ -27,6 +27,10 @@ SIGNATURES = {
     "fastai.PeakMemMetric.__init__": "self learn=None * trace='none'",
     "fastai.enable_callback_fns": "*",
     "transformers.MemoryTrackerCallback.__init__": f"self * {OPTIONS} verbose=True",
+    **dict.fromkeys(
+        ["MemoryBudget.__init__", "fastai.MemoryBudget.__init__", "transformers.MemoryBudget.__init__"],
+        "self budget * level='module' verbose=True",
+    ),
     "region": "name *",
     "live_tensors": "model=None optimizer=None * device=None",
     "load": "path *",

@@ -10,6 +10,7 @@ import torch
 from memcallbacks.options import Options
 from memcallbacks.planning.plan import Plan
 from memcallbacks.planning.probe.passes import Probe
+from memcallbacks.planning.probe.sharded import unreduced_bytes
 from memcallbacks.run import Run
 from memcallbacks.savings import BEST
 from memcallbacks.terminal import printable
@@ -43,12 +44,14 @@ def account(probe: Probe, batch: Any, plan: Plan | None, *, overfills: bool = Fa
                 tracker.stop(error)
             finally:
                 tracker.stop()
-        return "".join(f"\n{printable(line)}" for line in _lines(tracker.results))
+        return "".join(f"\n{printable(line)}" for line in _lines(tracker.results, unreduced_bytes(probe.model)))
     return ""
 
 
-def _lines(run: Run) -> Iterator[str]:
-    sizes = run.breakdown().set_index("category")["size_bytes"].sort_values(ascending=False)
+def _lines(run: Run, unreduced: int) -> Iterator[str]:
+    sizes = run.breakdown().set_index("category")["size_bytes"]
+    sizes["gradient"] += unreduced  # the tracked step reduced them at once
+    sizes = sizes.sort_values(ascending=False)
     parts = [f"{name} {format_bytes(size)}" for name, size in sizes[sizes > sizes.sum() / 200].items()]
     yield f"{'When memory ran out, it held' if run.oom else 'That peak is made of'} {', '.join(parts)}."
     changes = run.savings()

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from memcallbacks.planning.checkpoints import probe_of
 from memcallbacks.planning.probe.passes import Backward, Probe, Step
+from memcallbacks.planning.probe.sharded import unreduced_bytes
 
 
 @dataclass
@@ -25,7 +26,9 @@ class Training:
     has_peers: bool
 
     def probe(self, level: str) -> Probe:
-        probe = probe_of(self.model, self._unreduced_step, self.optimizers, level, self.zero_grad)
+        # FSDP2 may accumulate whole gradients, which the probe counts apart, in place of their shards.
+        zero_grad = "before_forward" if unreduced_bytes(self.model) else self.zero_grad
+        probe = probe_of(self.model, self._unreduced_step, self.optimizers, level, zero_grad)
         probe.owners = self.owners
         return probe
 

@@ -125,7 +125,7 @@ def _batch_advice(evidence: Evidence, *, has_changes: bool = False) -> Iterator[
         "use a smaller batch with gradient accumulation": trains and not is_single,
         "use a smaller batch in this stage": not trains and not is_single,
         "use mixed precision": half_would_fit and not (is_data or is_half),
-        "recompute activations with `memcallbacks.plan_checkpoints`": has_saved,
+        "recompute activations with `MemoryBudget` or `memcallbacks.plan_checkpoints`": has_saved,
     }
     if text := _either(of_data if has_changes else usual | of_data):
         yield f"{text[0].upper()}{text[1:]}."

@@ -1,4 +1,4 @@
-"""Train a fastai Learner at its lowest peak. The epoch tables show the saving."""
+"""Train a fastai Learner within a memory budget. The epoch tables show the saving."""
 
 import torch
 from fastai.basics import CrossEntropyLossFlat, DataLoaders, Learner
@@ -6,8 +6,7 @@ from fastai.layers import ResBlock
 from torch import nn
 from torch.utils.data import TensorDataset
 
-import memcallbacks
-from memcallbacks.fastai import MemoryTrackerCallback
+from memcallbacks.fastai import MemoryBudget, MemoryTrackerCallback
 
 data = TensorDataset(torch.randn(64, 3, 32, 32), torch.randint(10, (64,)))
 blocks = (ResBlock(1, 16, 16) for _ in range(8))
@@ -15,17 +14,4 @@ model = nn.Sequential(nn.Conv2d(3, 16, 3), *blocks, nn.AdaptiveAvgPool2d(1), nn.
 loaders = DataLoaders.from_dsets(data, data, bs=32, num_workers=0, device="cpu")
 learn = Learner(loaders, model, loss_func=CrossEntropyLossFlat(), cbs=MemoryTrackerCallback(verbose=False))
 learn.fit(1)
-
-
-def loss(batch):
-    images, labels = batch
-    learn.pred = learn.model(images)  # a Learner keeps its predictions through the step
-    return learn.loss_func(learn.pred, labels)
-
-
-learn.model.train()
-plan = memcallbacks.plan_checkpoints(learn.model, loss, learn.dls.one_batch(), optimizer=learn.opt)
-print(plan)
-
-with plan.apply(learn.model):
-    learn.fit(1)
+learn.fit(1, cbs=MemoryBudget("48MiB"))
