@@ -1,6 +1,7 @@
 """Times a step that is neither recorded nor watched. Both can take longer than a small model's own work."""
 
 import gc
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import reduce
@@ -41,11 +42,14 @@ def time_step(
             try:
                 forward_end = run(saver, is_whole=True, names=names).marks[-1].index + 1
             except RuntimeError:  # some backward passes cannot work with zeros for their small tensors too
-                return None
+                break
         seconds = [mark.seconds for mark in saver.marker.marks]
         rounds.append((sum(seconds[1:forward_end]), sum(seconds[forward_end:]), saver.checksum_s_per_byte))
+    hooks = _hook_seconds(device, backup)  # its backward pass also frees what a failed one has left queued
+    if not rounds:
+        return None
     *times, checksum_s_per_byte = np.min(rounds, axis=0)
-    forward, rest = np.maximum(times - len(saves) * _hook_seconds(device, backup), np.divide(times, 2))
+    forward, rest = np.maximum(times - len(saves) * hooks, np.divide(times, 2))
     return Timing(float(forward), float(rest), float(checksum_s_per_byte))
 
 
@@ -98,9 +102,11 @@ class _QuickSaver(Saver):
             return tensor.detach()
         if tensor.nbytes > self._largest_bytes and tensor.is_contiguous():
             self._time_checksum(tensor)
-        if tensor.is_floating_point():
+        # Indices and masks decide the shapes in backward, and so may the inputs of torch's own checkpointing.
+        callers = sys._getframe(1).f_globals.get("__name__"), sys._getframe(2).f_globals.get("__name__")
+        if tensor.is_floating_point() and "torch.utils.checkpoint" not in callers:
             return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, None
-        with self.marker.pause(), unobserved():  # indices and masks decide the shapes in backward
+        with self.marker.pause(), unobserved():
             is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
             whole = tensor if is_whole else tensor.clone()
             refill = self._backup(whole.untyped_storage())
