@@ -5,8 +5,9 @@ import json
 import os
 import sys
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -162,6 +163,7 @@ class MemoryBudget(RefusesFastai, RefusesTransformers, Keeper, Callback):
     """
 
     _framework = LIGHTNING
+    _override: Override | None = None
 
     @property
     def state_key(self) -> str:
@@ -182,9 +184,16 @@ class MemoryBudget(RefusesFastai, RefusesTransformers, Keeper, Callback):
                 "Give its loss to memcallbacks.plan_checkpoints instead."
             )
 
-    def on_train_batch_start(
-        self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # The strategy's hook comes after those of the callbacks and the module, which may prepare the step.
+        around = partial(self._begin_batch, trainer, pl_module)
+        self._override = Override(trainer.strategy, "on_train_batch_start", around)
+
+    def _begin_batch(
+        self, trainer: Any, pl_module: LightningModule, hook: Callable[[], None], batch: Any, batch_idx: int
     ) -> None:
+        hook()
+
         def step(batch: Any, backward: Backward) -> None:
             arguments = trainer.fit_loop.epoch_loop._build_kwargs(OrderedDict(), batch, batch_idx)
             loggers = trainer.loggers
@@ -210,6 +219,9 @@ class MemoryBudget(RefusesFastai, RefusesTransformers, Keeper, Callback):
         self._before_step(training, batch)
 
     def _end(self, *_: Any, **__: Any) -> None:
+        override, self._override = self._override, None
+        if override:
+            override.remove()
         self._end_fit()
 
     on_train_end = on_exception = teardown = _end

@@ -11,7 +11,7 @@ from memcallbacks.planning.choice import LEVELS
 from memcallbacks.planning.plan import Plan
 
 # Lightning gives each callback the module's `log` and `log_dict`, anew for every fit.
-_NOT_PICKLED = ("_options", "_limit", "_entries", "_budgeted", "_is_followed", "log", "log_dict")
+_NOT_PICKLED = ("_options", "_limit", "_entries", "_budgeted", "_is_followed", "_override", "log", "log_dict")
 
 
 class Keeper:

@@ -43,7 +43,9 @@ class Planner:
         except Exception as error:
             if not self.has_begun or isinstance(error, Skipped):
                 raise
-            self._warn("failure", f"could not plan for {text_of(size)} ({error!r}), which may exceed it")
+            self._warn(
+                "failure", f"could not plan for {text_of(size)} ({error!r}), which may exceed the budget"
+            )
         return Entry(self._entries.conditions, self._peers.gather((size, 1.0)), self._entries.highest_plan())
 
     def _plan(self, probe: Probe, batch: Any, size: Size) -> Entry:

@@ -44,7 +44,9 @@ def account(probe: Probe, batch: Any, plan: Plan | None, *, overfills: bool = Fa
                 tracker.stop(error)
             finally:
                 tracker.stop()
-        return "".join(f"\n{printable(line)}" for line in _lines(tracker.results, unreduced_bytes(probe.model)))
+        return "".join(
+            f"\n{printable(line)}" for line in _lines(tracker.results, unreduced_bytes(probe.model))
+        )
     return ""
 
 

@@ -11,7 +11,7 @@ import torch
 from memcallbacks.capture.objects import attributes_of, is_a
 from memcallbacks.capture.tensors.nests import key_text
 
-_MAX_DEPTH = 5
+_MAX_DEPTH, _MAX_ITEMS = 5, 10_000
 
 # By place in the batch: the number of elements there, the number of tensors, and their largest dimensions.
 Size = dict[str, list[int]]
@@ -40,7 +40,7 @@ def _shapes(value: Any, place: str, depth: int) -> Iterator[tuple[str, tuple[int
         yield place, value.shape
     elif depth and is_a(value, list | tuple):
         # A detector's batch has a list of images, whose order does not matter.
-        for index, item in enumerate(value):
+        for index, item in enumerate(value[:_MAX_ITEMS]):
             yield from _shapes(item, f"{place}/{'*' if place else index}", depth - 1)
     elif depth and not is_a(value, str | bytes | int | float | type | torch.nn.Module):
         for key, item in dict.items(value) if is_a(value, dict) else attributes_of(value):

@@ -221,6 +221,19 @@ def test_a_plan_outlives_an_evaluation_that_replaces_forward():
     assert peak_of(fit) <= BUDGET
 
 
+def test_the_modules_own_hook_prepares_the_step_first():
+    class Prepared(Speller):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.copies = 2
+
+        def training_step(self, batch):
+            return super().training_step(batch.repeat(self.copies, 1))
+
+    _, fit, trainer = lightning_fit([MemoryBudget(2 * BUDGET)], [128], model=Prepared())
+    assert peak_of(fit) <= 2 * BUDGET
+    assert "on_train_batch_start" not in vars(trainer.strategy)
+
+
 def test_unfreezing_plans_again(probed):
     class Thawing(Speller):
         def on_train_epoch_start(self):

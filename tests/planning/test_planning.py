@@ -2,8 +2,10 @@
 
 import io
 import pickle
+import warnings
 from contextlib import suppress
 
+import numpy as np
 import pytest
 import torch
 from rich.console import Console
@@ -15,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from memcallbacks import MemoryTracker, progress
 from memcallbacks.errors import BudgetError, MemcallbacksWarning, PlanError, UsageError
 from memcallbacks.planning.checkpoints import plan_checkpoints
+from memcallbacks.planning.probe import backups
 from tests.planning import models
 from tests.planning.harness import as_bytes, live_bytes, outcome, peak_of, state_of, step_peak
 
@@ -168,6 +171,17 @@ def test_backward_gets_the_real_masks_and_the_real_inputs_of_a_checkpoint():
         return select(model(batch)).sum() + checkpoint(select, model(batch), use_reentrant=False).sum()
 
     assert plan_checkpoints(model, loss, torch.randn(4096, 32)).recomputed
+
+
+def test_a_batch_that_is_a_slice_of_a_read_only_data_set_is_all_that_is_copied(monkeypatch):
+    np.zeros(2**22, np.int64).tofile("tokens")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch has no read-only tensors
+        tokens = torch.from_numpy(np.memmap("tokens", np.int64, "r"))
+    model, copied, to_file = nn.Sequential(nn.Embedding(4, 32), models.stack(nn.GELU)), [], backups._to_file
+    monkeypatch.setattr(backups, "_to_file", lambda f, each: copied.append(each.nbytes()) or to_file(f, each))
+    assert plan_checkpoints(model, lambda batch: model(batch).sum(), tokens[100:1124]).recomputed
+    assert max(copied) == 1024 * 8
 
 
 def test_a_budget_that_cannot_be_met_gives_the_lowest_that_can():

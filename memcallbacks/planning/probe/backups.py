@@ -11,8 +11,11 @@ from typing import IO
 import torch
 
 from memcallbacks.planning.recompute.tensors import unobserved
+from memcallbacks.units import MIB
 
-Refill = Callable[[torch.UntypedStorage], None]  # it writes the copied bytes to the start of a storage
+_CHUNK_BYTES = MIB
+
+Refill = Callable[[torch.UntypedStorage], None]  # it writes the copied bytes to a storage of that size
 Backup = Callable[[torch.UntypedStorage], Refill]
 
 
@@ -30,7 +33,7 @@ def _to_host(storage: torch.UntypedStorage) -> Refill:
 
 def _from_host(copy: torch.UntypedStorage, storage: torch.UntypedStorage) -> None:
     with unobserved():
-        storage[: copy.nbytes()].copy_(copy)
+        storage.copy_(copy)
 
 
 def _to_file(file: IO[bytes], storage: torch.UntypedStorage) -> Refill:
@@ -41,8 +44,13 @@ def _to_file(file: IO[bytes], storage: torch.UntypedStorage) -> Refill:
 
 
 def _from_file(file: IO[bytes], start: int, size: int, storage: torch.UntypedStorage) -> None:
+    """Only what has changed is written, as a data set or a checkpoint may be mapped for reading alone."""
     file.seek(start)
-    file.readinto(_bytes_of(storage)[:size])  # type: ignore[attr-defined]
+    memory = _bytes_of(storage).cast("B")
+    for at in range(0, size, _CHUNK_BYTES):
+        old = file.read(min(_CHUNK_BYTES, size - at))
+        if memory[at : at + len(old)].tobytes() != old:
+            memory[at : at + len(old)] = old
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> memoryview:

@@ -1,10 +1,10 @@
 """Lets the probe run real training steps, and afterwards puts everything back as it was."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,7 +19,7 @@ from memcallbacks.planning.probe.backups import Backup, Refill
 from memcallbacks.planning.probe.sharded import always_reducing
 from memcallbacks.planning.recompute.snapshots import Snapshot
 from memcallbacks.planning.recompute.state import RandomState, generators_for
-from memcallbacks.planning.recompute.tensors import tensors_among
+from memcallbacks.planning.recompute.tensors import span_of, tensors_among
 
 _TORCH_OPTIMIZER = sys.modules[torch.optim.Optimizer.__module__]
 
@@ -55,6 +55,30 @@ def storages_by_address(tensors: Any) -> dict[tuple[torch.device, int], torch.Un
     return {(p.owner.device, p.address): p.owner for p in parts if isinstance(p.owner, torch.UntypedStorage)}
 
 
+class _Stretch(NamedTuple):
+    """Some of a storage's bytes."""
+
+    storage: torch.UntypedStorage
+    start: int
+    end: int
+
+    def put_back(self, refill: Refill) -> None:
+        if self.storage.nbytes() < self.end:
+            self.storage.resize_(self.end)
+        refill(self.storage[self.start : self.end])
+
+
+def _stretches(tensors: Iterable[torch.Tensor], *, whole: bool) -> set[_Stretch]:
+    """Their storages, or only the parts that they span: a batch may be a slice of a whole data set."""
+    with torch._C.DisableTorchFunction():
+        return {
+            _Stretch(owner, *((0, size) if whole or part.is_nested or not part.numel() else span_of(part)))
+            for tensor in tensors
+            for part, _, size, owner in parts_of(tensor)
+            if isinstance(owner, torch.UntypedStorage)
+        }
+
+
 @contextmanager
 def preserved(
     model: nn.Module,
@@ -78,14 +102,15 @@ def preserved(
         random = RandomState(generators_for([device]))
         stack.callback(random.restore)
 
+        inputs, state = _stretches(given.tensors, whole=False), state_of(model, optimizers)
+        known = set(map(id, state))
         # A teacher's weights are among what is found, and would double the copy.
-        others = [each for each in contents.tensors if not isinstance(each, nn.Parameter)]
-        inputs = given.tensors
+        others = [each for each in contents.tensors if id(each) not in known and not is_a(each, nn.Parameter)]
         refills = {}
-        for key, storage in storages_by_address([*state_of(model, optimizers), *others, *inputs]).items():
-            refills[key] = partial(_copy_back, storage, storage.nbytes(), backup(storage))
-            stack.callback(refills[key])
-        changing = storages_by_address([*(each for each in parameters if each.requires_grad), *inputs])
+        for each in inputs | _stretches(state, whole=True) | _stretches(others, whole=False):
+            refills[each] = partial(each.put_back, backup(each.storage[each.start : each.end]))
+            stack.callback(refills[each])
+        changing = inputs | _stretches((each for each in parameters if each.requires_grad), whole=True)
         for parameter in parameters:
             stack.callback(_point_back, parameter, parameter.data)
             # A graph that the user has built already would otherwise take its weights for overwritten.
@@ -98,14 +123,14 @@ def preserved(
         for leaf in {id(leaf): leaf for leaf in leaves}.values():
             stack.callback(_set_gradient, leaf, gradient_of(leaf))
             _set_gradient(leaf, None)
-        del heap, others  # or nothing that is alive now could die in a pass
+        del heap, state, others  # or nothing that is alive now could die in a pass
         stack.enter_context(always_reducing(model))
 
         hooks = [vars(_TORCH_OPTIMIZER)[f"_global_optimizer_{when}_hooks"] for when in ("pre", "post")]
         for optimizer in unwrap_optimizers(optimizers):
             for entries in (vars(optimizer), optimizer.state, *optimizer.param_groups):
                 stack.callback(_refill, entries, dict(entries))
-            copies = {key: tree_map(lambda leaf: leaf, state) for key, state in optimizer.state.items()}
+            copies = {key: tree_map(lambda leaf: leaf, held) for key, held in optimizer.state.items()}
             optimizer.state.update(copies)
             hooks += [vars(optimizer).get(f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")]
         for entries in hooks:
@@ -115,8 +140,8 @@ def preserved(
         def reset() -> None:
             random.restore()
             given.restore()
-            for key in changing:
-                refills[key]()
+            for stretch in changing:
+                refills[stretch]()
 
         yield reset
 
@@ -128,12 +153,6 @@ def _stepped_in_backward(heap: list[Any], known: Sequence[Any]) -> Iterator[Any]
             parameters = (p for group in getattr(each, "param_groups", ()) for p in group["params"])
             if any(parameter._post_accumulate_grad_hooks for parameter in parameters):
                 yield each
-
-
-def _copy_back(storage: torch.UntypedStorage, size: int, refill: Refill) -> None:
-    if storage.nbytes() < size:
-        storage.resize_(size)
-    refill(storage)
 
 
 def _point_back(parameter: torch.Tensor, data: torch.Tensor) -> None:

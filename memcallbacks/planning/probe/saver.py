@@ -48,7 +48,7 @@ class Saver:
         with self.marker.pause([tensor]) as mark, self.marker.aside():
             is_kept = len(self.saves) in self._kept
             self.saves.append(saved := Saved(mark))
-            if is_kept or not is_plain(tensor) or storage_key(tensor) in self._weights:
+            if is_kept or not is_plain(tensor) or storage_key(tensor) in self._weights or _is_excerpt(tensor):
                 return _SavedTensor(self, saved, detached(tensor), None)
             if self._watchful:
                 self.look_again(before=nodes_made())
@@ -89,6 +89,13 @@ class Saver:
         """Let go of all tensors. A graph holds its hooks where the collector cannot see the cycle."""
         self.phase = "over"
         del self.observer, self._watched
+
+
+def _is_excerpt(tensor: torch.Tensor) -> bool:
+    """Whether it is a few integers of too many to copy, as a batch is of a data set's tokens."""
+    with unobserved():
+        size = tensor.untyped_storage().nbytes()
+        return not tensor.is_floating_point() and size > max(_SMALL_BYTES, 64 * tensor.nbytes)
 
 
 class _Dropped:

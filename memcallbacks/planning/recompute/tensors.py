@@ -83,3 +83,13 @@ class VersionCheck:
 
     def changed(self) -> bool:
         return version_of(self._counter) != self._version
+
+
+def span_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """Where in its storage a tensor's first byte is, and where its last ends."""
+    with torch._C.DisableTorchFunction():
+        start = int(tensor.storage_offset())
+        reach = sum(
+            (length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        return start * tensor.element_size(), (start + reach + 1) * tensor.element_size()
