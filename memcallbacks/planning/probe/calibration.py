@@ -45,11 +45,12 @@ def costs_on(device: torch.device, level: str) -> Costs:
 
 
 class _Chain(nn.Module):
-    """Some operators, and then some other chains. It passes by `__call__`, and so by the user's hooks."""
+    """Some operators, and then some other chains. It avoids `__call__`, and so the user's hooks."""
 
     def __init__(self, weight: torch.Tensor, operators: list[str], *inner: "_Chain") -> None:
         super().__init__()
         self.operators = operators
+        # A layer's state costs more with each parameter, and most layers have two.
         self.weight, self.bias = (nn.Parameter(weight, requires_grad=False) for _ in range(2))
         for index, chain in enumerate(inner):
             self.add_module(str(index), chain)
