@@ -6,7 +6,9 @@ planner as a budget. A missed target exits with 1.
 """
 
 import argparse
+import ctypes
 import gc
+import platform
 import statistics
 import sys
 import time
@@ -301,12 +303,21 @@ def table(variants, plain, forward_flops, start):
         )
 
 
+def keep_freed_memory():
+    """As a GPU's allocator does. Under glibc's defaults, page faults come and go with the heap's shape."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--repeats", type=int, default=3, help="the fewest rounds of timing")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    keep_freed_memory()
     missed = []
     for name in options.models:
         gc.collect()
