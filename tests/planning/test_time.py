@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from memcallbacks.planning.checkpoints import plan_checkpoints
-from memcallbacks.planning.probe import calibration, marks
+from memcallbacks.planning.probe import calibration, marks, observers
 from memcallbacks.planning.recompute import module_spans, op_spans, slots
 from tests.planning import models
 from tests.planning.harness import seed_all, state_of
@@ -81,3 +81,37 @@ def test_the_calibration_leaves_no_mark_and_is_made_once_for_each_clock(slow, mo
     assert calibration.costs_on(CPU, level) is costs
     monkeypatch.setattr(marks, "time", time)
     assert calibration.costs_on(CPU, level) is not costs
+
+
+@pytest.mark.parametrize("level", ["module", "op"])
+def test_watching_a_step_does_not_count_as_its_time(clock, slow, level):
+    model, loss, batch = models.resnet(1)
+    model.register_forward_pre_hook(lambda *_: clock.sleep(100))
+    model[0].weight.register_hook(lambda _: clock.sleep(200))
+    slow(observers.CallObserver, "intercept", 1)
+    slow(observers.OpObserver, "intercept", 1)
+    assert plan_checkpoints(model, loss, batch, level=level).step_time_s == pytest.approx(300, abs=0.05)
+
+
+def test_the_cache_is_off_while_a_step_is_timed():
+    model, loss, batch = models.gpt(layers=1, use_cache=True)
+    caches = []
+    model.transformer.h[0].register_forward_pre_hook(lambda _, args: caches.append(args[1]))
+    plan_checkpoints(model, loss, batch)
+    assert caches == [None] * 5
+
+
+def test_a_backward_pass_that_fails_on_zeros_is_timed_under_the_probe(clock):
+    class Inverse(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            clock.sleep(100)
+            return torch.linalg.inv(*ctx.saved_tensors) @ gradient
+
+    model = nn.Sequential(nn.Linear(4, 4), models.Lambda(Inverse.apply))
+    assert plan_checkpoints(*models.supervised(model, 4, 4)).step_time_s == pytest.approx(100, abs=0.05)

@@ -1,14 +1,17 @@
-"""Profiles a live model with three passes. None of them keeps its activations for backward.
+"""Profiles a live model with three passes and a timing. None of them keeps its activations for backward.
 
 1. `warm_up`: a whole step, which makes the optimizer's state and finds what cannot be run twice.
 2. `timed`: a forward pass, as a second timing.
 3. `measured`: the whole step that is measured.
+
+Recording and watching slow these down, so `time_step` then runs the step without either.
 """
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -29,6 +32,7 @@ from memcallbacks.planning.probe.preserve import parameters_of, preserved, state
 from memcallbacks.planning.probe.recording import recording_on
 from memcallbacks.planning.probe.saver import Saver
 from memcallbacks.planning.probe.sharded import gathered_parameters, unreduced_bytes
+from memcallbacks.planning.probe.timing import time_step
 from memcallbacks.planning.probe.to_step import Pass, Passes, assemble
 from memcallbacks.planning.recompute.patching import Handle
 from memcallbacks.planning.search.step import StepProfile
@@ -62,21 +66,17 @@ class Probe:
             gc.collect()
             base_bytes += self._allocated_bytes()
             before = self._state_sizes()
-            with self._preserved(batch, backup) as reset, recording_on(self.device) as trace:
-                passes = self._passes(batch, marker, backup, reset)
-                if len(passes.warm_up.saves) != len(passes.measured.saves):  # its very first step is special
+            with self._preserved(batch, backup) as reset:
+                with recording_on(self.device) as trace:
                     passes = self._passes(batch, marker, backup, reset)
+                    if len(passes.warm_up.saves) != len(passes.measured.saves):  # its first step is special
+                        passes = self._passes(batch, marker, backup, reset)
                 # Some old state, such as a module's last output, is only set aside, where training frees it.
                 base_bytes -= sum(before[address] for address in before.keys() - self._state_sizes().keys())
-
-        warm_up, timed, measured = passes.warm_up, passes.timed, passes.measured
-        save_counts = {len(each.saves) for each in (warm_up, timed, measured)}
-        if len(timed.marks) != len(measured.marks) or len(save_counts) > 1:
-            raise PlanError(
-                "Two forward passes over the same batch, with the same random state, took different paths. "
-                "A plan needs a step that repeats: let it use only the batch that it is given."
-            )
-        return assemble(self.model, passes, marker, trace, base_bytes), dict(passes.observer.progress.calls)
+                _check_repeats(passes)
+                timing = time_step(partial(self._run, batch), reset, self.model, passes, backup)
+        step = assemble(self.model, passes, marker, trace, base_bytes, timing)
+        return step, dict(passes.observer.progress.calls)
 
     @contextmanager
     def rehearsal(self, batch: Any, *, keeps_activations: bool) -> Iterator[Callable[[], None]]:
@@ -140,9 +140,10 @@ class Probe:
         storages = storages_by_address(state_of(self.model, self.optimizers))
         return {address: s.nbytes() for (device, address), s in storages.items() if device == self.device}
 
-    def _run(self, batch: Any, saver: Saver, is_whole: bool) -> Pass:
+    def _run(self, batch: Any, saver: Saver, is_whole: bool, names: Container[str] | None = None) -> Pass:
         observer, marker = saver.observer, saver.marker
         modules = {n: m for n, m in self.model.named_modules() if not isinstance(m, torch.jit.ScriptModule)}
+        modules = {name: module for name, module in modules.items() if names is None or name in names}
         forward_marks: list[Mark] = []
 
         def backward(loss: Any) -> None:
@@ -191,6 +192,16 @@ class Probe:
         if moment == self.zero_grad:
             for parameter in parameters_of(self.model, self.optimizers):
                 parameter.grad = None
+
+
+def _check_repeats(passes: Passes) -> None:
+    warm_up, timed, measured = passes.warm_up, passes.timed, passes.measured
+    save_counts = {len(each.saves) for each in (warm_up, timed, measured)}
+    if len(timed.marks) != len(measured.marks) or len(save_counts) > 1:
+        raise PlanError(
+            "Two forward passes over the same batch, with the same random state, took different paths. "
+            "A plan needs a step that repeats: let it use only the batch that it is given."
+        )
 
 
 def _check(loss: Any) -> None:
