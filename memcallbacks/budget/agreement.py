@@ -1,9 +1,12 @@
 """One plan for all ranks, whose batches may differ."""
 
+import math
+
 from memcallbacks.budget.peers import Peers
 from memcallbacks.errors import BudgetError
 from memcallbacks.planning.choice import Search
 from memcallbacks.planning.plan import Plan
+from memcallbacks.units import KIB
 
 
 def agree(peers: Peers, search: Search, limit: int, spare_bytes: int) -> tuple[Plan | None, int]:
@@ -12,11 +15,15 @@ def agree(peers: Peers, search: Search, limit: int, spare_bytes: int) -> tuple[P
     It leaves `spare_bytes` unused where it can. The plan is None if it recomputes nothing.
     """
     offers: list[Plan | None] = []
+    least, best = math.inf, 0
     for wanted in (limit, None):  # if no rank's plan suits the others, its lowest may
         offers += peers.gather(_offer(search, wanted, spare_bytes))
         peaks = [_peak(search, plan) for plan in offers]
         excesses = map(max, zip(*peers.gather([max(peak - limit, 0) for peak in peaks]), strict=True))
-        excess, _, best = min(zip(excesses, map(cost_of, offers), range(len(offers)), strict=True))
+        excess, _, place = min(zip(excesses, map(cost_of, offers), range(len(offers)), strict=True))
+        # Of two with about the same peak, the first keeps its passes lower.
+        if not excess or excess < least - KIB:
+            least, best = excess, place
         if not excess:
             break
     return offers[best], peaks[best]
@@ -30,7 +37,7 @@ def _offer(search: Search, limit: int | None, spare_bytes: int) -> Plan | None:
     try:
         plan = search.plan(limit, spare_bytes)
     except BudgetError:
-        plan = search.plan(None)
+        plan = search.nearest(limit or 0)
     return plan if plan.recomputed else None
 
 

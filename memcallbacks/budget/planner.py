@@ -19,7 +19,6 @@ from memcallbacks.planning.choice import Profile, Search
 from memcallbacks.planning.plan import Plan
 from memcallbacks.planning.probe.passes import Probe, Skipped
 from memcallbacks.planning.recompute.caches import cache_parameters
-from memcallbacks.planning.search.step import StepProfile
 from memcallbacks.units import KIB, format_bytes
 
 _SCALAR_BYTES = 4 * KIB  # for those that a trainer keeps, such as the logged values
@@ -50,7 +49,7 @@ class Planner:
 
     def _plan(self, probe: Probe, batch: Any, size: Size) -> Entry:
         search = self._search(probe, batch)
-        base = search.profile.step.base_bytes
+        step, base = search.profile.step, search.profile.step.base_bytes
         own = self._limit.allowance(probe.device, base)
         # A loop may hold the last batch or the next one too, as fastai's does in every other step.
         spare = _SCALAR_BYTES + sum(size for size, _ in shapes_of(t for _, t in tensors_in(batch, "")))
@@ -67,15 +66,14 @@ class Planner:
         elif self.has_begun:
             self._warn("excess", f"cannot keep {text_of(largest)} within {allowed.text}. {lowest}")
         else:
-            gain = f", down from {format_bytes(baseline)}" if plan else ""
-            finer = '\nlevel="op" may go lower.' if plan and self._level == "module" else ""
+            gain = f", down from {format_bytes(baseline)}" if baseline > worst else ""
+            finer = '\nlevel="op" may go lower.' if gain and self._level == "module" else ""
             reasons = account(probe, batch, plan) + finer
             raise BudgetError(f"No plan meets the budget of {allowed.text}. {lowest}{gain}.{reasons}", worst)
         growth = max(_USABLE_ROOM * (own.aim - base) / max(highest - base, 1), 1.0)
         # The blocks that an optimizer leaves in the cache are of little use to the next forward pass.
-        lacks_slack = own.room is not None and (
-            own.aim < min(peak, own.limit) or peak + _update_bytes(search.profile.step) > own.room
-        )
+        left = int(step.levels(step.update_start, len(step.size)).max())
+        lacks_slack = own.room is not None and (own.aim < min(peak, own.limit) or peak + left > own.room)
         sizes = self._peers.gather((size, growth))
         return Entry(self._entries.conditions, sizes, plan, 0 if lacks_slack else own.room, cache_off)
 
@@ -116,11 +114,6 @@ class Planner:
         if not self._peers.rank and topic not in self._told:
             warn(f"MemoryBudget {message}. Training goes on.")
         self._told.add(topic)
-
-
-def _update_bytes(step: StepProfile) -> int:
-    """The most that the optimizer's update takes for itself. It lies between the last two marks."""
-    return int(step.levels(int(step.marks[-2]), len(step.size)).max())
 
 
 def _keeps_cache(model: torch.nn.Module) -> bool:

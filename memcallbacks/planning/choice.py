@@ -2,9 +2,10 @@
 
 from collections import UserList
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+import numpy as np
 import torch
 
 from memcallbacks.capture.tensors.wrappers import class_name
@@ -76,13 +77,31 @@ class Search:
         segments = self.frontier.cheapest(max(lowest, wanted) - _SPARE_BYTES) or self.frontier.plan(0)
         return self.describe(segments, budget_bytes)
 
+    def nearest(self, budget_bytes: int) -> Plan:
+        """The lowest plan. If the optimizer sets its peak, forward and backward still aim for the budget."""
+        step, lowest = self.profile.step, self.plan(None)
+        size = np.where(np.arange(len(step.size)) < step.update_start, step.size, 0)
+        passes = Search(replace(self.profile, step=replace(step, size=size)))
+        try:
+            segments = self._segments_of(passes.plan(budget_bytes)._spans)
+        except BudgetError:
+            segments = self._segments_of(passes.plan(None)._spans)
+        is_as_low = (
+            segments is not None and self._peak(segments) <= lowest.predicted_peak_bytes + _SPARE_BYTES
+        )
+        return self.describe(segments or []) if is_as_low else lowest
+
     def peak_of(self, spans: Sequence[PlanSpan]) -> int | None:
         """This step's peak under the spans of another step's plan; None if it cannot run them all."""
+        segments = self._segments_of(spans)
+        return None if segments is None else self._peak(segments)
+
+    def _segments_of(self, spans: Sequence[PlanSpan]) -> list[Segment] | None:
         border, segments, left = 0, [], set(spans)
         while choices := self.problem.segments.get(border):
             segments.append(next((each for each in choices if each.span in left), choices[0]))
             border, left = segments[-1].end, left - {segments[-1].span}
-        return None if left else self._peak(segments)
+        return None if left else segments
 
     def _peak(self, segments: list[Segment]) -> int:
         if not any(segment.span for segment in segments):
@@ -117,6 +136,7 @@ class Search:
             _frontier=frontier,
             _refusals=dict(_refusals(profile.step.calls)),
             _savings=tuple(self.problem.savings(segments) if spans else ()),
+            _cache_off=True,
         )
 
 

@@ -57,6 +57,7 @@ class Plan(Portable):
     _frontier: Sequence[tuple[int, float]]
     _refusals: dict[str, str]
     _savings: tuple[int, ...] | None = None  # by span; earlier releases stored none
+    _cache_off: bool = False  # earlier releases planned Hugging Face models with their cache
 
     @property
     def predicted_extra_time_fraction(self) -> float:
@@ -77,7 +78,7 @@ class Plan(Portable):
         check_unplanned(model)
         self._check_fit(model)
         calls = {name: count for name, (_, count) in self._modules.items()}
-        return _RECOMPUTERS[self.level](model, self._spans, calls).install()
+        return _RECOMPUTERS[self.level](model, self._spans, calls, cache_off=self._cache_off).install()
 
     def frontier(self) -> pd.DataFrame:
         """The best plans, by rising `peak_bytes` and falling `extra_time_s`. This one is `chosen`."""

@@ -1,7 +1,9 @@
 """`MemoryBudget` under real trainers: the same weights as without it, in less memory."""
 
+import json
 import pickle
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -317,6 +319,14 @@ def test_the_budget_of_another_framework_names_the_right_one():
     # Older Lightning refuses it in words of its own, before any hook.
     with pytest.raises(ValueError, match=r"from memcallbacks import MemoryBudget|Expected a parent"):
         lightning_fit([adapters("fastai").MemoryBudget(BUDGET)], [64])[1]()
+
+
+def test_the_state_that_release_0_8_stored_gives_its_plans(probed):
+    budget = MemoryBudget(BUDGET)
+    budget.load_state_dict(json.loads((Path(__file__).parent / "stored" / "state_v1.json").read_text()))
+    kept = outcome(*lightning_fit([budget], [128, 64]))
+    assert probed == []
+    assert kept.peak_bytes <= BUDGET < budget.plan.baseline_peak_bytes
 
 
 @pytest.mark.parametrize("damage", [{"version": 2}, {"entries": "[{}]"}, {"entries": None}])

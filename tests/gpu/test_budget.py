@@ -76,8 +76,8 @@ def test_a_7b_llama_that_runs_out_of_memory_trains_within_a_share():
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    language_fit(model, [(4, 2048)] * 3, "86%")
-    assert used_share() <= 0.86
+    language_fit(model, [(4, 2048)] * 3, "85%")
+    assert used_share() <= 0.85
 
 
 def test_a_vit_in_mixed_precision_trains_within_a_size():

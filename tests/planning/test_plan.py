@@ -76,6 +76,17 @@ def test_a_plan_for_another_model_is_refused_and_changes_nothing(other, message)
     assert not any("forward" in vars(module) for module in model.modules())
 
 
+def test_an_older_plan_leaves_the_cache_on(tmp_path):
+    model, _, batch = models.gpt(layers=1, use_cache=True)
+    plan = plan_checkpoints(model, lambda batch: model(batch, labels=batch).loss, batch)
+    stored = plan.__getstate__() | {"spans": [], "savings": []}
+    del stored["cache_off"]
+    (tmp_path / "older.json").write_text(json.dumps(stored))
+    for each, cache in ((plan, "NoCache"), (load_plan(tmp_path / "older.json"), "DynamicCache")):
+        with each.apply(model):
+            assert type(model(batch).past_key_values).__name__ == cache
+
+
 def test_one_plan_at_a_time():
     model, loss, batch = models.mlp(4)
     plan = load_plan(STORED / "v1_module.json")

@@ -41,7 +41,7 @@ def time_step(
         with closing(_QuickSaver(device, backup, keeps)) as saver, _no_collections():
             try:
                 forward_end = run(saver, is_whole=True, names=names).marks[-1].index + 1
-            except RuntimeError:  # some backward passes cannot work with zeros for their small tensors too
+            except Exception:  # some backward passes cannot work with zeros for their small tensors too
                 break
         seconds = [mark.seconds for mark in saver.marker.marks]
         rounds.append((sum(seconds[1:forward_end]), sum(seconds[forward_end:]), saver.checksum_s_per_byte))

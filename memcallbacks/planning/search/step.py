@@ -112,6 +112,11 @@ class StepProfile:
     def __post_init__(self) -> None:
         self.packed = np.array([save.packed for save in self.saves], dtype=np.int64)
 
+    @property
+    def update_start(self) -> int:
+        """The tick at which the optimizer's update begins. It lies between the last two marks."""
+        return int(self.marks[-2])
+
     def saves_in(self, start: int, end: int) -> list[Save]:
         first, last = np.searchsorted(self.packed, (start, end))
         return self.saves[first:last]
