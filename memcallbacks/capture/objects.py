@@ -6,8 +6,10 @@ Even `isinstance`, `vars`, `==` and a set of classes can run a class's or its me
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import GetSetDescriptorType, MemberDescriptorType
-from typing import Any
+from typing import Any, TypeVar
+from weakref import finalize
 
+T = TypeVar("T")
 Attributes = list[tuple[Any, Any]]
 
 bases_of: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__  # the class itself comes first
@@ -15,6 +17,19 @@ namespace_of: Callable[[type], Mapping[str, Any]] = vars(type)["__dict__"].__get
 name_of: Callable[[type], str] = vars(type)["__name__"].__get__
 _flags_of: Callable[[type], int] = vars(type)["__flags__"].__get__
 _HEAP_TYPE = 1 << 9
+
+
+def cached_by_class(function: Callable[[Any], T]) -> Callable[[type], T]:
+    """A cache that keeps no class alive. One that was made in a function may hold a whole model."""
+    known: dict[int, T] = {}
+
+    def cached(kind: type) -> T:
+        if id(kind) not in known:
+            known[id(kind)] = function(kind)
+            finalize(kind, known.pop, id(kind), None)
+        return known[id(kind)]
+
+    return cached
 
 
 def is_a(value: Any, kind: Any) -> bool:

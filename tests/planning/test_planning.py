@@ -1,8 +1,10 @@
 """`plan_checkpoints` as a user calls it."""
 
+import gc
 import io
 import pickle
 import warnings
+import weakref
 from contextlib import suppress
 
 import numpy as np
@@ -182,6 +184,21 @@ def test_a_batch_that_is_a_slice_of_a_read_only_data_set_is_all_that_is_copied(m
     monkeypatch.setattr(backups, "_to_file", lambda f, each: copied.append(each.nbytes()) or to_file(f, each))
     assert plan_checkpoints(model, lambda batch: model(batch).sum(), tokens[100:1124]).recomputed
     assert max(copied) == 1024 * 8
+
+
+def test_planning_keeps_no_class_alive_as_one_may_hold_a_whole_model():
+    class Options:
+        pass
+
+    class Layer(nn.Linear):
+        pass
+
+    layer, classes = Layer(32, 32), [weakref.ref(Options), weakref.ref(Layer)]
+    layer.options = Options()
+    plan_checkpoints(*models.supervised(nn.Sequential(layer, nn.GELU()), 64, 32))
+    del layer, Options, Layer
+    gc.collect()
+    assert [each() for each in classes] == [None, None]
 
 
 def test_a_budget_that_cannot_be_met_gives_the_lowest_that_can():

@@ -4,12 +4,11 @@ import inspect
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import fields, is_dataclass, replace
-from functools import lru_cache
 from typing import Any, NoReturn
 
 from torch import nn
 
-from memcallbacks.capture.objects import has_base
+from memcallbacks.capture.objects import cached_by_class, has_base
 from memcallbacks.errors import PlanError
 
 _NAMES = ("cache", "past_key_values")  # before and after transformers renamed it
@@ -44,7 +43,7 @@ def has_cache(arguments: Iterable[object]) -> bool:
     return any(_is_cache(kind) for kind in {*map(type, arguments)})
 
 
-@lru_cache(1024)
+@cached_by_class
 def _is_cache(kind: type) -> bool:
     return has_base(kind, "transformers.cache_utils.Cache")
 
@@ -55,7 +54,7 @@ def cache_parameters(module: nn.Module) -> tuple[str, ...]:
     return _cache_parameters(kind)
 
 
-@lru_cache(1024)
+@cached_by_class
 def _cache_parameters(kind: Any) -> tuple[str, ...]:
     if not has_base(kind, "PreTrainedModel"):
         return ()

@@ -6,7 +6,7 @@ import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache, partial
+from functools import partial
 from operator import eq, is_
 from types import BuiltinMethodType, MemberDescriptorType, MethodType
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from memcallbacks.capture.objects import bases_of, has_base, module_of, namespace_of
+from memcallbacks.capture.objects import bases_of, cached_by_class, has_base, module_of, namespace_of
 from memcallbacks.planning.recompute.tensors import unobserved
 
 _MAX_DEPTH = 5
@@ -144,7 +144,7 @@ _BUILT_IN: dict[type, _Access] = {
 }
 
 
-@lru_cache(1024)
+@cached_by_class
 def _ways_into(kind: type) -> tuple[tuple[_Access, ...], bool]:
     """How to reach what instances hold, and whether their `__dict__` is to be searched as well."""
     bases = bases_of(kind)
