@@ -1,8 +1,10 @@
-"""How good checkpoint plans are: `python -m benchmarks.planner [--models toy gpt2] [--repeats 3]`.
+"""How good checkpoint plans are: `python -m benchmarks.planner [--models toy gpt2] [--repeats 5]`.
 
 Peaks are measured with torch's own profiler, in MiB above the start of one forward and backward pass.
 Work redone is counted in FLOPs, and timed as CPU time over a plain step's. Each peer's peak is given to the
-planner as a budget. A missed target exits with 1.
+planner as a budget, with that peer's own aim. A missed target exits with 1.
+
+A shared machine changes its speed from minute to minute, so each time is held against plain steps beside it.
 """
 
 import argparse
@@ -33,12 +35,12 @@ from benchmarks.workloads import mean_square, next_token
 from memcallbacks.capture.profiler.log_levels import quiet_profiler
 from memcallbacks.errors import BudgetError
 from memcallbacks.planning import checkpoints
-from memcallbacks.planning.checkpoints import plan_checkpoints
+from memcallbacks.planning.probe import calibration
 from memcallbacks.units import MIB
 
 MODELS = ("toy", "resnet18", "resnet50", "densenet121", "gpt2", "llama", "lora")
 LOWEST_MIB = {"toy": 29, "resnet18": 109, "resnet50": 237, "densenet121": 77, "gpt2": 77}
-SOLVE_SECONDS = {"module": 10, "op": 60}
+SOLVE_SECONDS = {"module": 10, "op": 60, "flops": 60}
 TIME_ERROR = 0.15
 MEMORY_BUDGET = 0.5  # the share of the activations that torch's compiler may keep
 
@@ -213,11 +215,33 @@ def flops_of(work):
     return counter.get_total_flops()
 
 
+class Planner:
+    """The plans for a case, and what a plain step took while they were made."""
+
+    def __init__(self, case, level, *, counts_flops=False, probe_batches=None):
+        self.case = case
+        probe = checkpoints.make_probe(case.model, case.loss, None, level, None)
+        probe.counts_flops = counts_flops
+        before = [seconds_of_a_step(case) for _ in range(2)]
+        calibration._known.clear()  # as in a new process
+        calibration.costs_on(probe.device, level)
+        self.search = checkpoints.Search(checkpoints.profile(probe, case.batch, probe_batches))
+        self.plain_seconds = min(*before, *(seconds_of_a_step(case) for _ in range(2)))
+        began = time.process_time()
+        self.approximate = self.search.frontier.approximate
+        self.solve_seconds = time.process_time() - began
+
+    def variant(self, rise=None):
+        """The plan for that peak, or else the lowest."""
+        plan = self.search.plan(rise and start_of(self.case) + rise)
+        return Variant(self.case, plan=plan, plain_seconds=self.plain_seconds)
+
+
 class Variant:
     """One way to run a case, and what is measured of it."""
 
-    def __init__(self, case, context=nullcontext, *, plan=None, flops=None):
-        self.case, self.plan, self.seconds = case, plan, []
+    def __init__(self, case, context=nullcontext, *, plan=None, plain_seconds=None, flops=None):
+        self.case, self.plan, self.plain_seconds, self.ratios = case, plan, plain_seconds, []
         self.context = partial(plan.apply, case.model) if plan else context
         with self.context():
             self.rise = rise_of(case)
@@ -227,11 +251,11 @@ class Variant:
         with self.context():
             seconds = seconds_of_a_step(self.case)
             # A short step is slower right after the model was patched, which training does not repeat.
-            self.seconds.append(seconds if seconds > 0.7 else seconds_of_a_step(self.case))
+            return seconds if seconds > 0.7 else seconds_of_a_step(self.case)
 
 
 def peers_of(name, case):
-    """Each peer, with the level of the plan that meets it. Torch's compiler chooses single operators."""
+    """Each peer, with the planner that meets it. The compiler chooses single operators, by their FLOPs."""
     level = "op" if name == "toy" else "module"
     if case.blocks:
         yield "every block", Variant(case, partial(every_block, case)), level
@@ -239,7 +263,7 @@ def peers_of(name, case):
     if hasattr(case.model, "gradient_checkpointing_enable"):
         yield "Hugging Face", Variant(case, partial(hugging_face, case)), level
     peer, flops = compiled(case)
-    yield "torch.compile", Variant(peer, flops=flops), "op"
+    yield "torch.compile", Variant(peer, flops=flops), "flops"
 
 
 def report(name, repeats):
@@ -247,59 +271,57 @@ def report(name, repeats):
     case = build(name)
     quarter = len(case.batch) // 4
     probes = [case.batch[: max(2, quarter // 2)], case.batch[: max(3, quarter)]]
-    estimated = plan_checkpoints(case.model, case.loss, case.batch, level="op", probe_batches=probes)
-    variants, searches = {"none": Variant(case), "op, estimated": Variant(case, plan=estimated)}, {}
+    estimated = Planner(case, "op", probe_batches=probes).variant()
+    plain = Variant(case)
+    variants = {"none": plain, "op, estimated": estimated}
+    planners = {level: Planner(case, level) for level in ("module", "op")}
+    planners["flops"] = Planner(case, "op", counts_flops=True)
 
-    for level, limit in SOLVE_SECONDS.items():
-        began = time.process_time()
-        probe = checkpoints.make_probe(case.model, case.loss, None, level, None)
-        searches[level] = checkpoints.Search(checkpoints.profile(probe, case.batch))
-        profiled_at = time.process_time()
-        plan = searches[level].plan(None)
-        seconds, capped = time.process_time() - profiled_at, ", approximate" if plan.approximate else ""
-        print(
-            f"{name} by {level}: profiled in {profiled_at - began:.1f} s, solved in {seconds:.1f} s{capped}"
-        )
-        yield f"solves at {level} level within {limit} s", seconds < limit
-        variants[f"{level}, lowest"] = lowest = Variant(case, plan=plan)
+    for kind, planner in planners.items():
+        capped = ", approximate" if planner.approximate else ""
+        print(f"{name} by {kind}: solved in {planner.solve_seconds:.1f} s{capped}")
+        yield f"solves by {kind} within {SOLVE_SECONDS[kind]} s", planner.solve_seconds < SOLVE_SECONDS[kind]
+    for level in ("module", "op"):
+        variants[f"{level}, lowest"] = lowest = planners[level].variant()
         if name in LOWEST_MIB and (name, level) != ("toy", "module"):
             yield f"{level} level reaches {LOWEST_MIB[name]} MiB", lowest.rise <= LOWEST_MIB[name] * MIB
 
-    for label, peer, level in peers_of(name, case):
+    for label, peer, kind in peers_of(name, case):
         variants[label] = peer
         try:
-            plan = searches[level].plan(start_of(case) + peer.rise)
+            variants[f"at the peak of {label}"] = ours = planners[kind].variant(peer.rise)
+            if kind == "flops":
+                variants["the quickest at that peak"] = planners["op"].variant(peer.rise)
         except BudgetError:
             yield f"reaches the peak of {label}", False
         else:
-            variants[f"at the peak of {label}"] = ours = Variant(case, plan=plan)
             yield f"redoes no more than {label}", ours.flops <= peer.flops
 
-    plain = variants["none"]
-    while len(plain.seconds) < repeats or sum(plain.seconds) < 0.7:
-        for variant in variants.values():
-            variant.time()
+    before = plain.time()
+    for variant in [*variants.values()] * repeats:
+        seconds, after = variant.time(), plain.time()
+        variant.ratios.append(seconds / statistics.mean([before, after]))
+        before = after
     yield from table(variants, plain, flops_of(lambda: case.loss(case.batch)), start_of(case))
 
 
 def table(variants, plain, forward_flops, start):
     print(f"{'':30}peak MiB    error  redone  step time          predicted  errors: ratio, seconds")
     for label, variant in variants.items():
-        ratios = [ours / theirs for ours, theirs in zip(variant.seconds, plain.seconds, strict=True)]
-        ratio, error, predictions = statistics.median(ratios), "", ""
+        ratio, error, predictions = statistics.median(variant.ratios), "", ""
         if plan := variant.plan:
             peak, predicted = start + variant.rise, 1 + plan.predicted_extra_time_fraction
             share = plan.predicted_peak_bytes / peak - 1
             seconds = plan.step_time_s + plan.predicted_extra_time_s
-            errors = predicted / ratio - 1, seconds / statistics.median(variant.seconds) - 1
+            errors = predicted / ratio - 1, seconds / (ratio * variant.plain_seconds) - 1
             error, predictions = f"{share:+.3%}", f"{predicted:11.2f}x{errors[0]:+15.0%}{errors[1]:+9.0%}"
             yield f"{label}: peak as predicted", abs(share) <= (0.05 if plan.estimated else 0.01)
             yield f"{label}: budget met", peak <= (plan.budget_bytes or peak)
             yield f"{label}: time as predicted", max(map(abs, errors)) <= TIME_ERROR
         redone = (variant.flops - plain.flops) / forward_flops
         print(
-            f"{label:30}{variant.rise / MIB:8.1f}{error:>9}{redone:8.0%}"
-            f"  {ratio:.2f}x ({min(ratios):.2f}-{max(ratios):.2f}){predictions}"
+            f"{label:30}{variant.rise / MIB:8.1f}{error:>9}{redone:8.1%}"
+            f"  {ratio:.2f}x ({min(variant.ratios):.2f}-{max(variant.ratios):.2f}){predictions}"
         )
 
 
@@ -314,7 +336,7 @@ def keep_freed_memory():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
-    parser.add_argument("--repeats", type=int, default=3, help="the fewest rounds of timing")
+    parser.add_argument("--repeats", type=int, default=5, help="the rounds of timing")
     options = parser.parse_args()
     torch.set_num_threads(1)
     keep_freed_memory()

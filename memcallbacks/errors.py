@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 WarnOnce = Callable[[str, str], None]  # given a topic and a message, it warns the first time
@@ -33,6 +33,11 @@ def warn(message: str) -> None:
         warnings.warn_explicit(text, MemcallbacksWarning, __package__, 0, registry=_shown)
     except MemcallbacksWarning as warning:
         print(warning, file=sys.stderr)
+
+
+def check_choice(option: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise UsageError(f"{option}={value!r} is not one of {', '.join(map(repr, choices))}.")
 
 
 class PlanError(UsageError):

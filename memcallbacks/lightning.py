@@ -164,6 +164,7 @@ class MemoryBudget(RefusesFastai, RefusesTransformers, Keeper, Callback):
 
     _framework = LIGHTNING
     _override: Override | None = None
+    _not_pickled = (*Keeper._not_pickled, "_override", "log", "log_dict")
 
     @property
     def state_key(self) -> str:

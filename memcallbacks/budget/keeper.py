@@ -6,16 +6,15 @@ from memcallbacks.budget.entries import Entries
 from memcallbacks.budget.fit import BudgetedFit
 from memcallbacks.budget.limits import Limit
 from memcallbacks.budget.training import Training
-from memcallbacks.errors import UsageError
+from memcallbacks.errors import UsageError, check_choice
 from memcallbacks.planning.choice import LEVELS
 from memcallbacks.planning.plan import Plan
-
-# Lightning gives each callback the module's `log` and `log_dict`, anew for every fit.
-_NOT_PICKLED = ("_options", "_limit", "_entries", "_budgeted", "_is_followed", "_override", "log", "log_dict")
 
 
 class Keeper:
     """Keeps the training steps of any number of fits within a budget."""
+
+    _not_pickled: tuple[str, ...] = ("_options", "_limit", "_entries", "_budgeted")
 
     def __init__(
         self, budget: int | str, *, level: Literal["module", "op"] = "module", verbose: bool = True
@@ -32,8 +31,7 @@ class Keeper:
         Raises:
             ValueError: If an argument is not valid.
         """
-        if level not in tuple(LEVELS):
-            raise UsageError(f"level={level!r} is not one of {', '.join(map(repr, LEVELS))}.")
+        check_choice("level", level, tuple(LEVELS))
         if not isinstance(verbose, bool):
             raise UsageError(f"verbose={verbose!r} is not valid. Pass True or False.")
         self._options: dict[str, Any] = {"budget": budget, "level": level, "verbose": verbose}
@@ -57,7 +55,7 @@ class Keeper:
             fit.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        others = {key: value for key, value in vars(self).items() if key not in _NOT_PICKLED}
+        others = {key: value for key, value in vars(self).items() if key not in self._not_pickled}
         return {"options": self._options, "plans": self._entries.state(), "attributes": others}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -41,15 +41,15 @@ class Limit:
 
     def allowance(self, device: torch.device, lasting_bytes: int) -> Allowance:
         """`lasting_bytes` are those of the tensors that are alive all through a step."""
+        total = most = capacity(device)
         if device.type != "cpu":  # the context, other libraries and other processes
-            others = (
-                capacity(device) - torch.cuda.mem_get_info(device)[0] - torch.cuda.memory_reserved(device)
-            )
+            others = total - torch.cuda.mem_get_info(device)[0] - torch.cuda.memory_reserved(device)
+            most = int(total * torch.cuda.get_per_process_memory_fraction(device))
         elif self.size:
             return Allowance(self.size, self.size, format_bytes(self.size))
         else:
             others = max(psutil.Process().memory_info().rss - lasting_bytes, 0)
-        room = int(max((self.share or 1) * capacity(device) - others, 0))
+        room = min(int(max((self.share or 1) * total - others, 0)), most)
         aim = room - int(_SLACK_SHARE * max(room - lasting_bytes, 0))
         if self.size and self.size <= room:
             return Allowance(self.size, min(self.size, aim), format_bytes(self.size), room)

@@ -1,13 +1,14 @@
 """Makes a budget's plan for one batch, and tells the user about it."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 
 from memcallbacks import progress
 from memcallbacks.budget.agreement import agree
 from memcallbacks.budget.entries import Entries, Entry
-from memcallbacks.budget.limits import Limit
+from memcallbacks.budget.limits import Allowance, Limit
 from memcallbacks.budget.peers import Peers
 from memcallbacks.budget.refusal import account
 from memcallbacks.budget.sizes import Size, text_of
@@ -23,6 +24,18 @@ from memcallbacks.units import KIB, format_bytes
 
 _SCALAR_BYTES = 4 * KIB  # for those that a trainer keeps, such as the logged values
 _USABLE_ROOM = 0.9  # of the room that a step leaves, a larger batch may take this much with no new plan
+
+
+class _Need(NamedTuple):
+    """One rank's step under the plan of all."""
+
+    peak: int
+    allowed: Allowance
+    baseline: int
+    size: Size
+
+    def excess(self) -> int:
+        return self.peak - self.allowed.limit
 
 
 class Planner:
@@ -54,28 +67,30 @@ class Planner:
         # A loop may hold the last batch or the next one too, as fastai's does in every other step.
         spare = _SCALAR_BYTES + sum(size for size, _ in shapes_of(t for _, t in tensors_in(batch, "")))
         plan, peak = agree(self._peers, search, own.aim, spare)
-        cache_off, highest = False, peak
-        if not plan and _keeps_cache(probe.model):  # which at most doubles what a step adds
-            cache_off = any(self._peers.gather(2 * peak - base > own.aim))
-            highest = peak if cache_off else 2 * peak - base
-        needs = self._peers.gather((peak, own, search.baseline_bytes, size))
-        worst, allowed, baseline, largest = max(needs, key=lambda need: need[0] - need[1].limit)
-        lowest = f"The lowest peak that can be met is {format_bytes(worst)} ({worst} bytes)"
-        if worst <= allowed.limit:
-            self._report(plan, f"{format_bytes(worst)} of {allowed.text}", largest)
-        elif self.has_begun:
-            self._warn("excess", f"cannot keep {text_of(largest)} within {allowed.text}. {lowest}")
-        else:
-            gain = f", down from {format_bytes(baseline)}" if baseline > worst else ""
-            finer = '\nlevel="op" may go lower.' if gain and self._level == "module" else ""
-            reasons = account(probe, batch, plan) + finer
-            raise BudgetError(f"No plan meets the budget of {allowed.text}. {lowest}{gain}.{reasons}", worst)
+        self._judge(search, batch, plan, _Need(peak, own, search.baseline_bytes, size))
+        cached = None if plan else _with_cache(probe.model, peak, base)
+        cache_off = cached is not None and any(self._peers.gather(cached > own.aim))
+        highest = peak if cached is None or cache_off else cached
         growth = max(_USABLE_ROOM * (own.aim - base) / max(highest - base, 1), 1.0)
         # The blocks that an optimizer leaves in the cache are of little use to the next forward pass.
         left = int(step.levels(step.update_start, len(step.size)).max())
         lacks_slack = own.room is not None and (own.aim < min(peak, own.limit) or peak + left > own.room)
         sizes = self._peers.gather((size, growth))
         return Entry(self._entries.conditions, sizes, plan, 0 if lacks_slack else own.room, cache_off)
+
+    def _judge(self, search: Search, batch: Any, plan: Plan | None, own: _Need) -> None:
+        """Report the plan, or that the rank that is worst off exceeds its limit."""
+        peak, allowed, baseline, size = max(self._peers.gather(own), key=_Need.excess)
+        lowest = f"The lowest peak that can be met is {format_bytes(peak)} ({peak} bytes)"
+        if peak <= allowed.limit:
+            self._report(plan, peak, allowed, size)
+        elif self.has_begun:
+            self._warn("excess", f"cannot keep {text_of(size)} within {allowed.text}. {lowest}")
+        else:
+            gain = f", down from {format_bytes(baseline)}" if baseline > peak else ""
+            finer = '\nlevel="op" may go lower.' if gain and self._level == "module" else ""
+            reasons = account(search.profile.probe, batch, plan) + finer
+            raise BudgetError(f"No plan meets the budget of {allowed.text}. {lowest}{gain}.{reasons}", peak)
 
     def _search(self, probe: Probe, batch: Any) -> Search:
         def search() -> Search | None:
@@ -93,16 +108,18 @@ class Planner:
             f"No plan meets the budget: the step overfills its device even with no activations kept.{reasons}"
         )
 
-    def _report(self, plan: Plan | None, peak: str, size: Size) -> None:
+    def _report(self, plan: Plan | None, peak: int, allowed: Allowance, size: Size) -> None:
+        use = f"{format_bytes(peak)} of {allowed.text}"
         if not size:
             self._warn("blind", "finds no tensors in the batch, so it will not notice a larger one")
         if not plan:
-            self.tell("start", f"the step fits as it is, in {peak}. Nothing is recomputed.")
+            self.tell("start", f"the step fits as it is, in {use}. Nothing is recomputed.")
         elif "plan" not in self._told:
-            self.tell("plan", f"{text_of(size)} takes {peak} with this plan.\n{plan}")
+            slack = ", which aims lower to leave the allocator slack" if allowed.aim < allowed.limit else ""
+            self.tell("plan", f"{text_of(size)} takes {use} with this plan{slack}.\n{plan}")
         else:
-            time = f"{plan.predicted_extra_time_fraction:.0%} more time"
-            self.tell(str(size), f"{text_of(size)} takes {peak} with a new plan, for {time}.")
+            time = "" if plan._simulated else f", for {plan.predicted_extra_time_fraction:.0%} more time"
+            self.tell(str(size), f"{text_of(size)} takes {use} with a new plan{time}.")
         self._told.add("start")
 
     def tell(self, topic: str, message: str) -> None:
@@ -116,6 +133,14 @@ class Planner:
         self._told.add(topic)
 
 
-def _keeps_cache(model: torch.nn.Module) -> bool:
+def _with_cache(model: torch.nn.Module, peak: int, base: int) -> float | None:
+    """The most that a step takes with the cache that the probe turned off. None if the model keeps none.
+
+    Attention that is trained saves its keys and values, so their cache at most doubles what a step adds.
+    """
     configs = (module.config for module in model.modules() if cache_parameters(module))
-    return any(getattr(config, "use_cache", False) for config in configs)
+    if not any(getattr(config, "use_cache", False) for config in configs):
+        return None
+    layers = (module for module in model.modules() if vars(module).get("is_causal"))
+    is_trained = all(any(each.requires_grad for each in layer.parameters()) for layer in layers)
+    return 2 * peak - base if is_trained else math.inf

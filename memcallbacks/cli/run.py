@@ -58,7 +58,10 @@ def _simulate(job: Job, command: list[str], gpu: str) -> int:
     with tempfile.TemporaryDirectory(prefix="memcallbacks-") as scratch:
         job = job._replace(scratch=scratch, is_simulated=True)
         status = _wait_for(command, job.environment(variables))
-        places = job.posted("runs")
+        places, refusals = job.posted("runs"), job.posted("refusals")
+    if refusals:
+        print(f"It does not fit in its budget on {gpu}. {refusals[0]}")
+        return 1
     return _answer(places, status)
 
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from wrapt import register_post_import_hook
 
-from memcallbacks.errors import warn
+from memcallbacks.errors import BudgetError, warn
 from memcallbacks.launch.exits import EnoughSteps, follow_exits
 from memcallbacks.launch.job import JOB, Job
 from memcallbacks.launch.trainers import follow_trainers
@@ -168,6 +168,8 @@ class Process:
 
     def end(self, error: BaseException | None) -> None:
         """The script has ended, perhaps by an error."""
+        if self._trial and isinstance(error, BudgetError):
+            self._job.post("refusals", str(error))
         try:
             if self._loop:
                 self._loop.end(error, needs_run=self._needs_run(error))

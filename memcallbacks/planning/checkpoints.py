@@ -1,7 +1,6 @@
 """From a live model to a plan: check the arguments, profile the step, and search."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import nn
 from memcallbacks import progress
 from memcallbacks.capture.objects import has_base
 from memcallbacks.capture.tensors.nests import tensors_in
-from memcallbacks.errors import PlanError, UsageError, warn
+from memcallbacks.errors import PlanError, UsageError, check_choice, warn
 from memcallbacks.planning.choice import LEVELS, Profile, Search
 from memcallbacks.planning.plan import Plan
 from memcallbacks.planning.probe.passes import ZERO_GRAD, Probe, Step
@@ -28,6 +27,7 @@ def plan_checkpoints(
     budget: int | str | None = None,
     optimizer: Any = None,
     level: str = "module",
+    minimize: str = "time",
     probe_batches: Sequence[Any] | None = None,
     zero_grad: str | None = None,
     verbose: bool = True,
@@ -46,6 +46,7 @@ def plan_checkpoints(
         optimizer: One or a list. Without it, its state and its step are not counted.
         level: "module" reruns spans of module calls. "op" reruns single operators, which is finer, but
             needs the same operators in every step.
+        minimize: "time" as it is on this machine, or the "flops" that are redone, and only then the time.
         probe_batches: Two smaller batches of different sizes to run in place of `batch`, to plan for a
             larger device than this one. The plan is then `estimated`.
         zero_grad: When the loop frees the last step's gradients: "before_forward", "before_backward", or
@@ -63,7 +64,9 @@ def plan_checkpoints(
             train()
     """
     budget_bytes = None if budget is None else parse_size(budget)
+    check_choice("minimize", minimize, ("time", "flops"))
     probe = make_probe(model, loss, optimizer, level, zero_grad)
+    probe.counts_flops = minimize == "flops"
     with progress.shown(verbose):
         return Search(profile(probe, batch, probe_batches)).plan(budget_bytes)
 
@@ -82,9 +85,8 @@ def probe_of(model: nn.Module, step: Step, optimizer: Any, level: Any, zero_grad
     check_unplanned(model)
     optimizers = _optimizers(optimizer)
     zero_grad = _usual_zero_grad(model, optimizers) if zero_grad is None else zero_grad
-    for option, value, choices in (("level", level, tuple(LEVELS)), ("zero_grad", zero_grad, ZERO_GRAD)):
-        if value not in choices:
-            raise UsageError(f"{option}={value!r} is not one of {', '.join(map(repr, choices))}.")
+    check_choice("level", level, tuple(LEVELS))
+    check_choice("zero_grad", zero_grad, ZERO_GRAD)
     return Probe(model, step, optimizers, device_of(model), level, zero_grad)
 
 
@@ -141,29 +143,29 @@ def profile(probe: Probe, batch: Any, probe_batches: Sequence[Any] | None = None
             f"probe_batches must differ in size and be no larger than `batch`, but their tensors have "
             f"{sizes[0]} and {sizes[1]} elements, and those of `batch` {sizes[2]}."
         )
-    with _kernels_of(batch, probe):
-        (small_step, _), (large_step, calls) = probe.profile(small), probe.profile(large)
+    (small_step, _), (large_step, calls) = probe.profile(small), probe.profile(large)
+    if _switches_kernels(batch, probe):  # the full batch's have another workspace
+        try:
+            torch.set_num_threads(2)
+            small_step = probe.profile(small)[0].timed_as(small_step)
+            large_step = probe.profile(large)[0].timed_as(large_step)
+        finally:
+            torch.set_num_threads(1)
     return Profile(probe, extrapolate(small_step, large_step, sizes), calls, estimated=True)
 
 
-@contextmanager
-def _kernels_of(batch: Any, probe: Probe) -> Iterator[None]:
-    """Have small batches run the convolution kernels that this one will, as their workspace differs.
+def _switches_kernels(batch: Any, probe: Probe) -> bool:
+    """Whether small batches need a second thread to run the convolution kernels that this one will.
 
     On one CPU thread, torch hands 1x1 convolutions to oneDNN only from 16 samples up; on more, always.
     """
     convolutions = [module for module in probe.model.modules() if isinstance(module, nn.modules.conv._ConvNd)]
-    switches = (
+    return (
         probe.device.type == "cpu"
         and torch.get_num_threads() == 1
         and any(tensor.ndim and len(tensor) >= 16 for _, tensor in tensors_in(batch, ""))
         and any(set(module.kernel_size[-2:]) == {1} for module in convolutions)  # threads add workspace
     )
-    with ExitStack() as stack:
-        if switches:
-            stack.callback(torch.set_num_threads, 1)
-            torch.set_num_threads(2)
-        yield
 
 
 def _size_of(batch: Any) -> int:

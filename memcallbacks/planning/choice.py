@@ -1,5 +1,6 @@
 """From a profiled step to the plan for a budget."""
 
+import os
 from collections import UserList
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ import torch
 
 from memcallbacks.capture.tensors.wrappers import class_name
 from memcallbacks.errors import BudgetError
+from memcallbacks.options import CARD_VARIABLE
 from memcallbacks.planning.plan import Plan, parameter_digest
 from memcallbacks.planning.probe.calibration import costs_on
 from memcallbacks.planning.probe.passes import Probe
@@ -57,7 +59,7 @@ class Search:
         return Frontier(self.problem)
 
     def plan(self, budget_bytes: int | None, spare_bytes: int = 0) -> Plan:
-        """The quickest plan within a budget. It leaves `spare_bytes` of that unused, where it can."""
+        """The cheapest plan within a budget. It leaves `spare_bytes` of that unused, where it can."""
         baseline, wanted = self.baseline_bytes, (budget_bytes or 0) - spare_bytes
         # On a GPU a block's size depends on the cache, so there too the prediction is not exact.
         if self.profile.estimated or self.profile.probe.device.type != "cpu":
@@ -113,6 +115,7 @@ class Search:
         spans = [segment.span for segment in segments if segment.span]
         names = {name for span in spans for name, _ in span.calls}
         peak, seconds = self._peak(segments), seconds_of(segments)
+        flops = float(sum(segment.flops for segment in segments))
         frontier: Sequence[_Point]
         if spans:
             names.add(next(iter(profile.calls)))  # the first module to be called shows where a step begins
@@ -137,6 +140,8 @@ class Search:
             _refusals=dict(_refusals(profile.step.calls)),
             _savings=tuple(self.problem.savings(segments) if spans else ()),
             _cache_off=True,
+            _simulated=profile.probe.device.type == "cuda" and CARD_VARIABLE in os.environ,
+            redone_flops_fraction=flops if profile.probe.counts_flops else None,
         )
 
 

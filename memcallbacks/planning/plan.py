@@ -38,7 +38,8 @@ class Plan(Portable):
 
     Peaks are absolute levels of a whole step, like the tracker's `peak_bytes`. `estimated` says that they
     were extrapolated from smaller batches, and `approximate` that a cap on the search may have hidden a
-    better plan. Times are those of the machine that made the plan.
+    better plan. Times are those of the machine that made the plan. `redone_flops_fraction` is the share of
+    forward's FLOPs that is run again. It is None unless they were minimised.
     """
 
     _kind = "plan"
@@ -58,6 +59,8 @@ class Plan(Portable):
     _refusals: dict[str, str]
     _savings: tuple[int, ...] | None = None  # by span; earlier releases stored none
     _cache_off: bool = False  # earlier releases planned Hugging Face models with their cache
+    _simulated: bool = False  # no kernel ran, so the times are only those of Python
+    redone_flops_fraction: float | None = None
 
     @property
     def predicted_extra_time_fraction(self) -> float:
@@ -81,7 +84,7 @@ class Plan(Portable):
         return _RECOMPUTERS[self.level](model, self._spans, calls, cache_off=self._cache_off).install()
 
     def frontier(self) -> pd.DataFrame:
-        """The best plans, by rising `peak_bytes` and falling `extra_time_s`. This one is `chosen`."""
+        """The best plans, by rising `peak_bytes` and falling cost. This one is `chosen`."""
         peaks, seconds = zip(*self._frontier, strict=True)
         table = pd.DataFrame({"peak_bytes": pd.array(peaks, dtype="Int64"), "extra_time_s": seconds})
         table["extra_time_fraction"] = table["extra_time_s"] / self.step_time_s
@@ -129,13 +132,16 @@ class Plan(Portable):
     def __repr__(self) -> str:
         saving = 1 - self.predicted_peak_bytes / self.baseline_peak_bytes
         budget = "the lowest peak" if self.budget_bytes is None else format_bytes(self.budget_bytes)
+        milliseconds = 1000 * self.predicted_extra_time_s
+        time = f"{milliseconds:.1f} ms a step ({self.predicted_extra_time_fraction:.0%} more)"
         lines = [
             f"Checkpoint plan at {self.level} level, for {budget}",
             f"  baseline peak   {format_bytes(self.baseline_peak_bytes)}",
             f"  predicted peak  {format_bytes(self.predicted_peak_bytes)} ({saving:.0%} less)",
-            f"  extra time      {self.predicted_extra_time_s * 1000:.1f} ms a step "
-            f"({self.predicted_extra_time_fraction:.0%} more)",
+            f"  extra time      {'unknown, as a simulated card runs no kernel' if self._simulated else time}",
         ]
+        if self.redone_flops_fraction is not None:
+            lines.append(f"  FLOPs redone    {self.redone_flops_fraction:.1%} of a forward pass")
         if self.estimated:
             lines.append("  These are estimated from smaller batches.")
         if self.approximate:
@@ -194,7 +200,7 @@ def _parse(stored: dict[str, Any], origin: object) -> Plan:
         names = {field.name.lstrip("_"): field.name for field in fields(Plan)}
         plan = convert({name: stored[key] for key, name in names.items() if key in stored}, Plan)
         kind = _RECOMPUTERS[plan.level].span_type
-        spans = tuple(convert([span[name] for name in kind._fields], kind) for span in plan._spans)
+        spans = tuple(convert([*kind(**span)], kind) for span in plan._spans)
         if not (plan._frontier and plan.step_time_s > 0 and all(span.calls for span in spans)):
             raise ValueError("it has no frontier, no step time or an empty span")
         if plan._savings is not None and len(plan._savings) != len(spans):

@@ -97,10 +97,6 @@ class Timeline:
         return self.sampler.devices or ["cpu"]  # the process's figures need a row even with no device
 
     @property
-    def in_step(self) -> bool:
-        return self._step is not None
-
-    @property
     def open_step(self) -> StepRow | None:
         return self._step
 

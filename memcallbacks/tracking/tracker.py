@@ -270,7 +270,7 @@ class Tracker:
 
     @_while_running
     def discard_step(self, timeline: Timeline) -> None:
-        self.training_steps -= timeline.in_step and self._stage == "train"
+        self.training_steps -= timeline.open_step is not None and self._stage == "train"
         timeline.discard_step()
 
     @contextmanager
@@ -294,7 +294,7 @@ class Tracker:
     @_while_running
     def fail(self, timeline: Timeline, error: BaseException) -> None:
         """Report an exception that is leaving a step or the fit. The user may yet catch it and carry on."""
-        in_step = timeline.in_step
+        in_step = timeline.open_step is not None
         timeline.end_step(ran_out=find_oom(error) is not None)
         if self._reported != id(error):
             self._reported = id(error)

@@ -27,6 +27,7 @@ class MemoryBudget(RefusesLightning, RefusesFastai, Keeper, TrainerCallback):
 
     _framework = TRANSFORMERS
     _is_followed = False
+    _not_pickled = (*Keeper._not_pickled, "_is_followed")
 
     def on_train_begin(self, args: Any = None, state: TrainerState | None = None, *_: Any, **__: Any) -> None:
         if args is None or state is None:

@@ -95,6 +95,24 @@ def test_a_model_with_a_cache_fits_as_it_is(room):
     assert model.caches == ["DynamicCache" if room == 10 else "NoCache"] * 2
 
 
+def test_the_cache_of_frozen_layers_stays_within_the_budget():
+    class LinearProbe(Speller):
+        def __init__(self):
+            super().__init__()
+            self.net = gpt(layers=24, use_cache=True)[0].requires_grad_(False)
+            self.head = torch.nn.Linear(64, 1)
+
+        def training_step(self, batch):
+            return self.head(self.net(batch).logits).sum()
+
+    plain = outcome(*lightning_fit([], [64] * 2, model=LinearProbe()))
+    cache = 24 * 2 * ROWS * 64 * 32 * 4
+    budget = MemoryBudget(size := plain.peak_bytes - cache // 10)
+    kept = outcome(*lightning_fit([budget], [64] * 2, model=LinearProbe()))
+    assert (budget.plan, kept.state) == (None, plain.state)
+    assert kept.peak_bytes <= size
+
+
 def test_a_short_batch_after_a_long_one_is_not_recomputed():
     model, fit, _ = lightning_fit([MemoryBudget(BUDGET)], [64, 128, 64])
     calls = []
@@ -300,17 +318,34 @@ def test_bad_options_are_named(arguments, message):
 
 
 def test_steps_that_cannot_be_planned_are_refused():
+    class Drawing(Speller):
+        def training_step(self, dataloader_iter):
+            return super().training_step(next(dataloader_iter)[0])
+
+    class DeepSpeedEngine(Speller):
+        """A stand-in, as it is known by its name alone."""
+
     manual, compiled, inside = Speller(), Speller(), Speller()
     manual.automatic_optimization = False
     inside.net = torch.compile(inside.net, backend="eager")
     cases = (
         (manual, "own optimizers"),
+        (Drawing(), "own batches"),
+        (DeepSpeedEngine(), "DeepSpeed's step"),
         (torch.compile(compiled, backend="eager"), "compiled"),
         (inside, "compiled"),
     )
     for model, message in cases:
         with pytest.raises(PlanError, match=message):
             lightning_fit([MemoryBudget(BUDGET)], [64], model=model)[1]()
+
+
+def test_a_step_with_two_backward_passes_is_refused():
+    _, fit, trainer = transformers_fit([adapters("transformers").MemoryBudget(BUDGET)], [64])
+    step = trainer.training_step
+    trainer.training_step = lambda *args, **kwargs: step(*args, **kwargs) + step(*args, **kwargs)
+    with pytest.raises(PlanError, match="two backward passes"):
+        fit()
 
 
 def test_the_budget_of_another_framework_names_the_right_one():

@@ -105,6 +105,15 @@ def test_what_a_budget_reads_is_no_reason_to_doubt_a_simulated_run():
     assert doubts.messages() == {}
 
 
+def test_a_share_keeps_to_the_allocators_own_limit_and_explains_its_figures(capsys, leave_room):
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.GELU()) for _ in range(16)))
+    leave_room(1536 * MIB)
+    lightning_fit(model, lambda x: model(x).sum(), [torch.zeros(2**16, 256)], "100%")
+    printed = capsys.readouterr().out
+    assert "aims lower to leave the allocator slack" in printed
+    assert ("extra time      unknown" in printed) == IS_SIMULATED
+
+
 def test_an_optimizer_that_overfills_the_device_is_named(leave_room):
     model = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(4)))  # 256 MiB
     leave_room(800 * MIB)

@@ -90,10 +90,10 @@ def outcome(model, loss, batch, steps=2):
         return state_of(model)
 
 
-def search_for(model, loss, batch, level="module"):
-    return checkpoints.Search(
-        checkpoints.profile(checkpoints.make_probe(model, loss, None, level, None), batch)
-    )
+def search_for(model, loss, batch, level="module", counts_flops=False):
+    probe = checkpoints.make_probe(model, loss, None, level, None)
+    probe.counts_flops = counts_flops
+    return checkpoints.Search(checkpoints.profile(probe, batch))
 
 
 def random_segments(problem, rng):

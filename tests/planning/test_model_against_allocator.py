@@ -13,7 +13,7 @@ from tests.planning.harness import outcome, random_segments, search_for, step_pe
 def test_any_plan_is_exact_and_its_peak_is_foreseen(build, level):
     model, loss, batch = build()
     expected = outcome(model, loss, batch)
-    search = search_for(model, loss, batch, level)
+    search = search_for(model, loss, batch, level, counts_flops=True)  # which only adds kinds of span
     rng = random.Random(0)
     plans = [search.plan(None), *(search.describe(random_segments(search.problem, rng)) for _ in range(3))]
 

@@ -66,6 +66,21 @@ def test_the_search_agrees_with_brute_force(build, level):
         assert seconds_of(segments) == pytest.approx(seconds[peaks <= budget].min())
 
 
+@pytest.mark.parametrize(("build", "level"), [(dense_block, "module"), (lambda: models.resnet(1), "op")])
+def test_the_fewest_flops_and_then_the_least_time_agree_with_brute_force(build, level):
+    def score(segments):
+        return round(sum(segment.flops for segment in segments), 9), seconds_of(segments)
+
+    problem = search_for(*build(), level, counts_flops=True).problem
+    scored = [(problem.peak(segments), score(segments)) for segments in every_plan(problem)]
+    frontier = Frontier(problem)
+
+    assert len({flops for _, (flops, _) in scored}) > 3
+    for budget in {peak for peak, _ in scored}:
+        best = min(cost for peak, cost in scored if peak <= budget)
+        assert score(frontier.cheapest(budget)) == pytest.approx(best)
+
+
 @pytest.mark.parametrize("cap", [{"max_states": 1}, {"max_points": 4}])
 def test_a_cap_is_admitted_and_its_plans_still_hold(cap):
     problem = search_for(*models.densenet()).problem

@@ -1,6 +1,7 @@
 """Under a plan, gradients are the same bit for bit, or `backward()` raises."""
 
 import copy
+import gc
 import pickle
 import random
 import threading
@@ -160,6 +161,23 @@ def test_an_object_that_threads_share_is_left_alone():
     shared.count = 1
     with snapshot.restored():
         assert shared.count == 1
+
+
+def test_a_snapshot_of_many_containers_adds_few_objects_and_puts_each_back():
+    """Each object that outlives a forward pass brings the next full garbage collection nearer."""
+    held = [[{"n": n}, [n, [], "x"], {n}, {}] for n in range(100)]
+    expected, before = copy.deepcopy(held), len(gc.get_objects())
+    snapshot = Snapshot([held])
+    assert len(gc.get_objects()) < before + 50
+
+    held[3][0]["m"] = held[3][0].pop("n")
+    held[4][1][1].append(held[5][2].pop())
+    held[6][3]["new"] = held.pop()
+    changed = copy.deepcopy(held)
+    with snapshot.restored():
+        assert held == expected
+        held[7][1].clear()
+    assert held == changed
 
 
 def test_a_number_that_only_backward_uses_is_that_of_the_forward_pass():

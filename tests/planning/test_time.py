@@ -66,6 +66,13 @@ def test_time_is_extended_in_a_line_from_smaller_batches(clock):
     assert plan.step_time_s == pytest.approx(164, abs=0.05)
 
 
+def test_a_thread_that_only_the_probe_adds_does_not_shorten_the_time(clock):
+    model, loss, batch = models.supervised(nn.Sequential(nn.Conv2d(2, 2, 1), nn.Tanh()), 16, 2, 8, 8)
+    model.register_forward_pre_hook(lambda _, args: clock.sleep(len(args[0]) / torch.get_num_threads()))
+    plan = plan_checkpoints(model, loss, batch, probe_batches=[batch[:2], batch[:4]])
+    assert plan.step_time_s == pytest.approx(16, abs=0.05)
+
+
 @pytest.mark.parametrize("level", ["module", "op"])
 def test_the_calibration_leaves_no_mark_and_is_made_once_for_each_clock(slow, monkeypatch, level):
     seed_all()

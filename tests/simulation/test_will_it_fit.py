@@ -254,6 +254,18 @@ def test_a_7b_llama_is_answered_in_little_memory():
     assert highest_rss() < 3e9
 
 
+def test_a_budget_that_cannot_be_met_is_an_answer():
+    write(
+        LAYERS
+        + """
+import memcallbacks
+model = layers(2).cuda()
+memcallbacks.plan_checkpoints(model, lambda x: model(x).sum(), torch.ones(1, 2**14).cuda(), budget="3GiB")
+"""
+    )
+    assert "It does not fit in its budget on l4. No plan meets the budget of 3.00 GiB" in ask("l4", status=1)
+
+
 def test_the_script_does_not_start_unless_its_writes_are_off():
     Path("broken").mkdir()
     write("import sys\nsys.modules['memcallbacks.simulation.writes'] = None", "broken/sitecustomize.py")

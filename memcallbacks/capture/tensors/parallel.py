@@ -58,6 +58,14 @@ def buckets_of(wrapper: Any) -> list[torch.Tensor]:
     return tensors
 
 
+def fsdp_groups(module: nn.Module) -> list[Any]:
+    """The groups of parameters that FSDP2 gathers for this module, if it is a unit."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    state: Any = module._get_fsdp_state()  # type: ignore[operator]
+    return [*filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group])]
+
+
 def sharded_tensors(module: nn.Module) -> Iterator[tuple[torch.Tensor, str, nn.Module, str]]:
     """Tensor, category, owner and name of the local shards and gather buffers of FSDP or ZeRO at `module`.
 
@@ -73,11 +81,8 @@ def sharded_tensors(module: nn.Module) -> Iterator[tuple[torch.Tensor, str, nn.M
                 "_flat_param.grad": ("gradient", flat.grad),
             }
             yield from ((t, category, module, name) for name, (category, t) in found.items() if t is not None)
-        elif hasattr(type(module), "_get_fsdp_state"):
-            state: Any = module._get_fsdp_state()  # type: ignore[operator]
-            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-            for parameter in (each for group in groups if group for each in group.fsdp_params):
-                owner, name = parameter._module_info.module, parameter._module_info.param_name
-                yield parameter.sharded_param, "parameter", owner, name
-                for gathered in parameter.all_gather_outputs:
-                    yield gathered, "communication", owner, f"{name} (gathered)"
+        for parameter in (each for group in fsdp_groups(module) for each in group.fsdp_params):
+            owner, name = parameter._module_info.module, parameter._module_info.param_name
+            yield parameter.sharded_param, "parameter", owner, name
+            for gathered in parameter.all_gather_outputs:
+                yield gathered, "communication", owner, f"{name} (gathered)"

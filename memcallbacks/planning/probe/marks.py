@@ -28,6 +28,7 @@ class Mark:
 
     index: int
     seconds: float  # since the mark before, without the probe's own work
+    flops: int  # that were counted so far
     address: int
     tensor_addresses: list[int | None]
     is_followed_by_ours: bool = False  # whether the allocations until the next mark are the probe's own
@@ -74,6 +75,7 @@ class Marker:
         self.device = device
         self.marks: list[Mark] = []
         self.stopwatch = Stopwatch(device)
+        self.flops = 0
 
     @contextmanager
     def pause(self, tensors: Iterable[torch.Tensor] = ()) -> Iterator[Mark]:
@@ -81,7 +83,8 @@ class Marker:
         seconds = self.stopwatch.lap()
         with unobserved():
             address = torch.empty(_MARK_BYTES, dtype=torch.uint8, device="cpu").data_ptr()
-        self.marks.append(mark := Mark(len(self.marks), seconds, address, [*map(self._address, tensors)]))
+        mark = Mark(len(self.marks), seconds, self.flops, address, [*map(self._address, tensors)])
+        self.marks.append(mark)
         yield mark
         self.stopwatch.lap()
 

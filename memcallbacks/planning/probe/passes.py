@@ -1,7 +1,7 @@
 """Profiles a live model with three passes and a timing. None of them keeps its activations for backward.
 
 1. `warm_up`: a whole step, which makes the optimizer's state and finds what cannot be run twice.
-2. `timed`: a forward pass, as a second timing.
+2. `timed`: a forward pass, as a second timing. It also counts the FLOPs, if they are wanted.
 3. `measured`: the whole step that is measured.
 
 Recording and watching slow these down, so `time_step` then runs the step without either.
@@ -9,7 +9,7 @@ Recording and watching slow these down, so `time_step` then runs the step withou
 
 import gc
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -25,6 +25,7 @@ from memcallbacks.capture.tensors.scan import gradient_of, scan
 from memcallbacks.capture.tensors.storages import parts_of
 from memcallbacks.errors import PlanError
 from memcallbacks.planning.probe.backups import Backup, backups
+from memcallbacks.planning.probe.flops import FlopCounter
 from memcallbacks.planning.probe.gradients import gradients_away
 from memcallbacks.planning.probe.marks import Mark, Marker
 from memcallbacks.planning.probe.observers import CallObserver, Inspector, Observer, OpObserver
@@ -58,6 +59,7 @@ class Probe:
     level: Literal["module", "op"] = "module"
     zero_grad: str = "before_forward"
     owners: Sequence[Any] = ()
+    counts_flops: bool = False
 
     def profile(self, batch: Any) -> tuple[StepProfile, dict[str, int]]:
         """The step, and how often it calls each module, in the order of their first calls."""
@@ -124,7 +126,8 @@ class Probe:
         warm_up = run(inspector, set())
         # What backward does not release in the usual way is no plan's to drop.
         odd = {index for index, saved in enumerate(warm_up.saves) if saved.early or not saved.released}
-        timed = run(observe(marker), odd, is_whole=False)
+        with FlopCounter(marker) if self.counts_flops else nullcontext():
+            timed = run(observe(marker), odd, is_whole=False)
         return Passes(inspector, observer, warm_up, timed, run(observer, odd))
 
     def _allocated_bytes(self) -> int:

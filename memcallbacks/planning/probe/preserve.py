@@ -27,12 +27,12 @@ _TORCH_OPTIMIZER = sys.modules[torch.optim.Optimizer.__module__]
 class _Surroundings(Snapshot):
     """A snapshot that takes in every module that it meets, such as a metric, and no data set."""
 
-    def _enter(self, value: Any, depth: int) -> None:
+    def _enter(self, value: Any, level: list[Any], inner: list[Any]) -> None:
         if is_a(value, nn.Module):
             self._seen.add(id(value))
             self.add([vars(unwrap_model(value))])  # half of DDP's state is in C++, and cannot go back
         elif not has_base(type(value), "Dataset", "DataLoader", "DataLoaders"):
-            super()._enter(value, depth)
+            super()._enter(value, level, inner)
 
 
 def parameters_of(model: nn.Module, optimizers: Sequence[Any]) -> list[torch.Tensor]:

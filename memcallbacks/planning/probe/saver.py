@@ -6,9 +6,9 @@ shows the whole step, in less memory than any plan needs.
 
 import sys
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice
-from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 import torch
@@ -54,18 +54,15 @@ class Saver:
                 self.look_again(before=nodes_made())
             if self._watchful and not tensor.requires_grad:  # an operator's own scratch has no gradient
                 self._watched.append((nodes_made(), saved, detached(tensor), Fingerprint(tensor)))
-            callers = [frame for frame, _ in islice(walk_stack(sys._getframe(1)), 2)]
-            # Its unwritten noise may be a block that holds the very same, from an earlier pass.
+            callers = sys._getframe(1), sys._getframe(2)
+            # Watching may miss RReLU: its unwritten noise may lie in a block that holds the very same.
             saved.rewritten = any(frame.f_code is torch.nn.functional.rrelu.__code__ for frame in callers)
-            # Torch's own checkpointing runs a forward pass on what it has saved.
-            is_input = any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame in callers)
-            return _SavedTensor(self, saved, None, self._drop(tensor, needs_values=is_input))
+            return _SavedTensor(self, saved, None, self._drop(tensor, callers))
 
-    def _drop(self, tensor: torch.Tensor, *, needs_values: bool) -> "_Layout":
+    def _drop(self, tensor: torch.Tensor, callers: Iterable[FrameType]) -> "_Layout":
         with unobserved():
             storage = tensor.untyped_storage()
-            # Indices and masks decide the shapes in backward.
-            needs_values |= not tensor.is_floating_point() or storage.nbytes() <= _SMALL_BYTES
+            needs_values = steers_backward(tensor, callers) or storage.nbytes() <= _SMALL_BYTES
             key = storage_key(tensor), needs_values and 1 + version_of(tensor)
             dropped = self._dropped.get(key) or _Dropped(storage, self._backup if needs_values else None)
             self._dropped[key] = dropped
@@ -89,6 +86,12 @@ class Saver:
         """Let go of all tensors. A graph holds its hooks where the collector cannot see the cycle."""
         self.phase = "over"
         del self.observer, self._watched
+
+
+def steers_backward(tensor: torch.Tensor, callers: Iterable[FrameType]) -> bool:
+    """Whether its values may decide shapes: it is an index, a mask, or an input of torch's checkpointing."""
+    modules = [frame.f_globals.get("__name__") for frame in callers]
+    return not tensor.is_floating_point() or "torch.utils.checkpoint" in modules
 
 
 def _is_excerpt(tensor: torch.Tensor) -> bool:

@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from memcallbacks.capture.tensors.wrappers import is_fsdp_unit
+from memcallbacks.capture.tensors.parallel import fsdp_groups
 
 
 def _groups(model: nn.Module) -> list[Any]:
-    states = [module._get_fsdp_state() for module in model.modules() if is_fsdp_unit(module)]  # type: ignore[operator]
-    lists = (getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group] for state in states)
-    return list({id(group): group for groups in lists for group in groups if group}.values())
+    return list({id(group): group for module in model.modules() for group in fsdp_groups(module)}.values())
 
 
 def _parameters(model: nn.Module) -> list[Any]:

@@ -16,7 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from memcallbacks.planning.probe.backups import Backup
 from memcallbacks.planning.probe.marks import Marker
 from memcallbacks.planning.probe.observers import Observer
-from memcallbacks.planning.probe.saver import Saver
+from memcallbacks.planning.probe.saver import Saver, steers_backward
 from memcallbacks.planning.probe.to_step import Pass, Passes, Timing
 from memcallbacks.planning.recompute.caches import cache_parameters
 from memcallbacks.planning.recompute.fingerprints import Fingerprint
@@ -102,9 +102,7 @@ class _QuickSaver(Saver):
             return tensor.detach()
         if tensor.nbytes > self._largest_bytes and tensor.is_contiguous():
             self._time_checksum(tensor)
-        # Indices and masks decide the shapes in backward, and so may the inputs of torch's own checkpointing.
-        callers = sys._getframe(1).f_globals.get("__name__"), sys._getframe(2).f_globals.get("__name__")
-        if tensor.is_floating_point() and "torch.utils.checkpoint" not in callers:
+        if not steers_backward(tensor, (sys._getframe(1), sys._getframe(2))):
             return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, None
         with self.marker.pause(), unobserved():
             is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()

@@ -86,11 +86,12 @@ def assemble(
     ticks = np.append(older, np.arange(start, end))
     reader = _Reader(start, len(older), unholdable)
     marks = marker.marks[measured.marks[0].index : measured.end.index + 1]
-    spent = np.zeros(len(ticks))
+    spent, flops = np.zeros((2, len(ticks)))
     # Of two timings of the same work, the shorter is the less disturbed.
     spent[[reader.tick(mark) for mark in marks[1:]]] = [mark.seconds for mark in marks[1:]]
     for mark, twin in zip(measured.marks[1:], passes.timed.marks[1:], strict=True):
         spent[reader.tick(mark)] = min(mark.seconds, twin.seconds)
+        flops[reader.tick(mark)] = twin.flops - passes.timed.marks[0].flops
 
     step = StepProfile(
         base_bytes=base_bytes + int(size[:start][freed[:start] >= end].sum()),
@@ -98,6 +99,7 @@ def assemble(
         freed=np.minimum(freed[ticks], end) + reader.shift,
         seconds=_plain_times(spent, reader.tick(measured.marks[-1]), timing).cumsum(),
         watched_seconds=spent,
+        flops=np.maximum.accumulate(flops) / max(flops.max(), 1),
         checksum_s_per_byte=timing.checksum_s_per_byte if timing else 0,
         marks=np.array([reader.tick(mark) for mark in marks]),
         forward_end=reader.tick(measured.marks[-1]),

@@ -171,14 +171,18 @@ class _OpTape(Tape[OpSpan]):
 
     def __init__(self, span: OpSpan) -> None:
         super().__init__(span)
+        self._n_seen = 0
         self._ops: list[_RecordedOp] = []
         self._storages: dict[Any, int] = {}
         self._slots: list[tuple[weakref.ref[Slot], _View]] = []
 
     def expects(self) -> str | None:
-        return self.span.ops[len(self._ops)] if len(self._ops) < len(self.span.ops) else None
+        return self.span.ops[self._n_seen] if self._n_seen < len(self.span.ops) else None
 
     def record(self, operation: Operation, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        self._n_seen += 1
+        if self._n_seen - 1 in self.span.kept:
+            return func(*args, **kwargs)
         writes = [view.storage for view in map(self._view, operation.written) if view]
         overwritten = operation.written if writes or operation.schema.allocates else []
         op = _RecordedOp(func, writes)

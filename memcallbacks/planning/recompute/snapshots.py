@@ -4,9 +4,10 @@ import ctypes
 import random
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import pairwise
 from operator import eq, is_
 from types import BuiltinMethodType, MemberDescriptorType, MethodType
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "memcallbacks"}
 _THREADING = {"_thread", "threading", "queue"}
 
 
-def _same_items(first: tuple, second: tuple) -> bool:
+def _same_items(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(first) == len(second) and all(map(is_, first, second))
 
 
@@ -144,6 +145,26 @@ _BUILT_IN: dict[type, _Access] = {
 }
 
 
+def _read_together(containers: list[Any]) -> list[Any]:
+    """The items of many containers in one list. An object for each would set off full garbage collections."""
+    items: list[Any] = []
+    for container in filter(None, containers):  # most of a module's are empty
+        items += (_NEXT, container, *container)
+        if isinstance(container, dict):
+            items += container.values()
+    return items
+
+
+def _write_together(containers: list[Any], items: list[Any]) -> None:
+    starts = [place for place, item in enumerate(items) if item is _NEXT]
+    held = {id(items[start + 1]): items[start + 2 : end] for start, end in pairwise([*starts, len(items)])}
+    _put_back([(each, _BUILT_IN[type(each)], held.get(id(each), ())) for each in containers])
+
+
+_NEXT = "next container"  # it is told by its identity, and as a constant it is not searched
+_TOGETHER = _Access(_read_together, _write_together)
+
+
 @cached_by_class
 def _ways_into(kind: type) -> tuple[tuple[_Access, ...], bool]:
     """How to reach what instances hold, and whether their `__dict__` is to be searched as well."""
@@ -170,38 +191,49 @@ class Snapshot:
     def __init__(self, values: Collection[Any] = ()) -> None:
         self.tensors: list[torch.Tensor] = []
         self._held: list[tuple[Any, _Access, Any]] = []
-        self._empty: list[Any] = []  # most of a module's containers are, and these need less work
         self._seen: set[int] = set()
         self.add(values)
 
-    def add(self, values: Collection[Any], depth: int = _MAX_DEPTH) -> None:
-        for value in values:
-            kind = type(value)
-            if kind in _CONSTANTS:
-                continue
-            if kind in _CONTAINERS and not value:
-                self._empty.append(value)
-            elif id(value) not in self._seen:
-                if issubclass(kind, torch.Tensor):
+    def add(self, values: Collection[Any]) -> None:
+        for depth in range(_MAX_DEPTH, -1, -1):
+            containers: list[Any] = []
+            inner: list[Any] = []
+            level = [value for value in values if type(value) not in _CONSTANTS]
+            for value in level:  # the list grows as we go
+                kind = type(value)
+                if kind in _CONTAINERS and not value:
+                    containers.append(value)
+                elif id(value) in self._seen:
+                    continue
+                elif issubclass(kind, torch.Tensor):
                     self._seen.add(id(value))
                     self.tensors.append(value)
+                elif depth and kind in _CONTAINERS and len(value) <= _MAX_ITEMS:
+                    self._seen.add(id(value))
+                    containers.append(value)
                 elif depth:
-                    self._enter(value, depth)
+                    self._enter(value, level, inner)
+            if containers:
+                self._held.append((containers, _TOGETHER, items := _read_together(containers)))
+                inner += items
+            if not (values := inner):
+                return
 
-    def _enter(self, value: Any, depth: int) -> None:
+    def _enter(self, value: Any, level: list[Any], inner: list[Any]) -> None:
+        """Note an object. Its attributes join its own level of the search, and its items the next."""
         kind: type = type(value)
         accesses, has_attributes = _ways_into(kind)
         if has_attributes:
             attributes = object.__getattribute__(value, "__dict__")
             if any(type(each).__module__ in _THREADING for each in tuple(attributes.values())):
                 return
-            self.add((attributes,), depth)
+            level.append(attributes)
         for access in accesses:
             self._seen.add(id(value))
             held = access.read(value)
             self._held.append((value, access, held))
             if access.same is _same_items and len(held) <= _MAX_ITEMS:
-                self.add(held, depth - 1)
+                inner += held
 
     def pretend(self, mapping: dict, contents: dict) -> None:
         """Note other contents for a dict than it has. This must come before it is added."""
@@ -213,26 +245,23 @@ class Snapshot:
         return [value for value, access, _ in self._held if access in _GENERATORS.values()]
 
     def restore(self) -> None:
-        _put_back(self._held, self._empty)
+        _put_back(self._held)
 
     @contextmanager
     def restored(self) -> Iterator[None]:
         """Put all back for the length of the block. What the block itself changes is thrown away."""
-        filled = [(container, _BUILT_IN[type(container)], ()) for container in filter(None, self._empty)]
         present = []
         try:
-            for value, access, held in (*self._held, *filled):
+            for value, access, held in self._held:
                 present.append((value, access, now := access.read(value)))
                 if not access.same(now, held):
                     access.write(value, held)
             yield
         finally:
-            _put_back(present[::-1], self._empty)
+            _put_back(present[::-1])
 
 
-def _put_back(noted: list[tuple[Any, _Access, Any]], empty: list[Any]) -> None:
-    for container in filter(None, empty):
-        container.clear()
+def _put_back(noted: list[tuple[Any, _Access, Any]]) -> None:
     for value, access, held in noted:
         if not access.same(access.read(value), held):
             access.write(value, held)

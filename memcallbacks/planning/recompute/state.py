@@ -87,17 +87,17 @@ class ModuleState(Snapshot):
         self.own: list[torch.Tensor] = []  # parameters, and tensors that are attributes
         self.copied: set[object] = set()  # the storages of the buffers
         copies: dict[int, torch.Tensor] = {}
-        for inner in module.modules():
+        modules = [*module.modules()]
+        for inner in modules:
             if buffers := inner._buffers:
                 for buffer in tensors_among(buffers.values()) if copy_buffers else ():
                     if id(buffer) not in copies:
                         self.copied |= storages_of([buffer])
                         copies[id(buffer)] = buffer.detach().clone().requires_grad_(buffer.requires_grad)
                 self.pretend(buffers, {name: copies.get(id(buffer)) for name, buffer in buffers.items()})
-            self.add((vars(inner),))
             values: tuple[Any, ...] = (*inner._parameters.values(), *vars(inner).values())
             self.own += [value for value in values if issubclass(type(value), torch.Tensor)]
-        self.add(arguments)
+        self.add([*map(vars, modules), *arguments])
 
     def add_globals(self, devices: set[torch.device]) -> None:
         self.add((*_GLOBAL_HOOKS, *_GLOBAL_GENERATORS, *generators_for(devices)))

@@ -6,16 +6,17 @@ border, which a later segment may hold too at no further cost: that set is the *
 together with the toll that has been paid, if later spans share it.
 
 A pass from the start lists the states that can be reached. A pass from the end then gives each state its
-frontier: the plans for the rest of the step that no other beats on both peak and time.
+frontier: the plans for the rest of the step that no other beats on both peak and cost.
 """
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from memcallbacks import progress
-from memcallbacks.planning.search.problem import Problem, Segment, Toll
+from memcallbacks.planning.search.problem import Problem, Segment, Toll, seconds_of
 
 _MAX_MOVES = 600_000  # about this many moves are explored, which sets the most states at a border
 _MAX_WORK = 30_000_000  # moves times frontier points, which sets the most points on a frontier
@@ -28,7 +29,7 @@ class _Move(NamedTuple):
     """One segment, taken from one state to the next."""
 
     segment: Segment
-    seconds: float
+    cost: float
     need: int  # the highest level while the segment is at work, forward or backward
     lift: int  # what it adds beneath all that follows
     target: "_State"
@@ -39,15 +40,15 @@ class _State:
     """The blocks shared at a border, with the best plans for the rest of the step."""
 
     least_bytes: float = np.inf  # over the ways to get here; these two rank states when there are too many
-    least_seconds: float = np.inf
+    least_cost: float = np.inf
     moves: list[_Move] = field(default_factory=list)
     peaks: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    seconds: np.ndarray = field(default_factory=lambda: np.empty(0))
+    costs: np.ndarray = field(default_factory=lambda: np.empty(0))
     origins: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # in the joined frontiers
 
 
 class Frontier:
-    """Plans by rising peak and falling time. The last one redoes nothing."""
+    """Plans by rising peak and falling cost. The last one redoes nothing."""
 
     def __init__(
         self, problem: Problem, *, max_states: int | None = None, max_points: int | None = None
@@ -65,11 +66,18 @@ class Frontier:
         n_moves = sum(len(state.moves) for states in self._states.values() for state in states.values())
         self._max_points = max_points or max(128, _MAX_WORK // n_moves)
         for state in self._states[end].values():
-            state.peaks, state.seconds = np.zeros(1, np.int64), np.zeros(1)
+            state.peaks, state.costs = np.zeros(1, np.int64), np.zeros(1)
         for border in progress.track(starts[::-1], "Comparing the plans"):
             for state in self._states[border].values():
                 self._join(state)
-        self.peaks, self.seconds = self._root.peaks, self._root.seconds
+        self.peaks, self.costs = self._root.peaks, self._root.costs
+
+    @cached_property
+    def seconds(self) -> np.ndarray:
+        """The time that each plan adds to a step."""
+        if not self.problem.step.flops.any():
+            return self.costs
+        return np.array([seconds_of(self.plan(point)) for point in range(len(self.peaks))])
 
     def plan(self, point: int) -> list[Segment]:
         state, segments = self._root, []
@@ -84,7 +92,7 @@ class Frontier:
         return segments
 
     def cheapest(self, budget: int) -> list[Segment] | None:
-        """The quickest plan within a budget, checked by simulation in case backward takes another order."""
+        """The cheapest plan within a budget, checked by simulation in case backward takes another order."""
         for point in reversed(range(np.searchsorted(self.peaks, budget, side="right"))):
             if self.problem.peak(segments := self.plan(point)) <= budget:
                 return segments
@@ -111,24 +119,24 @@ class Frontier:
                     known[touched] = (*levels.peaks(touched), lift, gone)
                 forward, backward, lift, gone = known[touched]
                 toll = segment.toll or paid
-                seconds = segment.seconds + (toll.seconds if toll and toll != paid else 0)
+                cost = segment.cost + (toll.seconds if toll and toll != paid else 0)
                 following = (shared - gone) | in_use, toll if toll and toll.until > end else None
                 target = self._states[end].get(following) or self._states[end].setdefault(following, _State())
                 target.least_bytes = min(target.least_bytes, state.least_bytes + lift)
-                target.least_seconds = min(target.least_seconds, state.least_seconds + seconds)
+                target.least_cost = min(target.least_cost, state.least_cost + cost)
                 need = max(forward, backward + totals[shared]) if backward else forward
-                state.moves.append(_Move(segment, seconds, need, lift, target))
+                state.moves.append(_Move(segment, cost, need, lift, target))
 
     def _most_promising(self, states: dict[_Key, _State]) -> dict[_Key, _State]:
-        """The states to go on from: half of them for the least time, and half for the least memory."""
+        """The states to go on from: half of them for the least cost, and half for the least memory."""
         if len(states) <= self._max_states:
             return states
         self.approximate = True
         size = self.problem.size
-        quickest = sorted(states, key=lambda key: states[key].least_seconds)
-        kept = quickest[: (self._max_states + 1) // 2]
+        cheapest = sorted(states, key=lambda key: states[key].least_cost)
+        kept = cheapest[: (self._max_states + 1) // 2]
         rest = sorted(
-            quickest[len(kept) :],
+            cheapest[len(kept) :],
             key=lambda key: states[key].least_bytes + sum(size[block] for block in key[0]),
         )
         return {key: states[key] for key in kept + rest[: self._max_states - len(kept)]}
@@ -137,21 +145,21 @@ class Frontier:
         moves = state.moves
         counts = [len(move.target.peaks) for move in moves]
         peaks = np.concatenate([move.target.peaks for move in moves])
-        seconds = np.concatenate([move.target.seconds for move in moves])
+        costs = np.concatenate([move.target.costs for move in moves])
         if not len(peaks):
             return
         peaks += np.repeat([move.lift for move in moves], counts)
         np.maximum(peaks, np.repeat([move.need for move in moves], counts), out=peaks)
-        seconds += np.repeat([move.seconds for move in moves], counts)
+        costs += np.repeat([move.cost for move in moves], counts)
 
         points = np.argsort(peaks, kind="stable")
-        best = np.minimum.accumulate(seconds[points])
+        best = np.minimum.accumulate(costs[points])
         points = points[np.append(True, best[1:] < best[:-1])]
         points = points[np.append(np.diff(peaks[points]) > 0, True)]
         if len(points) > self._max_points:
             self.approximate = True
-            points = points[_thinned(peaks[points], seconds[points], self._max_points)]
-        state.peaks, state.seconds, state.origins = peaks[points], seconds[points], points.astype(np.int32)
+            points = points[_thinned(peaks[points], costs[points], self._max_points)]
+        state.peaks, state.costs, state.origins = peaks[points], costs[points], points.astype(np.int32)
 
 
 class _SegmentLevels:
@@ -173,10 +181,10 @@ class _SegmentLevels:
         return int(forward.max()), int(backward.max()) if len(backward) else 0
 
 
-def _thinned(peaks: np.ndarray, seconds: np.ndarray, most: int) -> np.ndarray:
+def _thinned(peaks: np.ndarray, costs: np.ndarray, most: int) -> np.ndarray:
     """Both ends of a frontier and, in each of equal bands of memory, the point furthest below it."""
     edges = np.linspace(peaks[0], peaks[-1] + 1, most - 1)
     bands = np.searchsorted(edges, peaks, side="right")
-    excess = seconds - np.interp(peaks, edges, np.interp(edges, peaks, seconds))
+    excess = costs - np.interp(peaks, edges, np.interp(edges, peaks, costs))
     order = np.lexsort((excess, bands))
     return np.union1d(order[np.append(True, np.diff(bands[order]) > 0)], (0, len(peaks) - 1))

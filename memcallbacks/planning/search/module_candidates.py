@@ -127,5 +127,6 @@ def _segment(step: StepProfile, costs: Costs, calls: list[ModuleCall]) -> Segmen
     freed[[save.block - start for save in rebuilt]] = stop
     segment.rebuild(step, costs, rebuilt, replayed, int(step.levels(start, stop, freed).max()))
     segment.seconds += float(step.seconds[stop - 1] - step.seconds[start]) + costs.saved * len(saves)
+    segment.flops = float(step.flops[stop - 1] - step.flops[start])
     segment.seconds += sum(costs.call + costs.module * call.n_modules for call in calls)
     return segment

@@ -52,7 +52,23 @@ class _Builder:
         self.op_peak = {op.start: int(step.levels(op.start, op.end).max()) for op in ops}
         # A replay calls an operator from Python, as the probe did.
         self.op_seconds = {op.start: float(step.watched_seconds[op.end]) + costs.redone for op in ops}
+        self.op_flops = {op.start: float(step.flops[op.end] - step.flops[op.start]) for op in ops}
         self.size = [0 if block == NO_BLOCK else int(step.size[block]) for block in step.storage_blocks]
+        self.worth_keeping = self._worth_keeping(ops)
+
+    def _worth_keeping(self, ops: list[OpCall]) -> set[int]:
+        """The operators that cost FLOPs, and those that use up their results, such as a sum of products."""
+        saved = {save.block for save in self.step.saves}
+        last_read = {storage: op for op in ops for storage in op.reads}
+        found: set[int] = set()
+        results: set[int] = set()  # of those found, but only what autograd does not save anyway
+        for op in ops:
+            used_up = sum(self.size[each] for each in results.intersection(op.reads) if last_read[each] is op)
+            is_no_larger = 0 < sum(self.size[each] for each in op.creates) <= used_up
+            if not op.writes and (self.op_flops[op.start] or is_no_larger):
+                found.add(op.start)
+                results.update(each for each in op.creates if self.step.storage_blocks[each] not in saved)
+        return found
 
     def spans(self, scope: Scope) -> Iterator[Segment]:
         step = self.step
@@ -65,7 +81,6 @@ class _Builder:
             if not any(op.creates for op in first_node.ops):
                 continue
             ops: list[OpCall] = []
-            made: dict[int, int] = {}  # block: storage
             length = 0
             for last in range(first, len(scope.nodes)):
                 node, end = scope.nodes[last], ticks[last + 1]
@@ -78,21 +93,33 @@ class _Builder:
                     self.capped = True
                     break
                 ops += node.ops
-                made.update((step.storage_blocks[new], new) for op in node.ops for new in op.creates)
-                made.pop(NO_BLOCK, None)
-                # A span that ends after its last dropped tensor only adds to a shorter one.
-                drops = any(save.block in made for save in step.saves_in(node.start, end))
-                if drops and (found := self._segment(ops, made, first_node.start, end)):
-                    segment, redone = found
+                for kept, segment, redone in self._segments(ops, first_node.start, node.start, end):
                     names = tuple(op.name for op in ops)
                     call = scope.name, scope.occurrence
-                    segment.span = OpSpan(call, first, last, names, redone, node.module)
+                    segment.span = OpSpan(call, first, last, names, redone, node.module, kept)
                     segment.toll = toll
                     yield segment
+
+    def _segments(
+        self, ops: list[OpCall], start: int, last_start: int, end: int
+    ) -> Iterator[tuple[tuple[int, ...], Segment, tuple[str, ...]]]:
+        """The span that may redo any operator and, if that costs FLOPs, the one that keeps their results."""
+        last_saved = {save.block for save in self.step.saves_in(last_start, end)}
+        costly = tuple(n for n, op in enumerate(ops) if op.start in self.worth_keeping)
+        for kept in dict.fromkeys([(), costly]) if last_saved else ():
+            recorded = [op for n, op in enumerate(ops) if n not in kept]
+            made = {self.step.storage_blocks[new]: new for op in recorded for new in op.creates}
+            made.pop(NO_BLOCK, None)
+            # A span that ends after its last dropped tensor only adds to a shorter one.
+            if not last_saved.isdisjoint(made) and (found := self._segment(recorded, made, start, end)):
+                yield kept, *found
+                if not found[0].flops:
+                    return
 
     def _segment(
         self, ops: list[OpCall], made: dict[int, int], start: int, end: int
     ) -> tuple[Segment, tuple[str, ...]] | None:
+        """`made` has the storage of each block that these operators create."""
         step = self.step
         saves = step.saves_in(start, end)
         dropped = [save for save in saves if save.block in made]
@@ -124,6 +151,7 @@ class _Builder:
 
         segment.rebuild(step, self.costs, dropped, replayed, self._replay_peak(redone, targets))
         segment.seconds += sum(self.op_seconds[op.start] for op in redone)
+        segment.flops = sum(self.op_flops[op.start] for op in redone)
         return segment, tuple(op.name for op in redone)
 
     def _replay_peak(self, ops: list[OpCall], targets: set[int]) -> int:

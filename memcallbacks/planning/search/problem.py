@@ -19,6 +19,7 @@ from memcallbacks.planning.search.costs import Costs
 from memcallbacks.planning.search.step import Save, StepProfile
 
 _RANDOM_STATE_BYTES = 5056  # a span reads the CPU generator's state, which comes as a passing tensor
+_SECONDS_FOR_ALL_FLOPS = 1e6  # more than any step takes, and few enough for a float to keep the microseconds
 
 
 class ModuleSpan(NamedTuple):
@@ -52,6 +53,7 @@ class OpSpan(NamedTuple):
     ops: tuple[str, ...]
     redone: tuple[str, ...]
     module: str = ""  # the innermost one at its last node, which saves what is rebuilt
+    kept: tuple[int, ...] = ()  # the places among `ops` of those whose results are kept, as if older
 
     @property
     def calls(self) -> tuple[tuple[str, int], ...]:
@@ -91,6 +93,12 @@ class Segment:
     seconds: float = 0.0
     span: PlanSpan | None = None
     toll: Toll | None = None
+    flops: float = 0.0  # the share of forward's that is redone, if they were counted
+
+    @property
+    def cost(self) -> float:
+        """What the search minimises: FLOPs, and among equal ones the time."""
+        return self.flops * _SECONDS_FOR_ALL_FLOPS + self.seconds
 
     def hold(self, step: StepProfile, block: int, until: int) -> None:
         if step.can_hold(block):

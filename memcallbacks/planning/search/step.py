@@ -5,7 +5,7 @@ A level only rises at an allocation, so the highest level at any tick is the tru
 A *block* is an allocation, and is named by its tick.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -97,6 +97,7 @@ class StepProfile:
     freed: np.ndarray  # the first tick at which the block would be gone if autograd saved nothing
     seconds: np.ndarray  # the time that a plain step has taken so far
     watched_seconds: np.ndarray  # at a mark, the time since the one before, as it was under the probe
+    flops: np.ndarray  # the share of forward's that is done so far; 0 throughout if they were not counted
     marks: np.ndarray  # the ticks that are marks
     forward_end: int
     saves: list[Save]  # in order; only those that the backward pass lets go
@@ -116,6 +117,13 @@ class StepProfile:
     def update_start(self) -> int:
         """The tick at which the optimizer's update begins. It lies between the last two marks."""
         return int(self.marks[-2])
+
+    def timed_as(self, other: "StepProfile") -> "StepProfile":
+        """This step with the times of another profile of it, which has the same marks but other blocks."""
+        spent, watched = np.zeros((2, len(self.size)))
+        spent[self.marks] = np.diff(other.seconds[other.marks], prepend=0)
+        watched[self.marks] = other.watched_seconds[other.marks]
+        return replace(self, seconds=spent.cumsum(), watched_seconds=watched)
 
     def saves_in(self, start: int, end: int) -> list[Save]:
         first, last = np.searchsorted(self.packed, (start, end))
