@@ -4,7 +4,7 @@ Peaks are measured with torch's own profiler, in MiB above the start of one forw
 Work redone is counted in FLOPs, and timed as CPU time over a plain step's. Each peer's peak is given to the
 planner as a budget, with that peer's own aim. A missed target exits with 1.
 
-A shared machine changes its speed from minute to minute, so each time is held against plain steps beside it.
+A shared machine has slow spells of some seconds, so what is timed waits for their end.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from typing import NamedTuple
 from unittest import mock
@@ -35,13 +35,14 @@ from benchmarks.workloads import mean_square, next_token
 from memcallbacks.capture.profiler.log_levels import quiet_profiler
 from memcallbacks.errors import BudgetError
 from memcallbacks.planning import checkpoints
-from memcallbacks.planning.probe import calibration
+from memcallbacks.planning.probe.marks import pace
 from memcallbacks.units import MIB
 
 MODELS = ("toy", "resnet18", "resnet50", "densenet121", "gpt2", "llama", "lora")
 LOWEST_MIB = {"toy": 29, "resnet18": 109, "resnet50": 237, "densenet121": 77, "gpt2": 77}
 SOLVE_SECONDS = {"module": 10, "op": 60, "flops": 60}
 TIME_ERROR = 0.15
+SLOWDOWN = 1.25  # of a fixed piece of Python, beyond which something else is taking the core
 MEMORY_BUDGET = 0.5  # the share of the activations that torch's compiler may keep
 
 
@@ -215,33 +216,34 @@ def flops_of(work):
     return counter.get_total_flops()
 
 
-class Planner:
-    """The plans for a case, and what a plain step took while they were made."""
+@cache
+def best_pace():
+    return min(pace() for _ in range(20_000))
 
-    def __init__(self, case, level, *, counts_flops=False, probe_batches=None):
-        self.case = case
-        probe = checkpoints.make_probe(case.model, case.loss, None, level, None)
-        probe.counts_flops = counts_flops
-        before = [seconds_of_a_step(case) for _ in range(2)]
-        calibration._known.clear()  # as in a new process
-        calibration.costs_on(probe.device, level)
-        self.search = checkpoints.Search(checkpoints.profile(probe, case.batch, probe_batches))
-        self.plain_seconds = min(*before, *(seconds_of_a_step(case) for _ in range(2)))
-        began = time.process_time()
-        self.approximate = self.search.frontier.approximate
-        self.solve_seconds = time.process_time() - began
 
-    def variant(self, rise=None):
-        """The plan for that peak, or else the lowest."""
-        plan = self.search.plan(rise and start_of(self.case) + rise)
-        return Variant(self.case, plan=plan, plain_seconds=self.plain_seconds)
+def at_full_speed(work):
+    """Do some work between two moments at which the machine has its full speed, if it soon does."""
+    for _ in range(3):
+        deadline = time.monotonic() + 20
+        while pace() > SLOWDOWN * best_pace() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        result = work()
+        if pace() <= SLOWDOWN * best_pace():
+            break
+    return result
+
+
+def search_for(case, level, *, counts_flops=False, probe_batches=None):
+    probe = checkpoints.make_probe(case.model, case.loss, None, level, None)
+    probe.counts_flops = counts_flops
+    return checkpoints.Search(at_full_speed(partial(checkpoints.profile, probe, case.batch, probe_batches)))
 
 
 class Variant:
     """One way to run a case, and what is measured of it."""
 
-    def __init__(self, case, context=nullcontext, *, plan=None, plain_seconds=None, flops=None):
-        self.case, self.plan, self.plain_seconds, self.ratios = case, plan, plain_seconds, []
+    def __init__(self, case, context=nullcontext, *, plan=None, flops=None):
+        self.case, self.plan, self.seconds = case, plan, []
         self.context = partial(plan.apply, case.model) if plan else context
         with self.context():
             self.rise = rise_of(case)
@@ -249,13 +251,13 @@ class Variant:
 
     def time(self):
         with self.context():
-            seconds = seconds_of_a_step(self.case)
+            seconds = at_full_speed(work := partial(seconds_of_a_step, self.case))
             # A short step is slower right after the model was patched, which training does not repeat.
-            return seconds if seconds > 0.7 else seconds_of_a_step(self.case)
+            self.seconds.append(seconds if seconds > 0.7 else at_full_speed(work))
 
 
 def peers_of(name, case):
-    """Each peer, with the planner that meets it. The compiler chooses single operators, by their FLOPs."""
+    """Each peer, with the search that meets it. The compiler chooses single operators, by their FLOPs."""
     level = "op" if name == "toy" else "module"
     if case.blocks:
         yield "every block", Variant(case, partial(every_block, case)), level
@@ -271,49 +273,49 @@ def report(name, repeats):
     case = build(name)
     quarter = len(case.batch) // 4
     probes = [case.batch[: max(2, quarter // 2)], case.batch[: max(3, quarter)]]
-    estimated = Planner(case, "op", probe_batches=probes).variant()
-    plain = Variant(case)
-    variants = {"none": plain, "op, estimated": estimated}
-    planners = {level: Planner(case, level) for level in ("module", "op")}
-    planners["flops"] = Planner(case, "op", counts_flops=True)
+    estimated = search_for(case, "op", probe_batches=probes).plan(None)
+    variants = {"none": Variant(case), "op, estimated": Variant(case, plan=estimated)}
+    searches = {level: search_for(case, level) for level in ("module", "op")}
+    searches["flops"] = search_for(case, "op", counts_flops=True)
 
-    for kind, planner in planners.items():
-        capped = ", approximate" if planner.approximate else ""
-        print(f"{name} by {kind}: solved in {planner.solve_seconds:.1f} s{capped}")
-        yield f"solves by {kind} within {SOLVE_SECONDS[kind]} s", planner.solve_seconds < SOLVE_SECONDS[kind]
+    for kind, limit in SOLVE_SECONDS.items():
+        began = time.process_time()
+        capped = ", approximate" if searches[kind].frontier.approximate else ""
+        seconds = time.process_time() - began
+        print(f"{name} by {kind}: solved in {seconds:.1f} s{capped}")
+        yield f"solves by {kind} within {limit} s", seconds < limit
     for level in ("module", "op"):
-        variants[f"{level}, lowest"] = lowest = planners[level].variant()
+        variants[f"{level}, lowest"] = lowest = Variant(case, plan=searches[level].plan(None))
         if name in LOWEST_MIB and (name, level) != ("toy", "module"):
             yield f"{level} level reaches {LOWEST_MIB[name]} MiB", lowest.rise <= LOWEST_MIB[name] * MIB
 
     for label, peer, kind in peers_of(name, case):
-        variants[label] = peer
+        variants[label], budget = peer, start_of(case) + peer.rise
         try:
-            variants[f"at the peak of {label}"] = ours = planners[kind].variant(peer.rise)
+            variants[f"at the peak of {label}"] = ours = Variant(case, plan=searches[kind].plan(budget))
             if kind == "flops":
-                variants["the quickest at that peak"] = planners["op"].variant(peer.rise)
+                variants["the quickest at that peak"] = Variant(case, plan=searches["op"].plan(budget))
         except BudgetError:
             yield f"reaches the peak of {label}", False
         else:
             yield f"redoes no more than {label}", ours.flops <= peer.flops
 
-    before = plain.time()
+    searches.clear()  # or each full garbage collection would walk them
     for variant in [*variants.values()] * repeats:
-        seconds, after = variant.time(), plain.time()
-        variant.ratios.append(seconds / statistics.mean([before, after]))
-        before = after
-    yield from table(variants, plain, flops_of(lambda: case.loss(case.batch)), start_of(case))
+        variant.time()
+    yield from table(variants, variants["none"], flops_of(lambda: case.loss(case.batch)), start_of(case))
 
 
 def table(variants, plain, forward_flops, start):
     print(f"{'':30}peak MiB    error  redone  step time          predicted  errors: ratio, seconds")
     for label, variant in variants.items():
-        ratio, error, predictions = statistics.median(variant.ratios), "", ""
+        ratios = [seconds / statistics.median(plain.seconds) for seconds in variant.seconds]
+        ratio, error, predictions = statistics.median(ratios), "", ""
         if plan := variant.plan:
             peak, predicted = start + variant.rise, 1 + plan.predicted_extra_time_fraction
             share = plan.predicted_peak_bytes / peak - 1
             seconds = plan.step_time_s + plan.predicted_extra_time_s
-            errors = predicted / ratio - 1, seconds / (ratio * variant.plain_seconds) - 1
+            errors = predicted / ratio - 1, seconds / statistics.median(variant.seconds) - 1
             error, predictions = f"{share:+.3%}", f"{predicted:11.2f}x{errors[0]:+15.0%}{errors[1]:+9.0%}"
             yield f"{label}: peak as predicted", abs(share) <= (0.05 if plan.estimated else 0.01)
             yield f"{label}: budget met", peak <= (plan.budget_bytes or peak)
@@ -321,7 +323,7 @@ def table(variants, plain, forward_flops, start):
         redone = (variant.flops - plain.flops) / forward_flops
         print(
             f"{label:30}{variant.rise / MIB:8.1f}{error:>9}{redone:8.1%}"
-            f"  {ratio:.2f}x ({min(variant.ratios):.2f}-{max(variant.ratios):.2f}){predictions}"
+            f"  {ratio:.2f}x ({min(ratios):.2f}-{max(ratios):.2f}){predictions}"
         )
 
 

@@ -146,7 +146,7 @@ class Search:
 
 
 def _problem(step: StepProfile, level: str, device: torch.device) -> Problem:
-    return LEVELS[level](step, costs_on(device, level))
+    return LEVELS[level](step, costs_on(device, level, step.pace))
 
 
 def _points(frontier: Frontier, baseline_bytes: int, *chosen: _Point) -> list[_Point]:

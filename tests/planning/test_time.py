@@ -10,6 +10,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from memcallbacks.planning.checkpoints import plan_checkpoints
 from memcallbacks.planning.probe import calibration, marks, observers
 from memcallbacks.planning.recompute import module_spans, op_spans, slots
+from tests.clock import TICK_S
 from tests.planning import models
 from tests.planning.harness import seed_all, state_of
 
@@ -59,6 +60,17 @@ def test_the_recomputer_s_own_work_is_priced_as_it_is_on_this_machine(clock, slo
     assert plan.predicted_extra_time_s == pytest.approx(measured, abs=0.05)
 
 
+def test_a_machine_that_has_slowed_down_since_its_calibration_is_priced_as_it_is_now(
+    clock, slow, monkeypatch
+):
+    model, loss, batch = models.mlp(4)
+    slow(slots.Tape, "__init__", 1)
+    before = plan_checkpoints(model, loss, batch)
+    monkeypatch.setattr("tests.clock.TICK_S", 2 * TICK_S)
+    now = plan_checkpoints(model, loss, batch)
+    assert now.predicted_extra_time_s == pytest.approx(2 * before.predicted_extra_time_s, rel=0.01)
+
+
 def test_time_is_extended_in_a_line_from_smaller_batches(clock):
     model, loss, batch = models.mlp(2, rows=64)
     model.register_forward_pre_hook(lambda _, args: clock.sleep(100 + len(args[0])))
@@ -82,12 +94,15 @@ def test_the_calibration_leaves_no_mark_and_is_made_once_for_each_clock(slow, mo
         torch.autograd.graph.saved_tensors_hooks(calls.append, calls.append),
         torch.inference_mode(),
     ):
-        costs = calibration.costs_on(CPU, level)
+        calibration.costs_on(CPU, level, 1)
 
     assert (state_of(nn.Module()), calls) == (before, [])
-    assert calibration.costs_on(CPU, level) is costs
+    with monkeypatch.context() as patch:
+        patch.delattr(calibration, "_calibrate")
+        calibration.costs_on(CPU, level, 1)
     monkeypatch.setattr(marks, "time", time)
-    assert calibration.costs_on(CPU, level) is not costs
+    calibration.costs_on(CPU, level, 1)
+    assert len(calibration._known) == 2
 
 
 @pytest.mark.parametrize("level", ["module", "op"])

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from memcallbacks.planning.probe.marks import Stopwatch
+from memcallbacks.planning.probe.marks import Stopwatch, pace
 from memcallbacks.planning.recompute.module_spans import ModuleRecomputer
 from memcallbacks.planning.recompute.op_spans import OpRecomputer
 from memcallbacks.planning.recompute.patching import Recomputer
@@ -31,17 +31,17 @@ _OPERATORS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
 _ADD, _SIN, _MUL, _VIEW = _OPERATORS
 
 _BALLAST = np.zeros(MIB // 8)
-_known: dict[tuple[str, torch.device, str], Costs] = {}
+_known: dict[tuple[str, torch.device, str], Costs] = {}  # in paces, as the machine's speed changes
 
 
-def costs_on(device: torch.device, level: str) -> Costs:
+def costs_on(device: torch.device, level: str, at_pace: float) -> Costs:
     """Measured once in a process. It draws no random number, calls no hook and takes under 256 KiB."""
     key = level, device, Stopwatch(device).clock.__qualname__
     if key not in _known:
         # A new thread has none of the caller's modes, autocast, saved-tensor hooks or profiler.
         with ThreadPoolExecutor(1) as pool:
             _known[key] = pool.submit(_calibrate, device, level).result()
-    return _known[key]
+    return Costs(*(max(cost * at_pace, _LEAST_SECONDS) for cost in _known[key]))
 
 
 class _Chain(nn.Module):
@@ -117,10 +117,10 @@ def _op_trials(weight: torch.Tensor) -> Iterator[_Trial]:
 def _calibrate(device: torch.device, level: str) -> Costs:
     weight = torch.ones(_SHAPE, dtype=torch.float32, device=device)
     trials = list((_module_trials if level == "module" else _op_trials)(weight))
-    rounds = [[_own_seconds(trial.recomputer, weight) for trial in trials] for _ in range(_ROUNDS)]
+    rounds = [[_own_seconds(trial.recomputer, weight) / pace() for trial in trials] for _ in range(_ROUNDS)]
     counts = np.array([trial.counts for trial in trials])
-    seconds = np.linalg.lstsq(counts, np.median(rounds, axis=0), rcond=None)[0]
-    return Costs(*(np.maximum(seconds, _LEAST_SECONDS) * counts.any(axis=0)).tolist())
+    paces = np.linalg.lstsq(counts, np.median(rounds, axis=0), rcond=None)[0]
+    return Costs(*paces.tolist())
 
 
 def _own_seconds(recomputer: Recomputer[Any], weight: torch.Tensor) -> float:

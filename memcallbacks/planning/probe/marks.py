@@ -46,6 +46,16 @@ class Ticks(NamedTuple):
     freed: np.ndarray
 
 
+def pace() -> float:
+    """The seconds that a fixed piece of Python takes now. A busy sibling thread can nearly double them."""
+    readings = []
+    for _ in range(3):
+        began = time.perf_counter()
+        sorted({number: str(number) for number in range(1000)}.values())
+        readings.append(time.perf_counter() - began)
+    return min(readings)
+
+
 class Stopwatch:
     """Times the work on one device."""
 

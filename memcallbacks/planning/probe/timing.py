@@ -14,7 +14,7 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from memcallbacks.planning.probe.backups import Backup
-from memcallbacks.planning.probe.marks import Marker
+from memcallbacks.planning.probe.marks import Marker, pace
 from memcallbacks.planning.probe.observers import Observer
 from memcallbacks.planning.probe.saver import Saver, steers_backward
 from memcallbacks.planning.probe.to_step import Pass, Passes, Timing
@@ -38,19 +38,21 @@ def time_step(
     rounds = []
     for _ in range(_ROUNDS):
         reset()
+        before = pace()
         with closing(_QuickSaver(device, backup, keeps)) as saver, _no_collections():
             try:
                 forward_end = run(saver, is_whole=True, names=names).marks[-1].index + 1
             except Exception:  # some backward passes cannot work with zeros for their small tensors too
                 break
         seconds = [mark.seconds for mark in saver.marker.marks]
-        rounds.append((sum(seconds[1:forward_end]), sum(seconds[forward_end:]), saver.checksum_s_per_byte))
+        times = sum(seconds[1:forward_end]), sum(seconds[forward_end:])
+        rounds.append((*times, saver.checksum_s_per_byte, (before + pace()) / 2))
     hooks = _hook_seconds(device, backup)  # its backward pass also frees what a failed one has left queued
     if not rounds:
         return None
-    *times, checksum_s_per_byte = np.min(rounds, axis=0)
-    forward, rest = np.maximum(times - len(saves) * hooks, np.divide(times, 2))
-    return Timing(float(forward), float(rest), float(checksum_s_per_byte))
+    least = np.min(rounds, axis=0)
+    least[:2] = np.maximum(least[:2] - len(saves) * hooks, least[:2] / 2)
+    return Timing(*least.tolist())
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from memcallbacks.events.model import Kind, Trace
-from memcallbacks.planning.probe.marks import Mark, Marker
+from memcallbacks.planning.probe.marks import Mark, Marker, pace
 from memcallbacks.planning.probe.observers import CallObserver, Inspector, Observer, OpObserver, SeenCall
 from memcallbacks.planning.recompute.safety import COMMUNICATES, unit_of
 from memcallbacks.planning.search.slack import REDUCTION
@@ -59,6 +59,7 @@ class Timing(NamedTuple):
     forward_s: float
     rest_s: float  # backward and the optimizer
     checksum_s_per_byte: float
+    pace: float
 
 
 def assemble(
@@ -100,6 +101,7 @@ def assemble(
         seconds=_plain_times(spent, reader.tick(measured.marks[-1]), timing).cumsum(),
         watched_seconds=spent,
         flops=np.maximum.accumulate(flops) / max(flops.max(), 1),
+        pace=timing.pace if timing else pace(),
         checksum_s_per_byte=timing.checksum_s_per_byte if timing else 0,
         marks=np.array([reader.tick(mark) for mark in marks]),
         forward_end=reader.tick(measured.marks[-1]),

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Costs(NamedTuple):
-    """Seconds for each of these, forward and backward together. A level leaves those that it lacks at 0."""
+    """Seconds for each of these, forward and backward together. A level ignores those that it lacks."""
 
     span: float = 0
     call: float = 0  # a module call or an operator that is recorded

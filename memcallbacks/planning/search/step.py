@@ -98,6 +98,7 @@ class StepProfile:
     seconds: np.ndarray  # the time that a plain step has taken so far
     watched_seconds: np.ndarray  # at a mark, the time since the one before, as it was under the probe
     flops: np.ndarray  # the share of forward's that is done so far; 0 throughout if they were not counted
+    pace: float  # the machine's, while the step was timed
     marks: np.ndarray  # the ticks that are marks
     forward_end: int
     saves: list[Save]  # in order; only those that the backward pass lets go
@@ -123,7 +124,7 @@ class StepProfile:
         spent, watched = np.zeros((2, len(self.size)))
         spent[self.marks] = np.diff(other.seconds[other.marks], prepend=0)
         watched[self.marks] = other.watched_seconds[other.marks]
-        return replace(self, seconds=spent.cumsum(), watched_seconds=watched)
+        return replace(self, seconds=spent.cumsum(), watched_seconds=watched, pace=other.pace)
 
     def saves_in(self, start: int, end: int) -> list[Save]:
         first, last = np.searchsorted(self.packed, (start, end))
