@@ -47,8 +47,8 @@ SIGNATURES = {
     "Run.to_html": f"self path * step=None {WHERE}",
     "Run.export": "self path format=None * table=None global_rank=None",
     "Run.save": "self path *",
-    "plan_checkpoints": """model loss batch * budget=None optimizer=None level='module' probe_batches=None
-        zero_grad=None verbose=True""",
+    "plan_checkpoints": """model loss batch * budget=None optimizer=None level='module' minimize='time'
+        probe_batches=None zero_grad=None verbose=True""",
     "Plan.apply": "self model *",
     "Plan.frontier": "self *",
     "Plan.plot": "self ax=None *",
@@ -165,7 +165,7 @@ def test_attributes_of_plans(run):
     model = small_net()
     plan = memcallbacks.plan_checkpoints(model, lambda batch: model(batch).sum(), torch.ones(64, 64))
     assert not lacking("level recomputed estimated approximate step_time_s budget_bytes", dir(plan))
-    assert not lacking("baseline_peak_bytes predicted_peak_bytes", dir(plan))
+    assert not lacking("baseline_peak_bytes predicted_peak_bytes redone_flops_fraction", dir(plan))
     assert not lacking("predicted_extra_time_s predicted_extra_time_fraction", dir(plan))
     assert not lacking("peak_bytes extra_time_s extra_time_fraction chosen", plan.frontier())
     split = memcallbacks.plan_split(run, 2)

@@ -8,7 +8,9 @@ def job(launch):
     return launch("budget", torchrun=True)
 
 
-@pytest.mark.parametrize("name", ["ddp", "static_graph", "fsdp2", "fsdp2_deferring", "transformers"])
+@pytest.mark.parametrize(
+    "name", ["ddp", "static_graph", "fsdp2", "fsdp2_deferring", "transformers", "fastai"]
+)
 def test_ranks_share_a_plan_and_train_the_same_within_the_budget(job, name):
     facts = [job.facts(name, rank) for rank in (0, 1)]
     assert facts[0]["recomputed"] == facts[1]["recomputed"] != []

@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import memcallbacks
-from memcallbacks.fastai import MemoryTrackerCallback, PeakMemMetric, enable_callback_fns
+from memcallbacks.fastai import MemoryBudget, MemoryTrackerCallback, PeakMemMetric, enable_callback_fns
 from memcallbacks.tracking.tracker import Tracker
 
 MIB = 2**20
@@ -196,6 +196,11 @@ def test_mistakes_name_the_fix():
     for fit in (learner(wrong).fit, learner(wrong()).fit, partial(learner().fit, callbacks=wrong())):
         with pytest.raises(ValueError, match=r"from memcallbacks\.fastai import"):
             fit(1)
+
+
+def test_a_budget_names_what_works_instead():
+    with pytest.raises(ValueError, match=r"needs fastai 2.*plan_checkpoints"):
+        MemoryBudget("20GiB")
 
 
 def test_hugging_faces_trainer_and_fastai_name_each_others_import():

@@ -9,11 +9,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from memcallbacks import BudgetError, MemoryTracker
-from tests.budget.fits import Speller, adapters, batches, lightning_fit, transformers_fit
+from tests.budget.fits import FITS, Speller, adapters, batches, fastai_fit, lightning_fit, transformers_fit
 from tests.clock import FakeClock
 from tests.distributed.models import tell
 from tests.planning.harness import as_bytes, seed_all
-from tests.support import HAS_CPU_FSDP2, MIB, hide_heap
+from tests.support import HAS_CPU_FSDP2, HAS_TORCHSCRIPT, MIB, hide_heap
 
 RANK = int(os.environ["RANK"])
 LENGTHS = [[64, 48, 64, 128], [48, 96, 64, 64]][RANK]
@@ -46,6 +46,16 @@ def fsdp2():
     return strategies.ModelParallelStrategy(2, tensor_parallel_size=1)
 
 
+def fastai(callbacks):
+    from fastai.distributed import DistributedTrainer
+
+    class OwnBatches(DistributedTrainer):
+        def _wrap_dl(self, dl):
+            return dl
+
+    return fastai_fit([OwnBatches(sync_bn=False, cpu=True), *callbacks], LENGTHS, 2)
+
+
 def train(make, *callbacks):
     model, fit, _ = make([*callbacks])
     seed_all()
@@ -66,12 +76,15 @@ SCENARIOS = {
     "transformers": lambda callbacks: transformers_fit(callbacks, LENGTHS, 2, ddp_backend="gloo"),
 }
 adapters("transformers")
+if HAS_TORCHSCRIPT:
+    SCENARIOS["fastai"] = fastai
+    adapters("fastai")
 FakeClock().install()
 hide_heap()
 dist.init_process_group("gloo")
 for name, make in SCENARIOS.items():
     if HAS_CPU_FSDP2 or "fsdp2" not in name:
-        budget = adapters(name if name == "transformers" else "lightning").MemoryBudget(BUDGET)
+        budget = adapters(name if name in FITS else "lightning").MemoryBudget(BUDGET)
         plain, kept = train(make), train(make, budget)
         tell(name, RANK, plain=plain, kept=kept, budget=BUDGET, recomputed=budget.plan.recomputed)
 
