@@ -25,8 +25,13 @@ def redone_share(plan, model, loss, batch):
     return (planned - plain) / forward
 
 
+def deep_resnet():
+    """A shallow one has its lowest peak in the stem, and reaches it with no convolution redone."""
+    return models.resnet(8)
+
+
 @pytest.mark.parametrize("level", ["module", "op"])
-@pytest.mark.parametrize("build", [models.resnet, models.gpt])
+@pytest.mark.parametrize("build", [deep_resnet, models.gpt])
 def test_the_flops_that_are_redone_are_foreseen(build, level):
     model, loss, batch = build()
     plan = plan_checkpoints(model, loss, batch, level=level, minimize="flops")
@@ -75,7 +80,7 @@ def test_a_span_keeps_the_sum_of_its_products(tmp_path):
     model, loss, batch = models.supervised(nn.Sequential(*(Adapted() for _ in range(16))), 512, 16)
     expected = outcome(model, loss, batch)
     # A layer saves 8 wide units, two sums and a sine, and needs only its input and the sums.
-    budget = step_peak(model, loss, batch) - 13 * (8 + 3 - 3) * batch.nbytes
+    budget = step_peak(model, loss, batch) - 15 * (8 + 3 - 3) * batch.nbytes
     plan_checkpoints(model, loss, batch, budget=budget, level="op", minimize="flops").save(tmp_path / "plan")
     plan = load_plan(tmp_path / "plan")
 
