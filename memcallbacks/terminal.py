@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import textwrap
 
 _NARROWEST, _WIDEST_PROSE = 60, 120
 
@@ -13,6 +14,12 @@ def width() -> int:
 
 def prose_width() -> int:
     return min(width(), _WIDEST_PROSE)
+
+
+def paragraph(text: object, most_lines: int | None = None) -> str:
+    wrapper = textwrap.TextWrapper(prose_width(), subsequent_indent="  ", break_on_hyphens=False)
+    wrapper.max_lines, wrapper.placeholder = most_lines, " ..."
+    return wrapper.fill(printable(text))
 
 
 class PrintedText(str):

@@ -11,6 +11,8 @@ from rich.cells import cell_len
 
 from memcallbacks.units import GIB, KIB, MIB
 
+LEAST_SHARE = 0.005  # any less would read as 0%
+
 
 def from_here(path: Path | str) -> Path | str:
     """A path from the current folder on, if it lies below that."""
@@ -38,6 +40,18 @@ def path_parts(address: Any) -> list[str]:
 def unit_for(highest: float) -> tuple[int, str]:
     """The unit of an axis that reaches this many bytes."""
     return (GIB, "GiB") if highest >= 2 * GIB else (KIB, "KiB") if highest < MIB else (MIB, "MiB")
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}" if share > LEAST_SHARE else "<1%"
+
+
+def telling_epochs(epochs: pd.DataFrame, most: int) -> list[int]:
+    """The positions of the highest epoch, the last, and the first, which builds the optimizer's state."""
+    measure = "peak_bytes" if epochs["peak_bytes"].notna().any() else "rss_peak_bytes"
+    highest, last = int(epochs[measure].fillna(0).to_numpy().argmax()), len(epochs) - 1
+    from_the_ends = (row for away in range(min(most, len(epochs))) for row in (last - away, away))
+    return sorted(list(dict.fromkeys([highest, *from_the_ends]))[:most])
 
 
 def plain_rows(table: pd.DataFrame) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from memcallbacks.analysis.layers import NO_MODULE, layers, lines
 from memcallbacks.reports import palette
-from memcallbacks.reports.formatting import from_here, plain_rows
+from memcallbacks.reports.formatting import from_here, percent, plain_rows, telling_epochs
 from memcallbacks.reports.notebook_columns import heading, key_columns, readable, wanted_columns
 from memcallbacks.reports.notebook_tables import NO_MATHS
 from memcallbacks.reports.overview import Overview
@@ -66,9 +66,7 @@ def _sizes(title: str, table: pd.DataFrame, names: list[str], level: int, method
     """The largest parts of a level, each with a bar in the colours of its categories."""
     top = table.head(_ROWS)
     cells = _cells(top, key_columns(top, [*names, "size_bytes"]))
-    cells["share"] = [
-        f"{size / level:.0%}" if size > level * 0.005 else "&lt;1%" for size in top["size_bytes"]
-    ]
+    cells["share"] = [_text(percent(size / level)) for size in top["size_bytes"]]
     cells[""] = [_bar(row, level) for row in top.to_dict("records")]
     return _section(title, _table(cells, top), len(table), method)
 
@@ -94,18 +92,13 @@ def _savings(overview: Overview) -> str:
         f'<pre style="{_CODE}">{"<br>".join(map(_text, how.splitlines()))}</pre>'
         for how in top["how"].fillna("")
     ]
-    is_partial = not (overview.peak.traced or overview.peak.between_steps)
-    title = f"To lower step {top['step'].iloc[0]}" if is_partial else "To lower the peak"
-    return _section(title, _table(cells, top), len(changes), "savings")
+    return _section(overview.savings_title, _table(cells, top), len(changes), "savings")
 
 
 def _epochs(epochs: pd.DataFrame) -> str:
-    """The first epochs, which build the optimizer's state; the highest; and the last."""
-    positions = list(range(len(epochs)))
-    if len(epochs) > _ROWS:
-        highest = int(epochs["peak_bytes"].fillna(0).to_numpy().argmax())
-        positions = sorted(list(dict.fromkeys([highest, 0, 1, *reversed(positions)]))[:_ROWS])
-    rows = epochs.iloc[positions]
+    if epochs.empty:
+        return ""
+    rows = epochs.iloc[telling_epochs(epochs, _ROWS)]
     cells = _cells(rows, key_columns(rows, wanted_columns(rows, "epochs")))
     return _section("Epochs", _table(cells, rows), len(epochs), "epochs")
 

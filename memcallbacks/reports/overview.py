@@ -108,6 +108,11 @@ class Overview:
         """The changes that would lower the peak. There are none if no step was traced."""
         return savings(self.run, self.where) if self.traced_step else to_table([])
 
+    @property
+    def savings_title(self) -> str:
+        is_partial = not (self.savings.empty or self.peak.traced or self.peak.between_steps)
+        return f"To lower step {self.savings['step'].iloc[0]}" if is_partial else "To lower the peak"
+
     @cached_property
     def extent(self) -> str:
         """How much was recorded, in a sentence or two."""

@@ -11,11 +11,12 @@ from memcallbacks.analysis.ops import top_ops
 from memcallbacks.analysis.traced_step import TracedStep, known
 from memcallbacks.events.model import CATEGORIES
 from memcallbacks.names import short_source
+from memcallbacks.reports.formatting import LEAST_SHARE, percent
 from memcallbacks.reports.step_tables import largest_categories
 from memcallbacks.reports.text_tables import rendered, table
 from memcallbacks.units import format_bytes
 
-_ENOUGH, _LEAST_SHARE = 0.75, 0.005  # of the level
+_ENOUGH = 0.75  # of the level
 _SLACK = 0.1  # on a GPU, equal requests get blocks of somewhat different sizes
 
 
@@ -35,7 +36,7 @@ class StepSummary:
         self._lines = (
             by_line["size_bytes"].groupby(innermost).sum().sort_values(ascending=False, kind="stable")
         )
-        self._lines = self._lines[self._lines >= _LEAST_SHARE * self._categories.sum()]
+        self._lines = self._lines[self._lines >= LEAST_SHARE * self._categories.sum()]
         self._ops = self._repeated_calls(top_ops([step], len(step.ops)))
 
     def sections(self, rows: int) -> Iterator[str]:
@@ -49,8 +50,7 @@ class StepSummary:
             yield rendered(self._top_ops(rows))
 
     def _size_and_share(self, size: int) -> list[str]:
-        share = size / self._categories.sum()
-        return [size_cell(size), f"{share:.0%}" if share >= _LEAST_SHARE else "<1%"]
+        return [size_cell(size), percent(size / self._categories.sum())]
 
     def _parts(self, title: str, sizes: pd.Series, rows: int) -> Table:
         cells = [[str(name), *self._size_and_share(size)] for name, size in sizes.items()]

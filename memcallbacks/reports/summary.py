@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from memcallbacks.diagnosis.oom import abridged
-from memcallbacks.reports.formatting import from_here, plain_rows
+from memcallbacks.reports.formatting import from_here, plain_rows, telling_epochs
 from memcallbacks.reports.overview import Overview
 from memcallbacks.reports.step_summary import StepSummary, size_cell
-from memcallbacks.reports.text_tables import paragraph, rendered, table
+from memcallbacks.reports.text_tables import rendered, table
 from memcallbacks.savings import BEST
-from memcallbacks.terminal import PrintedText, printable
+from memcallbacks.terminal import PrintedText, paragraph, printable
 from memcallbacks.units import counted
 
 _HEIGHT = 45
@@ -47,15 +47,8 @@ def _epochs(overview: Overview, rows: int) -> str:
         epochs = epochs[(epochs["stage"] != "sanity").fillna(True)]
     if epochs.empty:
         return ""
-    # The first epoch builds the optimizer's state, and the last shows where the run settled.
-    measure = "peak_bytes" if epochs["peak_bytes"].notna().any() else "rss_peak_bytes"
-    highest = int(epochs[measure].fillna(0).to_numpy().argmax())
-    last = len(epochs) - 1
-    wanted = [row for row in (highest, last, 0, last - 1, 1) if 0 <= row <= last]
-    shown = sorted(list(dict.fromkeys(wanted))[:rows])
-    shown = sorted(
-        {*shown, *(row + 1 for row in shown if row + 2 in shown)}
-    )  # dots would take its line anyway
+    shown = telling_epochs(epochs, rows)
+    shown = sorted({*shown, *(row + 1 for row in shown if row + 2 in shown)})  # dots would take its line
     several_fits = epochs["fit"].nunique() > 1
     cells: list[Sequence[str]] = []
     for previous, position in zip([-1, *shown], shown, strict=False):
@@ -98,8 +91,7 @@ def _savings(overview: Overview) -> str:
         )
         for row in changes.head(BEST).itertuples()
     ]
-    is_partial = not (overview.peak.traced or overview.peak.between_steps)
-    title = f"To lower step {changes['step'].iloc[0]}" if is_partial else "To lower the peak"
+    title = overview.savings_title
     best = rendered(table([title, "Predicted", "Saves", "Results"], cells, [title]))
     more = f"{counted(len(changes) - BEST, 'more change')}, and " if len(changes) > BEST else ""
     return f"{best}\nsavings() has {more}the line to paste for each."

@@ -1,8 +1,7 @@
-"""Paragraphs and tables as plain text that fits a terminal's width."""
+"""Tables as plain text that fits a terminal's width."""
 
 import io
 import re
-import textwrap
 from collections.abc import Collection, Iterable, Sequence
 from itertools import zip_longest
 from typing import Any
@@ -19,12 +18,6 @@ from memcallbacks.terminal import printable
 _GAP = 2
 
 _Column = tuple[str, list[str]]  # a header, and the cells below it
-
-
-def paragraph(text: object, most_lines: int | None = None) -> str:
-    wrapper = textwrap.TextWrapper(terminal.prose_width(), subsequent_indent="  ", break_on_hyphens=False)
-    wrapper.max_lines, wrapper.placeholder = most_lines, " ..."
-    return wrapper.fill(printable(text))
 
 
 def table(

@@ -1,6 +1,5 @@
 """A comparison's parts, as text for a terminal."""
 
-import textwrap
 from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
@@ -8,7 +7,7 @@ from rich.cells import cell_len
 from memcallbacks import terminal
 from memcallbacks.analysis.compare.changes import Change, Changes
 from memcallbacks.names import abbreviated
-from memcallbacks.terminal import printable
+from memcallbacks.terminal import paragraph, printable
 
 _HEADERS = ["A", "B", "Change", ""]
 _GAP = "  "
@@ -16,8 +15,7 @@ _GAP = "  "
 
 def as_text(sentences: Iterable[str], tables: Sequence[Changes]) -> str:
     """Sentences that each start a line, above tables whose columns line up."""
-    wrapper = textwrap.TextWrapper(terminal.prose_width(), subsequent_indent=_GAP, break_on_hyphens=False)
-    opening = "\n".join(wrapper.fill(printable(sentence)) for sentence in sentences if sentence)
+    opening = "\n".join(paragraph(sentence) for sentence in sentences if sentence)
     shown = {each.title: each.with_rest() for each in tables if each.rows}
     figures = [_HEADERS, *(row.figures() for rows in shown.values() for row in rows)]
     widths = [max(map(len, column)) for column in zip(*figures, strict=True)]

@@ -42,15 +42,14 @@ def _finding(row: pd.Series) -> str:
 
 def savings(overview: Overview) -> str:
     """The changes that would lower the peak, each with its line to paste."""
-    changes, peak = overview.savings, overview.peak
+    changes, title = overview.savings, overview.savings_title
     if changes.empty:
-        return f'<h2>To lower the peak</h2><p class="quiet">{text(why_no_savings(overview))}</p>'
+        return f'<h2>{title}</h2><p class="quiet">{text(why_no_savings(overview))}</p>'
     first = changes.iloc[0]
-    subject = "the run's peak" if peak.traced or peak.between_steps else f"step {first['step']}"
     rank = f" of rank {first['global_rank']}" if len(overview.ranks) > 1 else ""
     cut = " The step failed before its end, so each peak may be higher." if first["is_lower_bound"] else ""
     return (
-        f"<h2>To lower {subject} on {text(first['device'])}{rank}</h2>"
+        f"<h2>{title} on {text(first['device'])}{rank}</h2>"
         f'<p class="quiet">Each change is predicted alone.{cut} Click a line of code to select it.</p>'
         + "\n".join(map(_saving, changes.itertuples()))
     )
