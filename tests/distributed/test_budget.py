@@ -9,7 +9,7 @@ def job(launch):
 
 
 @pytest.mark.parametrize(
-    "name", ["ddp", "static_graph", "fsdp2", "fsdp2_deferring", "transformers", "fastai"]
+    "name", ["ddp", "static_graph", "fsdp2", "fsdp2_deferring", "fsdp2_hybrid", "transformers", "fastai"]
 )
 def test_ranks_share_a_plan_and_train_the_same_within_the_budget(job, name):
     facts = [job.facts(name, rank) for rank in (0, 1)]

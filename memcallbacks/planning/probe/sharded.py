@@ -2,12 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from typing import Any
 
 import torch
 from torch import nn
 
 from memcallbacks.capture.tensors.parallel import fsdp_groups
+
+# The fields of a group or a parameter that holds nothing back. No version of torch has them all.
+_REDUCING = {
+    "reduce_grads": True,
+    "all_reduce_grads": True,
+    "unsharded_accumulated_grad": None,
+    "_post_backward_pending": False,
+    "_partial_reduce_output": None,  # a hybrid mesh's shards, before the replicas exchange them
+    "_partial_reduce_output_layout": {},
+}
 
 
 def _groups(model: nn.Module) -> list[Any]:
@@ -40,13 +51,10 @@ def unreduced_bytes(model: nn.Module) -> int:
 def always_reducing(model: nn.Module) -> Iterator[None]:
     """Have each backward pass reduce its own gradients, and leave none of them for a later one."""
     with ExitStack() as stack:
-        for group in _groups(model):
-            for name in ("reduce_grads", "all_reduce_grads"):
-                stack.callback(setattr, group, name, getattr(group, name))
-                setattr(group, name, True)
-        for each in _parameters(model):
-            stack.callback(setattr, each, "unsharded_accumulated_grad", each.unsharded_accumulated_grad)
-            each.unsharded_accumulated_grad = None
+        for fields in map(vars, [*_groups(model), *_parameters(model)]):
+            before = {name: fields[name] for name in _REDUCING if name in fields}
+            stack.callback(fields.update, before)
+            fields.update({name: copy(_REDUCING[name]) for name in before})
         try:
             yield
         finally:  # the step itself may have turned the reduction off

@@ -23,7 +23,10 @@ BUDGET = 11 * MIB // 4
 class Sharded(Speller):
     def configure_model(self):
         for unit in (*self.net[1:-1], self.net):
-            fully_shard(unit, mesh=self.device_mesh["data_parallel"])
+            fully_shard(unit, mesh=self.mesh())
+
+    def mesh(self):
+        return self.device_mesh["data_parallel"]
 
     def validation_step(self, batch):
         self.net(batch)  # it leaves the outermost unit gathered
@@ -35,6 +38,14 @@ class Sharded(Speller):
 class Deferring(Sharded):
     def on_train_batch_start(self, batch, batch_idx):
         self.net.set_requires_gradient_sync(batch_idx % 2 == 1)
+
+
+class Hybrid(Sharded):
+    def mesh(self):
+        return self.device_mesh  # two replicas of one shard
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.net.set_requires_all_reduce(batch_idx % 2 == 1)
 
 
 def lightning(strategy, module=Speller, **options):
@@ -73,6 +84,7 @@ SCENARIOS = {
     ),
     "fsdp2": lightning(fsdp2, Sharded),
     "fsdp2_deferring": lightning(fsdp2, Deferring, accumulation=2),
+    "fsdp2_hybrid": lightning(fsdp2, Hybrid, accumulation=2),
     "transformers": lambda callbacks: transformers_fit(callbacks, LENGTHS, 2, ddp_backend="gloo"),
 }
 adapters("transformers")
