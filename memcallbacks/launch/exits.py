@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from types import ModuleType, TracebackType
 from typing import Any
 
@@ -51,6 +52,14 @@ def follow_exits(ended: Callable[[BaseException | None], None], child_ended: Cal
     intercept(sys, "exit", around_exit)
     intercept(sys, "excepthook", _print_own_traceback)
     wrapt.register_post_import_hook(follow_workers, "multiprocessing.process")
+
+
+def close_progress_bars() -> None:
+    """Those that an early end has left open. Python 3.13 crashes if one closes itself during shutdown."""
+    if module := sys.modules.get("tqdm.std"):
+        for bar in list(module.tqdm._instances):
+            with suppress(Exception):  # as it would be in the bar's own `__del__`
+                bar.close()
 
 
 def _print_own_traceback(hook: Callable[..., None], kind: type, error: BaseException, _: object) -> None:

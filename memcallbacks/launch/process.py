@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from wrapt import register_post_import_hook
 
 from memcallbacks.errors import BudgetError, warn
-from memcallbacks.launch.exits import EnoughSteps, follow_exits
+from memcallbacks.launch.exits import EnoughSteps, close_progress_bars, follow_exits
 from memcallbacks.launch.job import JOB, Job
 from memcallbacks.launch.trainers import follow_trainers
 
@@ -196,6 +196,7 @@ class Process:
             print(f"Stored in {run.path}" if run.oom else run.summary(), flush=True)
 
     def exit(self) -> None:
+        close_progress_bars()
         if (error := getattr(sys, "last_value", None)) is None:
             self.end(None)
         else:  # the watchers know a failed step by the exception that is being handled
