@@ -67,6 +67,9 @@ def _edit(step: Step, stage: str | None, size: int, half: int) -> Iterator[Life]
                 and op.makes[0].dtype in ("float32", None)
             ):
                 yield from unfolding(op, 4 * count / size)
+                made = (block for each in (op, *op.backward) for block in each.makes)
+                scratch = (block for block in made if block.category == "workspace")  # it was oneDNN's
+                yield from (Life(-block.size / size, block.born, block.freed) for block in scratch)
 
 
 def _follows_batch(step: Step, block: Block, size: int) -> bool:

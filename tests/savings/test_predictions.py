@@ -69,12 +69,11 @@ def test_attention_that_drops_out_has_no_fused_kernel_on_the_cpu():
     assert "fused_attention" not in set(run_of(dropping).savings()["change"])
 
 
-def test_a_batch_of_one_that_the_cpu_would_unfold_is_no_saving():
-    assert (
-        run_of(jobs.segresnet, "cpu", "smaller_batch").peak().peak_bytes
-        > run_of(jobs.segresnet).peak().peak_bytes * 0.98
-    )
-    assert "smaller_batch" not in set(run_of(jobs.segresnet).savings()["change"])
+def test_a_batch_of_one_on_the_cpu_trades_the_workspace_for_an_unfolded_input(monkeypatch):
+    monkeypatch.setattr("memcallbacks.savings._WORTH_SHARE", -1)  # whether it saves depends on the CPU
+    predicted = run_of(jobs.segresnet).savings().set_index("change")["predicted_peak_bytes"]
+    measured = run_of(jobs.segresnet, "cpu", "smaller_batch").peak().peak_bytes
+    assert predicted["smaller_batch"] == pytest.approx(measured, rel=0.02)
 
 
 def test_batch_norm_makes_results_change():
