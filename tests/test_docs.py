@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests import test_public as public
-from tests.support import ROOT, run_python
+from tests.support import HAS_TORCHSCRIPT, ROOT, run_python
 
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -45,6 +45,7 @@ GIVEN = {
     "tracking.md": A_MODULE,
 }
 WARNS = {"memory-grows.md": "`outputs`"}
+FASTAIS_TABLE = "peak_mib(?s:.*)" if HAS_TORCHSCRIPT else ""
 PRINTS = {
     "budget.md": r"the step fits as it is(?s:.*)None(?s:.*)Checkpoint plan at module level, for 28\.0 MiB",
     "checking.md": r"\(-\d+",
@@ -52,14 +53,15 @@ PRINTS = {
     "memory-grows.md": r"`outputs` .*one 256\.0 KiB tensor a step, made at script\.py:\d+",
     "out-of-memory.md": r"0 +checkpointing(?s:.*)apply_activation_checkpointing\(model",
     "reports.md": r"Stored in lightning_logs(?s:.*)Peak: .* in aten::",
-    "tracking.md": r"Stored in lightning_logs(?s:.*)Stored in out/memory(?s:.*)peak_mib(?s:.*)10 steps",
+    "tracking.md": rf"Stored in lightning_logs(?s:.*)Stored in out/memory(?s:.*){FASTAIS_TABLE}10 steps",
     "will-it-fit.md": r"\d+ \d+\n\{'0': 0, .*'3': 1\}",
 }
 
 
 @pytest.mark.parametrize("page", BLOCKS)
 def test_the_blocks_of_a_page_run(page):
-    script = "\n".join([GIVEN.get(page, ""), *BLOCKS[page]])
+    blocks = [code for code in BLOCKS[page] if HAS_TORCHSCRIPT or "fastai" not in code]
+    script = "\n".join([GIVEN.get(page, ""), *blocks])
     result = run_python(script, warns=WARNS.get(page), env={"MPLBACKEND": "agg"})
     assert re.search(PRINTS.get(page, ""), result.stdout), result.stdout
 
