@@ -139,9 +139,12 @@ def malloc_bytes() -> tuple[int, int] | None:
     return (info.uordblks + info.hblkhd, info.fordblks) if info and info.arena else None
 
 
-def generated_code_bytes() -> int | None:
-    """The addresses that can be written and run, and have no file. oneDNN maps some for each kernel."""
+def data_and_code_bytes() -> tuple[int, int] | None:
+    """The private addresses for data or generated code, and those for code. oneDNN maps some for a kernel."""
     with suppress(OSError):
-        spans = re.findall(rb"\n(\w+)-(\w+) rwxp 0+ 00:00 0 *(?=\n)", Path("/proc/self/maps").read_bytes())
-        return sum(int(end, 16) - int(start, 16) for start, end in spans)
+        spans = re.findall(rb"\n(\w+)-(\w+) r(.)xp 0+ 00:00 0 *(?=\n)", Path("/proc/self/maps").read_bytes())
+        sizes = [(int(end, 16) - int(start, 16), write) for start, end, write in spans]
+        # oneDNN 3.14 makes its code read-only, which the system no longer counts as data.
+        data = psutil.Process().memory_info().data + sum(size for size, write in sizes if write == b"-")
+        return data, sum(size for size, _ in sizes)
     return None

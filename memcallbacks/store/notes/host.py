@@ -19,7 +19,7 @@ class HostSample(Note):
     capacity_bytes: int | None = None
     rss_bytes: int | None = None
     mapped_bytes: int | None = None  # resident pages of files, which the kernel takes back at need
-    data_bytes: int | None = None  # private, writable addresses, resident or not
+    data_bytes: int | None = None  # private addresses that are or were writable, resident or not
     code_bytes: int | None = None  # those among them for code that was generated at run time
     malloc_used_bytes: int | None = None
     malloc_free_bytes: int | None = None

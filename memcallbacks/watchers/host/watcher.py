@@ -8,7 +8,7 @@ from functools import cached_property
 import psutil
 import pyarrow as pa
 
-from memcallbacks.capture.counters.process import generated_code_bytes, malloc_bytes
+from memcallbacks.capture.counters.process import data_and_code_bytes, malloc_bytes
 from memcallbacks.events.decoder import Decoded
 from memcallbacks.store.notes import HostSample
 from memcallbacks.store.schema import StepRow
@@ -94,12 +94,9 @@ class HostWatcher(Watcher):
             return sample
         with self._readings.spending():
             in_use, free = malloc_bytes() or (None, None)
+            data, code = data_and_code_bytes() or (None, None)
             return replace(
-                sample,
-                data_bytes=getattr(used, "data", None),
-                code_bytes=generated_code_bytes(),
-                malloc_used_bytes=in_use,
-                malloc_free_bytes=free,
+                sample, data_bytes=data, code_bytes=code, malloc_used_bytes=in_use, malloc_free_bytes=free
             )
 
     def _with_figure_size(self, sample: HostSample) -> HostSample:
