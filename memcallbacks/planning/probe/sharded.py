@@ -11,7 +11,7 @@ from torch import nn
 from memcallbacks.capture.tensors.parallel import fsdp_groups
 
 # The fields of a group or a parameter that holds nothing back. No version of torch has them all.
-_REDUCING = {
+_REDUCING: dict[str, object] = {
     "reduce_grads": True,
     "all_reduce_grads": True,
     "unsharded_accumulated_grad": None,
@@ -51,7 +51,7 @@ def unreduced_bytes(model: nn.Module) -> int:
 def always_reducing(model: nn.Module) -> Iterator[None]:
     """Have each backward pass reduce its own gradients, and leave none of them for a later one."""
     with ExitStack() as stack:
-        for fields in map(vars, [*_groups(model), *_parameters(model)]):
+        for fields in (vars(each) for each in (*_groups(model), *_parameters(model))):
             before = {name: fields[name] for name in _REDUCING if name in fields}
             stack.callback(fields.update, before)
             fields.update({name: copy(_REDUCING[name]) for name in before})
