@@ -1,4 +1,4 @@
-"""Faults that torch's profiler has only with some versions of torch and Python: see `make test-compat`."""
+"""Faults that only some versions of torch and Python have: see `make test-compat`."""
 
 import re
 import sys
@@ -60,3 +60,20 @@ def test_the_tracer_stops_for_a_compiler_on_any_thread():
     thread.join()
     recording.close()
     assert [each is not None for each in tracers] == [recording.has_stacks, False]
+
+
+def test_a_scan_leaves_alone_a_tensor_that_another_thread_is_destroying():
+    code = """
+    import os, sys, torch, torch.distributed as dist
+    from memcallbacks.capture.tensors.scan import scan
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    kept = torch.ones(7)
+    sys.setswitchinterval(100)  # gloo's thread drops its tensors, and then waits in their destructor
+    for _ in range(10):
+        dist.all_gather([torch.ones(1 << 22)], torch.ones(1 << 22), async_op=True)
+        print(7 in [each.numel() for each in scan().tensors], flush=True)
+    os._exit(0)  # gloo's threads can abort an orderly exit
+    """
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    assert run_python(code, env={"GLOO_SOCKET_IFNAME": loopback}).stdout.split() == ["True"] * 10

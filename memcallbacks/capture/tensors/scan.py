@@ -3,6 +3,7 @@
 import gc
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, compress, repeat, starmap
@@ -19,7 +20,8 @@ from memcallbacks.capture.tensors.nests import tensors_in
 
 T = TypeVar("T")
 
-_take_ownership: Any = getattr(torch.Tensor, "_fix_weakref", None)
+# Only older torch needs these two. Should a newer one drop them, `id` does nothing and is true.
+_use_count, _take_ownership = (getattr(torch.Tensor, name, id) for name in ("_use_count", "_fix_weakref"))
 _SCRIPTED = [torch.jit.ScriptModule] if hasattr(torch.jit, "ScriptModule") else []
 # A subclass may override these properties.
 _base, _grad, _is_leaf, _requires_grad = (
@@ -29,7 +31,10 @@ _CHUNK = 4096  # objects whose referents are listed at once
 
 
 def instances(*bases: type[T]) -> list[T]:
-    """Every live instance. It scans the whole heap, in about a tenth of a second: never do it per step."""
+    """Every live instance. It scans the whole heap, in about a tenth of a second: never do it per step.
+
+    Tensors among them must go through `owned` before any other use.
+    """
     return _among(_heap(), bases)
 
 
@@ -80,6 +85,17 @@ def with_frozen(objects: list[Any]) -> list[Any]:
     return objects
 
 
+def owned(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Those of the collector's tensors that are safe to use, and stay so while we hold them.
+
+    In older torch, C++ may own such an object. If it has no use left, a thread such as gloo's is waiting for
+    the GIL to finish destroying it, and any call on it would free it twice.
+    """
+    with torch._C.DisableTorchFunction():
+        deque(map(_take_ownership, filter(_use_count, tensors)), 0)  # no Python runs between the two
+        return list(filter(_use_count, tensors))
+
+
 class Scan(NamedTuple):
     """Every tensor that Python can reach. One that only autograd or other C++ code holds is missed."""
 
@@ -93,10 +109,7 @@ def scan() -> Scan:
         tensors = _among(tensors, [torch.Tensor])
     modules = [each for each in map(dict, map(attributes_of, scripted)) if "_c" in each]  # or it wraps one
     with torch._C.DisableTorchFunction():
-        # In older torch, C++ may own such an object, and empty it with a warning while we hold it.
-        if _take_ownership:
-            for tensor in tensors:
-                _take_ownership(tensor)
+        tensors = owned(tensors)
         for module in modules:
             with suppress(RuntimeError):  # it holds something that Python has no type for
                 tensors += _held_by_torchscript(module["_c"])

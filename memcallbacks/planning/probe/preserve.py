@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 
 from memcallbacks.capture.objects import has_base, is_a
 from memcallbacks.capture.tensors.nests import tensors_in
-from memcallbacks.capture.tensors.scan import gradient_of, instances
+from memcallbacks.capture.tensors.scan import gradient_of, instances, owned
 from memcallbacks.capture.tensors.storages import parts_of
 from memcallbacks.capture.tensors.wrappers import unwrap_model, unwrap_optimizers
 from memcallbacks.planning.probe.backups import Backup, Refill
@@ -94,6 +94,7 @@ def preserved(
     """
     with ExitStack() as stack:
         heap = instances(torch.Tensor, torch.optim.Optimizer)
+        tensors = owned(tensors_among(heap))
         optimizers = [*optimizers, *_stepped_in_backward(heap, optimizers)]
         parameters, given = parameters_of(model, optimizers), Snapshot([batch])
         stack.callback(given.restore)
@@ -118,12 +119,12 @@ def preserved(
 
         # The loss may reach leaves that belong to neither the model nor the optimizer.
         with torch._C.DisableTorchFunction():
-            leaves = [tensor for tensor in tensors_among(heap) if tensor.requires_grad and tensor.is_leaf]
+            leaves = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
             leaves += [parameter for parameter in parameters if parameter.is_leaf]
         for leaf in {id(leaf): leaf for leaf in leaves}.values():
             stack.callback(_set_gradient, leaf, gradient_of(leaf))
             _set_gradient(leaf, None)
-        del heap, state, others  # or nothing that is alive now could die in a pass
+        del heap, tensors, state, others  # or nothing that is alive now could die in a pass
         stack.enter_context(always_reducing(model))
 
         hooks = [vars(_TORCH_OPTIMIZER)[f"_global_optimizer_{when}_hooks"] for when in ("pre", "post")]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from memcallbacks.capture.objects import attributes_of, is_a, is_built_in, name_of
+from memcallbacks.capture.tensors.scan import owned
 from memcallbacks.capture.tensors.storages import parts_of
 
 _SHARED = (type, ModuleType, FunctionType, CodeType)  # they lead to everything
@@ -38,7 +39,8 @@ class Scale:
         if is_built_in(kind):
             return sys.getsizeof(value, 0)
         if self._with_tensors and issubclass(kind, torch.Tensor):
-            return sum(part.size for part in parts_of(value) if part.owner.device.type == "cpu")
+            parts = (part for tensor in owned([value]) for part in parts_of(tensor))
+            return sum(part.size for part in parts if part.owner.device.type == "cpu")
         if name_of(kind) == "RendererAgg":  # a figure's pixels are in C++
             sides = [side for name, side in attributes_of(value) if name in ("width", "height")]
             return 4 * int(np.prod([side for side in sides if is_a(side, int | float)]))
