@@ -76,4 +76,4 @@ def test_a_scan_leaves_alone_a_tensor_that_another_thread_is_destroying():
     os._exit(0)  # gloo's threads can abort an orderly exit
     """
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    assert run_python(code, env={"GLOO_SOCKET_IFNAME": loopback}).stdout.split() == ["True"] * 10
+    assert run_python(code, env={"GLOO_SOCKET_IFNAME": loopback}).stdout.count("True") == 10

@@ -348,7 +348,10 @@ def test_its_memory_is_bounded_whatever_a_step_does():
         import psutil, torch
         from memcallbacks import MemoryTracker
 
-        rss = lambda: psutil.Process().memory_info().rss
+        def rss():  # without the pages of files, which the system may drop at any time
+            used = psutil.Process().memory_info()
+            return used.rss - used.shared
+
         with MemoryTracker() as tracker:
             with tracker.step():
                 torch.ones(1).add(1)
