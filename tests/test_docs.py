@@ -60,7 +60,7 @@ PRINTS = {
 
 @pytest.mark.parametrize("page", BLOCKS)
 def test_the_blocks_of_a_page_run(page):
-    blocks = [code for code in BLOCKS[page] if HAS_TORCHSCRIPT or "fastai" not in code]
+    blocks = [code for code in BLOCKS[page] if HAS_TORCHSCRIPT or "from fastai" not in code]
     script = "\n".join([GIVEN.get(page, ""), *blocks])
     result = run_python(script, warns=WARNS.get(page), env={"MPLBACKEND": "agg"})
     assert re.search(PRINTS.get(page, ""), result.stdout), result.stdout
