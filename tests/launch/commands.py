@@ -20,7 +20,7 @@ def environment(**variables):
 
 def execute(*command, status=0, warns=None, **variables):
     result = subprocess.run(
-        command, capture_output=True, text=True, timeout=300, env=environment(**variables)
+        command, capture_output=True, encoding="utf-8", timeout=300, env=environment(**variables)
     )
     assert status is None or result.returncode == status, result.stdout + result.stderr
     assert_warned(result.stderr.replace("memcallbacks: simulating", ""), warns)
